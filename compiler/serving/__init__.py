@@ -1,0 +1,1 @@
+"""Using a finished bundle: buckets, generation and fixing symbolic sizes."""
