@@ -1,0 +1,50 @@
+"""A stand-in for the user's model, so that converting never changes the model itself."""
+
+import types
+from collections import OrderedDict
+from typing import Any
+
+import torch
+
+
+def eval_replica(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy in eval mode that shares the parameters, but has its own modules, flags and buffers.
+
+    `copy.deepcopy` would repack quantized weights, and fails on attributes such as locks and non-leaf tensors.
+    """
+    memo: dict[int, Any] = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+    for module in model.modules():
+        if module.training and type(module).train is not torch.nn.Module.train:
+            # Such a module may rewrite its weights on leaving training, as LoRA layers do.
+            for parameter in module.parameters(recurse=False):
+                memo[id(parameter)] = torch.nn.Parameter(parameter.detach().clone(), parameter.requires_grad)
+    replica = _copy(model, memo)
+    for module in replica.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            # Exported graphs replace these two with functions that raise.
+            vars(module).pop("train", None)
+            vars(module).pop("eval", None)
+    replica.eval()
+    return replica
+
+
+def _copy(value: Any, memo: dict[int, Any]) -> Any:
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, torch.nn.Module):
+        module = memo[id(value)] = object.__new__(type(value))
+        vars(module).update({name: _copy(attribute, memo) for name, attribute in vars(value).items()})
+        return module
+    if type(value) in (dict, OrderedDict):
+        mapping = memo[id(value)] = type(value)()
+        mapping.update({key: _copy(item, memo) for key, item in value.items()})
+        return mapping
+    if type(value) is list:
+        items = memo[id(value)] = []
+        items.extend(_copy(item, memo) for item in value)
+        return items
+    if type(value) in (tuple, set):
+        return type(value)(_copy(item, memo) for item in value)
+    if isinstance(value, types.MethodType) and isinstance(value.__self__, torch.nn.Module):
+        return types.MethodType(value.__func__, _copy(value.__self__, memo))
+    return value

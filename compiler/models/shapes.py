@@ -1,0 +1,128 @@
+"""The programs that `batch_size` and `sequence_length` ask for: one, one per bucket, or symbolic ones."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from compiler.options import Sizes
+from compiler.subject import Inputs, Program
+
+BATCH, SEQUENCE = "batch", "sequence"
+MAX_DYNAMIC_BATCH = 64
+MAX_DYNAMIC_SEQUENCE = 1024
+
+# Export specializes sizes 0 and 1, and would take two axes of one size for the same.
+_TRACED = {BATCH: 3, SEQUENCE: 11}
+_MIDDLE = {BATCH: 2, SEQUENCE: 23}
+
+Shape = Mapping[str, int]
+
+
+@dataclass
+class Family:
+    """A model with the means to make its inputs in any shape."""
+
+    module: torch.nn.Module
+    input_names: list[str]
+    # Input name -> axis -> BATCH or SEQUENCE.
+    axes: dict[str, dict[int, str]]
+    example: Callable[[Shape], Inputs]
+    # The verification sample of a shape with the given index, or None if the model rejects it.
+    sample: Callable[[Shape, int], Inputs | None]
+    # The largest value of each symbol, and the value that it has in the probe when it is dynamic.
+    largest: Callable[[str], int]
+    usual: Shape
+    # What a shorter input is padded with. Without an entry for each input, sequences cannot be padded.
+    padding: dict[str, int] = field(default_factory=dict)
+
+
+def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, dict[str, Any]]:
+    """The programs, the probe, and the facts that running buckets needs. `sizes` has the symbols that apply."""
+    dynamic = [symbol for symbol, wanted in sizes.items() if wanted == "dynamic"]
+    fixed = {symbol: sorted(set(wanted)) for symbol, wanted in sizes.items() if wanted != "dynamic"}
+    shapes = [dict(zip(fixed, values, strict=True)) for values in itertools.product(*fixed.values())]
+    programs = []
+    for shape in shapes:
+        name = "main" if len(shapes) == 1 else "main" + "".join(f"_{s[0]}{size}" for s, size in shape.items())
+        programs.append(_symbolic(family, name, shape, dynamic) if dynamic else _static(family, name, shape))
+
+    # The smallest batch wastes no rows, and the longest sequence meets every position.
+    probe_shape = {symbol: family.usual[symbol] for symbol in dynamic}
+    probe_shape |= {symbol: values[0 if symbol == BATCH else -1] for symbol, values in fixed.items()}
+    probe = _static(family, "main", probe_shape) if dynamic else programs[shapes.index(probe_shape)]
+    return programs, probe, {"buckets": _bucket_facts(family, probe_shape)} if len(programs) > 1 else {}
+
+
+def _static(family: Family, name: str, shape: Shape) -> Program:
+    return Program(name, family.module, family.input_names, family.example(shape), _samples(family, [shape, shape]))
+
+
+def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Program:
+    largest = {symbol: family.largest(symbol) for symbol in dynamic}
+
+    def capped(sizes: Shape) -> dict[str, int]:
+        return {**fixed, **{symbol: min(sizes[symbol], largest[symbol]) for symbol in dynamic}}
+
+    smallest = capped(dict.fromkeys(dynamic, 1))
+    # One axis at its largest at a time: all at once would make samples of gigabytes.
+    extremes = [{**capped({BATCH: 1, SEQUENCE: 4}), symbol: largest[symbol]} for symbol in dynamic]
+    axes = {
+        input_name: kept
+        for input_name, symbols in family.axes.items()
+        if (kept := {axis: symbol for axis, symbol in symbols.items() if symbol in dynamic})
+    }
+    return Program(
+        name,
+        family.module,
+        family.input_names,
+        family.example(capped(_TRACED)),
+        _samples(family, [capped(_MIDDLE), smallest, *extremes]),
+        symbolic_axes=axes,
+        bounds={symbol: (1, largest[symbol]) for symbol in dynamic},
+    )
+
+
+def _samples(family: Family, shapes: list[Shape]) -> Callable[[], list[Inputs]]:
+    return cache(partial(_make_samples, family, shapes))
+
+
+def _make_samples(family: Family, shapes: list[Shape]) -> list[Inputs]:
+    made = (family.sample(shape, index) for index, shape in enumerate(shapes))
+    return [family.example(shape) if sample is None else sample for shape, sample in zip(shapes, made, strict=True)]
+
+
+def _bucket_facts(family: Family, shape: Shape) -> dict[str, Any]:
+    """Which axes follow which symbol. Those of the outputs are found by changing one size at a time."""
+    axes = {name: dict(symbols) for name, symbols in family.axes.items()}
+    paddable = []
+    with torch.no_grad():
+        base = {name: output.shape for name, output in family.module(*family.example(shape)).items()}
+        for symbol, size in shape.items():
+            users = [name for name, symbols in family.axes.items() if symbol in symbols.values()]
+            if symbol == SEQUENCE and not all(name in family.padding for name in users):
+                continue
+            other = size - 1 if size > 1 else 2
+            try:
+                outputs = family.module(*family.example({**shape, symbol: other}))
+            except Exception:  # the model takes only some sizes, so `run` will not pad to them
+                continue
+            changed = [
+                (name, axis, (before, after))
+                for name, output in outputs.items()
+                for axis, (before, after) in enumerate(zip(base[name], output.shape, strict=True))
+                if before != after
+            ]
+            # The padding can be cut off again only where an output axis is the symbol itself.
+            if all(sizes == (size, other) for _, _, sizes in changed):
+                paddable.append(symbol)
+                for name, axis, _ in changed:
+                    axes.setdefault(name, {})[axis] = symbol
+    return {
+        "axes": {name: {str(axis): symbol for axis, symbol in symbols.items()} for name, symbols in axes.items()},
+        "padded": paddable,
+        "padding": family.padding,
+    }
