@@ -1,0 +1,41 @@
+"""Mixtures of experts with shapes that do not depend on the routing."""
+
+from typing import Any
+
+import torch
+
+_NAME = "dense"
+
+
+def use_dense_experts(model: torch.nn.Module) -> None:
+    """Selects `dense_experts` for every layer that goes through transformers' experts interface."""
+    layers: list[Any] = [module for module in model.modules() if hasattr(module, "has_post_expert_norm")]
+    if layers:
+        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+        ALL_EXPERTS_FUNCTIONS.register(_NAME, dense_experts)
+        for layer in layers:
+            layer.config._experts_implementation = "batched_mm" if layer.has_post_expert_norm else _NAME
+
+
+def dense_experts(
+    layer: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """Runs every expert on every token, and weights by zero those that were not chosen.
+
+    transformers' own static form gathers a copy of the weights for each token, which takes gigabytes for a real
+    model and leaves no constant operand to quantize.
+    """
+    count = layer.down_proj.shape[0]
+
+    def project(rows: torch.Tensor, name: str) -> torch.Tensor:
+        weight = getattr(layer, name)
+        result = torch.bmm(rows, weight if layer.is_transposed else weight.transpose(1, 2))
+        return result + getattr(layer, f"{name}_bias")[:, None] if layer.has_bias else result
+
+    inner = project(hidden_states.expand(count, -1, -1), "gate_up_proj" if layer.has_gate else "up_proj")
+    activated = (layer._apply_gate if layer.has_gate else layer.act_fn)(inner.flatten(0, 1))
+    results = project(activated.unflatten(0, (count, -1)), "down_proj")  # [expert, token, hidden]
+    chosen = top_k_index == torch.arange(count)[:, None, None]
+    weights = (chosen * top_k_weights).sum(-1, keepdim=True)
+    return (results * weights).sum(0).to(hidden_states.dtype)
