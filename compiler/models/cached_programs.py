@@ -101,6 +101,8 @@ def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, options: Options)
     for key in ("batch_size", "sequence_length"):
         if getattr(options, key) == "dynamic" or len(getattr(options, key)) > 1:
             raise InputError(f"with kv_cache, {key} must be one number. A longer prompt is prefilled in chunks.")
+    if options.quantize == "int8-integer":
+        raise InputError("kv_cache keeps a float cache, so it cannot be int8-integer. Use int8-static.")
     if options.outputs not in (None, ("logits",)):
         raise InputError("with kv_cache the outputs are the logits and the cache. Remove `outputs`.")
     if not feed.decoder and options.kv_cache < int(options.sequence_length[0]):
@@ -185,7 +187,7 @@ def _decoder_only(model: Any, feed: Feed, shape: dict[str, int], length: int) ->
         first = opening(2, chunk)
         return [first, (tokens(4, batch, chunk), positions(min(chunk, length - chunk), chunk), *_present(run(*first)))]
 
-    def decode_samples(run: Run, prefilled: Outputs) -> list[Inputs]:
+    def decode_samples(run: Run, prompt_inputs: Inputs, prefilled: Outputs) -> list[Inputs]:
         # As in real use, the prompt ends before the chunk does, and the steps overwrite the rest.
         prompt = max(1, min(chunk - 1, length - STEPS))
         samples, logits, past = [], prefilled["logits"][:, prompt - 1], _present(prefilled)
@@ -199,7 +201,7 @@ def _decoder_only(model: Any, feed: Feed, shape: dict[str, int], length: int) ->
         Program("prefill", step, names, opening(0, chunk), list),
         Program("decode", step, names, opening(0, 1), list),
         prefill_samples,
-        lambda run, first_inputs, first_outputs: decode_samples(run, first_outputs),
+        decode_samples,
     ), any_positions
 
 
@@ -301,5 +303,5 @@ def _chained(
     def steps() -> list[Inputs]:
         return decode_samples(decode.module, opening()[0], first.module(*opening()[0]))
 
-    first.samples, decode.samples = opening, steps
+    first.samples, decode.samples, decode.steps = opening, steps, decode_samples
     return [first, decode]

@@ -59,7 +59,8 @@ def _call_factory(factory: str) -> tuple[Any, Any, Any]:
         return result, (), None
     if not isinstance(result, tuple | list) or len(result) not in (2, 3):
         raise InputError(
-            f"the factory {factory} returned a {type(result).__name__}. Return (module, args) or (module, args, kwargs)."
+            f"the factory {factory} returned a {type(result).__name__}. "
+            "Return (module, args) or (module, args, kwargs)."
         )
     return result[0], result[1], result[2] if len(result) == 3 else None
 

@@ -21,6 +21,7 @@ _WORST_LOG_LOSS = 50.0  # what a NaN costs: enough to miss any budget, and still
 _MAX_POSITIONS = 1024  # per sample, of pixels or other dense decisions
 _MAX_VALUES = 32768  # per sample and output, kept for the cosine
 _TOP_CLASSES = 16
+_LEAST_ACCURACY = 0.05  # below it, the labels are taken not to be this model's
 
 
 @dataclass
@@ -93,7 +94,7 @@ def _interval(
 
 def _unseen_rate(decisions: float) -> float:
     """The rule of three: an event that n trials never showed may still have a rate of 3/n."""
-    return 3 / max(decisions, 1)
+    return 3 / max(float(decisions), 1)
 
 
 def _joined(summaries: Sequence[list]) -> list:
@@ -201,8 +202,11 @@ class Accuracy:
             return Agreement().compare(*([choices for choices, _ in side] for side in (original, quantized)))
         table = np.array([_joined([hits for _, hits in side]) for side in (original, quantized)], dtype=float).T
         before, after = table.mean(0)
+        if before < _LEAST_ACCURACY:
+            # Such as file names that start with a serial number. Losing none of no accuracy would prove nothing.
+            return self.compare(*([(choices, None) for choices, _ in side] for side in (original, quantized)))
         drops = _interval(table, lambda rows: float((rows[:, 0] - rows[:, 1]).mean()), _unseen_rate(len(table)))
-        loss, low, high = (float(drop / max(before, 1 / len(table))) for drop in drops)
+        loss, low, high = (float(drop / before) for drop in drops)
         return Quality("accuracy", float(before), float(after), loss, (low, min(high, 1.0)), len(table))
 
     def divergence(self, original: Outputs, quantized: Outputs, batch: Batch) -> float:

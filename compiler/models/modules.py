@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from compiler.models.shapes import BATCH, SEQUENCE, Shape
 from compiler.models.signature import Call, flat_outputs
 from compiler.options import Options, Sizes
 from compiler.subject import Data, Inputs, Metric, Outputs, Program, Subject
+
+logger = logging.getLogger("compiler")
 
 _SYNTHETIC_SAMPLES = 8
 _LONGEST_GUESS = 512
@@ -60,7 +63,7 @@ def subject_from_module(
         with torch.no_grad():
             module(*call.example)  # names a wrong output now, and not from inside a trace
 
-    sizes = _requested_sizes(options)
+    sizes = _requested_sizes(options, call)
     programs, probe, facts = shapes.build_programs(_family(module, call, sizes), sizes)
     return Subject(programs, probe, cache(partial(_data, probe, call, options, calibration)), facts=facts)
 
@@ -99,14 +102,19 @@ def _caches_by_default(model: torch.nn.Module, args: Sequence[Any]) -> bool:
     return "use_cache" in list(inspect.signature(model.forward).parameters)[len(args) :]
 
 
-def _requested_sizes(options: Options) -> dict[str, Sizes]:
+def _requested_sizes(options: Options, call: Call) -> dict[str, Sizes]:
     """The sizes that the user set. Without them a module keeps the shapes of its example."""
     defaults = Options()
     pairs = {
         BATCH: (options.batch_size, defaults.batch_size),
         SEQUENCE: (options.sequence_length, defaults.sequence_length),
     }
-    return {symbol: wanted for symbol, (wanted, default) in pairs.items() if wanted != default}
+    sizes = {symbol: wanted for symbol, (wanted, default) in pairs.items() if wanted != default}
+    if SEQUENCE in sizes and not any(x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point()) for x in call.example):
+        # Not an error, because a list's `defaults` reach models of every kind.
+        logger.warning("sequence_length has no effect: no argument is [batch, tokens] or [batch, steps, features]")
+        del sizes[SEQUENCE]
+    return sizes
 
 
 def _family(module: FlatModule, call: Call, sizes: Mapping[str, Sizes]) -> shapes.Family:

@@ -137,19 +137,19 @@ class ImageSource:
 
     def _size_for(self, picture: tuple[int, int]) -> tuple[int, int] | None:
         try:
-            pixels = self._processed(media.synthetic_image(0, picture)).get("pixel_values")
+            pixels = self.features(media.synthetic_image(0, picture)).get("pixel_values")
         except (ValueError, KeyError, TypeError):  # the processor does not take this kind of size
             return None
         return None if pixels is None or pixels.ndim < 4 else (pixels.shape[-2], pixels.shape[-1])
 
-    def _processed(self, image: Any) -> Tensors:
+    def features(self, image: Any) -> Tensors:
         if self.resize_first and self.size:
             image = image.resize(self.size[::-1])
         features = self.preprocessor(images=image.convert("L") if self.channels == 1 else image, return_tensors="pt")
         return {name: value for name, value in features.items() if isinstance(value, torch.Tensor)}
 
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
-        rows = [self._processed(media.read_image(r.file) if r.file else media.synthetic_image(r.seed)) for r in records]
+        rows = [self.features(media.read_image(r.file) if r.file else media.synthetic_image(r.seed)) for r in records]
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
