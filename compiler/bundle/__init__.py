@@ -1,0 +1,1 @@
+"""Bundles: the manifest, writing and loading."""

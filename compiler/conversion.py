@@ -1,0 +1,113 @@
+"""The steps of a conversion, in memory. `compiler.convert` and the pipeline's stages both run these."""
+
+import difflib
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from compiler.bundle.writing import described_programs, write_samples
+from compiler.errors import InputError, VerificationError
+from compiler.exported import Exported, Sample
+from compiler.graph.capture import capture
+from compiler.graph.ir import Graph, is_static
+from compiler.graph.ranges import annotate_index_ranges
+from compiler.graph.slicing import activations, subgraph
+from compiler.lowering.registry import RULES
+from compiler.options import Options
+from compiler.quantize.applying import apply_plan
+from compiler.quantize.plan import Plan
+from compiler.quantize.planning import make_plan
+from compiler.subject import Program, Subject
+from compiler.verify import expectations
+from compiler.verify.checking import Mismatch, check_programs
+from compiler.verify.locating import locate
+from compiler.verify.runtimes import open_program
+
+log = logging.getLogger("compiler")
+
+
+def capture_program(program: Program) -> Graph:
+    graph = capture(program, RULES)
+    annotate_index_ranges(graph)
+    return graph
+
+
+def quantize(subject: Subject, options: Options) -> Plan | None:
+    return None if options.quantize == "none" else make_plan(capture_program(subject.probe), subject, options)
+
+
+def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:
+    """Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified."""
+    graphs, samples = {}, {}
+    for program in subject.programs:
+        graphs[program.name] = capture_program(program)
+        samples[program.name] = expectations.eager_samples(
+            program, program.samples() if thorough else [program.example]
+        )
+    if plan is not None:
+        for name, graph in graphs.items():
+            expectations.require_faithful(graph, samples[name][0])
+        graphs = apply_plan(plan, graphs)
+        samples = {name: expectations.quantized_samples(graph, samples[name]) for name, graph in graphs.items()}
+    tolerances = {name: expectations.tolerances(graph, samples[name]) for name, graph in graphs.items()}
+    sections = {"model": subject.facts, "quantization": plan and plan.report, "warnings": plan.warnings if plan else []}
+    return Exported(graphs, samples, tolerances, sections, subject.save_files)
+
+
+def extract(whole: Exported, module: str) -> Exported:
+    """One sub-module of the first program that has it, with the activations that it sees there as its samples."""
+    for name, graph in whole.graphs.items():
+        chosen = [node for node in graph.nodes if f"{node.origin.module}.".startswith(f"{module}.")]
+        part = subgraph(graph, chosen)
+        if not part.outputs:
+            continue
+        if not all(is_static(ref.shape) for ref in part.inputs.values()):
+            raise InputError("a sub-module cannot be taken from a program with symbolic sizes. Use a static bundle.")
+        samples = []
+        for sample in whole.samples[name]:
+            tensors = activations(graph, list(sample.inputs.values()), [*part.inputs.values(), *part.outputs.values()])
+            named = dict(zip([*part.inputs, *part.outputs], tensors, strict=True))
+            samples.append(Sample({key: named[key] for key in part.inputs}, {key: named[key] for key in part.outputs}))
+        part.bounds = {}
+        annotate_index_ranges(part)
+        model = {"module": module, "license": whole.sections["model"].get("license")}
+        sections = {"model": model, "quantization": None, "warnings": []}
+        tolerances = {"main": expectations.tolerances(part, samples)}
+        return Exported({"main": part}, {"main": samples}, tolerances, sections, lambda folder: None)
+    raise InputError(f"no op comes from the module {module!r}. {_suggest_module(whole, module)}")
+
+
+def _suggest_module(whole: Exported, module: str) -> str:
+    paths = {node.origin.module for graph in whole.graphs.values() for node in graph.nodes}
+    paths |= {path.rsplit(".", cut)[0] for path in paths for cut in range(path.count(".") + 1)}
+    nearest = difflib.get_close_matches(module, sorted(filter(None, paths)), n=3, cutoff=0)
+    return f"The nearest are {', '.join(nearest)}." if nearest else "The model has no sub-modules."
+
+
+def verify(
+    exported: Exported, lowered: dict[str, Any], folder: Path, options: Options, reproducer: Path
+) -> dict[str, Any]:
+    try:
+        verification = check_programs(exported, lowered, folder)
+    except Mismatch as miss:
+        log.info("looking for the op that diverges")
+        place = locate(exported.graphs[miss.program], exported.samples[miss.program][miss.sample], options, reproducer)
+        raise VerificationError(f"{miss}.\n{place}") from None
+    if "decode" in exported.graphs:
+        verification["generation"] = _verify_generation(exported, lowered, folder)
+    for warning in verification["warnings"]:
+        log.warning(warning)
+    return verification
+
+
+def _verify_generation(exported: Exported, lowered: dict[str, Any], folder: Path) -> dict[str, Any] | None:
+    from compiler.serving.generation import verify_steps
+
+    programs = described_programs(exported, lowered)
+    runtimes = {program["name"]: open_program(folder, lowered, program) for program in programs}
+    with tempfile.TemporaryDirectory() as scratch:
+        write_samples(exported, Path(scratch))
+        return verify_steps(
+            lambda name, arrays: runtimes[name](arrays), programs, exported.sections["model"], Path(scratch)
+        )

@@ -1,0 +1,153 @@
+"""The graph between capture and lowering: ATen ops in order, over typed tensors, with no mutation."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import sympy
+import torch
+
+from compiler.torch_internals import Op
+
+# An int, or a sympy expression over the graph's symbols.
+Size = Any
+Shape = tuple[Size, ...]
+
+
+def symbol(name: str) -> sympy.Symbol:
+    return sympy.Symbol(name, positive=True, integer=True)
+
+
+def is_static(sizes: Iterable[Size]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def simplify(size: Size) -> Size:
+    """One spelling for each size, so that `==` compares them."""
+    if isinstance(size, int):
+        return size
+    size = sympy.expand(size)
+    return int(size) if size.is_Integer else size
+
+
+def numel(shape: Iterable[Size]) -> Size:
+    return simplify(math.prod(shape))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an op came from: a module path, and a `file.py:line` without its folder."""
+
+    module: str = ""
+    source: str = ""
+
+    def __str__(self) -> str:
+        return (self.module or "the top module") + (f" ({self.source})" if self.source else "")
+
+
+@dataclass(eq=False)
+class Ref:
+    """A tensor of the graph: an input, a constant (which has `data`) or a node's result."""
+
+    shape: Shape
+    dtype: torch.dtype
+    name: str = ""
+    data: torch.Tensor | None = field(default=None, repr=False)
+
+    @staticmethod
+    def constant(data: torch.Tensor, name: str = "") -> "Ref":
+        return Ref(tuple(data.shape), data.dtype, name, data.detach())
+
+
+@dataclass(eq=False)
+class Node:
+    """`args` holds every positional argument of the op's schema, with defaults filled in."""
+
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[Ref]
+    origin: Origin = Origin()
+
+    @property
+    def operands(self) -> list[Ref]:
+        return list(refs_in((self.args, self.kwargs)))
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, Ref]
+    outputs: dict[str, Ref]
+    nodes: list[Node]
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # JSON values by input or output name, which the manifest adds to that tensor: range, scale, zero_point.
+    annotations: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def producers(self) -> dict[Ref, Node]:
+        return {result: node for node in self.nodes for result in node.results}
+
+    def users(self) -> dict[Ref, list[Node]]:
+        users = defaultdict(list)
+        for node in self.nodes:
+            for operand in node.operands:
+                users[operand].append(node)
+        return users
+
+    def copy(self) -> "Graph":
+        """A graph whose nodes can be edited without changing these. Refs and their data are shared."""
+        nodes = [Node(n.op, n.args, dict(n.kwargs), list(n.results), n.origin) for n in self.nodes]
+        annotations = {name: dict(values) for name, values in self.annotations.items()}
+        return Graph(dict(self.inputs), dict(self.outputs), nodes, dict(self.bounds), annotations)
+
+    def substitute(self, replacements: dict[Ref, Ref]) -> None:
+        def replace(ref: Ref) -> Ref:
+            while ref in replacements:
+                ref = replacements[ref]
+            return ref
+
+        for node in self.nodes:
+            node.args, node.kwargs = map_refs(replace, (node.args, node.kwargs))
+        self.outputs = map_refs(replace, self.outputs)
+
+    def prune(self) -> None:
+        """Drop the nodes that no output needs."""
+        needed, kept = set(self.outputs.values()), []
+        for node in reversed(self.nodes):
+            if needed.intersection(node.results):
+                needed.update(node.operands)
+                kept.append(node)
+        self.nodes = kept[::-1]
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, tuple):
+        return tuple(map_leaves(function, item) for item in tree)
+    if isinstance(tree, list):
+        return [map_leaves(function, item) for item in tree]
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, item) for key, item in tree.items()}
+    return function(tree)
+
+
+def map_refs(function: Callable[[Ref], Any], tree: Any) -> Any:
+    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Ref) else leaf, tree)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    if isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from leaves(item)
+    else:
+        yield tree
+
+
+def refs_in(tree: Any) -> Iterator[Ref]:
+    return (leaf for leaf in leaves(tree) if isinstance(leaf, Ref))
+
+
+def tensor_identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Equal for two tensors that show the same memory in the same way, as tied weights do."""
+    storage = tensor.untyped_storage().data_ptr()
+    return storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype

@@ -1,0 +1,115 @@
+"""`torch.export`, with its failures explained in the model's own terms."""
+
+import contextlib
+import io
+import logging
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+
+from compiler.errors import UnsupportedError
+from compiler.graph.ir import Origin
+from compiler.subject import Program
+from compiler.torch_internals import size_expression
+
+_LIBRARY_FRAME = re.compile(r"[/\\](torch|compiler)[/\\]|^<")
+
+
+def module_path(path: str) -> str:
+    """The path inside the user's model, without the wrapper's attribute."""
+    return "" if path == "model" else path.removeprefix("model.")
+
+
+def source_line(frames: list[tuple[str, Any]]) -> str:
+    """The innermost frame that is the model's own code, or failing that the innermost of all."""
+    own = [frame for frame in frames if not _LIBRARY_FRAME.search(frame[0])]
+    return next((f"{PurePath(file).name}:{line}" for file, line in reversed(own or frames)), "")
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A failing trace prints its partial graph and pages of log, all of which the error replaces."""
+    previous = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(previous)
+
+
+def trace(program: Program) -> ExportedProgram:
+    example = tuple(tensor.clone() for tensor in program.example)  # one tensor given twice would be traced as one
+    shapes = None
+    if program.symbolic_axes:
+        shapes = torch.export.ShapesCollection()
+        for name, tensor in zip(program.input_names, example, strict=True):
+            shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.DYNAMIC)
+    try:
+        with torch.no_grad(), quietly():
+            return torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        raise explain(error, program) from error
+
+
+def explain(error: Exception, program: Program) -> UnsupportedError:
+    text = str(error).strip()
+    reason = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
+    remedy = "Change that line so that the model runs on tensors whose values are unknown."
+    if "data-dependent" in text or "DataDependent" in type(error).__name__:
+        reason = "its control flow or a size depends on a tensor's values"
+        remedy = "Use torch.where or a mask in place of the branch, or make the value a constant."
+    elif program.symbolic_axes and re.search("specializ|[Cc]onstraints violated", text):
+        return UnsupportedError(
+            f"the model fixes a size that was asked to be dynamic, in {_specializer(program)}\n"
+            "Give that size as a number, or as a list of buckets."
+        )
+    return UnsupportedError(f"torch.export cannot capture {_failing_place(error, program)}: {reason}\n{remedy}")
+
+
+def _failing_place(error: BaseException, program: Program) -> Origin:
+    return _place(list(traceback.walk_tb(error.__traceback__)), program)
+
+
+def _place(frames: list[tuple[Any, int]], program: Program) -> Origin:
+    paths = {id(module): module_path(path) for path, module in program.module.named_modules()}
+    owners = [paths[id(frame.f_locals["self"])] for frame, _ in frames if id(frame.f_locals.get("self")) in paths]
+    return Origin(owners[-1] if owners else "", source_line([(f.f_code.co_filename, line) for f, line in frames]))
+
+
+def _specializer(program: Program) -> str:
+    """Export reports a fixed size only at the end, so trace again and watch for the op at which it happens."""
+    places: list[Origin] = []
+    sizes: list[torch.SymInt] = []
+
+    def check() -> None:
+        if not places and any(size_expression(size).is_number for size in sizes):
+            places.append(_place(list(traceback.walk_stack(None))[::-1], program))
+
+    class Watch(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            check()
+            return result
+
+    class Watched(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.inner = program.module
+
+        def forward(self, inputs: list[torch.Tensor]) -> Any:
+            sizes.extend(size for tensor in inputs for size in tensor.shape if isinstance(size, torch.SymInt))
+            with Watch():
+                return self.inner(*inputs)
+
+    axes = [dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO) for name in program.input_names]
+    with contextlib.suppress(Exception), torch.no_grad(), quietly():
+        torch.export.export(Watched(), ([t.clone() for t in program.example],), dynamic_shapes=(axes,), strict=False)
+    return str(places[0]) if places else "a place that could not be found"

@@ -1,0 +1,15 @@
+"""One rule for each ATen op, written once against the builder. Importing this package registers them all."""
+
+from compiler.lowering import (  # noqa: F401
+    activations,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    matmul,
+    norms,
+    pooling,
+    quantized,
+    reductions,
+    shapes,
+)

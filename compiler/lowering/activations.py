@@ -1,0 +1,53 @@
+"""Activation functions that are worth more than their decompositions."""
+
+import math
+from typing import Any
+
+import torch
+
+from compiler.lowering.registry import rule
+from compiler.lowering.types import promoted
+from compiler.targets.builder import Builder
+from compiler.targets.value import Value
+from compiler.torch_internals import aten
+
+
+@rule(aten.relu.default)
+def relu(b: Builder, x: Value) -> Value:
+    return b.clamp(x, 0)
+
+
+@rule(aten.silu.default)
+def silu(b: Builder, x: Value) -> Value:
+    return x * b.unary("sigmoid", x)
+
+
+@rule(aten.gelu.default)
+def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
+    if approximate == "tanh":
+        step = b.unary("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+    else:
+        step = b.unary("erf", x * math.sqrt(0.5))
+    return x * 0.5 * (step + 1)
+
+
+@rule(aten._softmax.default, aten.softmax.int)
+def softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
+    (x,) = promoted(b, x)
+    weights = b.unary("exp", x - b.reduce("max", x, [dim]))
+    return weights / b.reduce("sum", weights, [dim])
+
+
+@rule(aten._safe_softmax.default)
+def safe_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
+    """A row that is -inf throughout gives zeros, where softmax gives NaN."""
+    (x,) = promoted(b, x)
+    weights = b.unary("exp", x - b.maximum(b.reduce("max", x, [dim]), torch.finfo(torch.float32).min))
+    return weights / b.maximum(b.reduce("sum", weights, [dim]), 1)  # any other row's largest weight is 1
+
+
+@rule(aten._log_softmax.default, aten.log_softmax.int)
+def log_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
+    (x,) = promoted(b, x)
+    shifted = x - b.reduce("max", x, [dim])
+    return shifted - b.unary("log", b.reduce("sum", b.unary("exp", shifted), [dim]))

@@ -1,0 +1,221 @@
+"""Arithmetic, comparisons and logic."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from compiler.graph.problems import Refusal
+from compiler.lowering.registry import rule
+from compiler.lowering.types import INT32, common_type, promoted, result_type, stored_type
+from compiler.targets.builder import Builder, uniform
+from compiler.targets.value import Value
+from compiler.torch_internals import aten
+
+_MAX_UNROLLED_POWER = 64
+
+
+def _unary(kind: str, keeps_integers: bool = False) -> Callable[[Builder, Value], Value]:
+    return lambda b, x: x if keeps_integers and not x.is_float else b.unary(kind, *promoted(b, x))
+
+
+def _binary(kind: str) -> Callable[[Builder, Any, Any], Value]:
+    return lambda b, x, y: b.binary(kind, *promoted(b, x, y))
+
+
+def _logical(kind: str) -> Callable[[Builder, Value, Value], Value]:
+    return lambda b, x, y: b.binary(kind, b.cast(x, torch.bool), b.cast(y, torch.bool))
+
+
+def _comparison(compare: Callable[[Value, Value], Value]) -> Callable[[Builder, Value, Any], Value]:
+    def lower(b: Builder, x: Value, y: Any) -> Value:
+        dtype = common_type(x, y)
+        if isinstance(y, int) and not x.is_float and not INT32.min <= y <= INT32.max:
+            dtype, y = torch.float32, math.copysign(math.inf, y)  # beyond every value that `x` can have
+        return compare(b.cast(x, dtype), b.value(y, dtype))
+
+    return lower
+
+
+for _name in (
+    "abs",
+    "neg",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "sqrt",
+    "rsqrt",
+    "reciprocal",
+    "sin",
+    "cos",
+    "tanh",
+    "sigmoid",
+    "erf",
+):
+    rule(getattr(aten, _name).default)(_unary(_name))
+for _name in ("floor", "ceil", "round"):
+    rule(getattr(aten, _name).default)(_unary(_name, keeps_integers=True))
+for _name in ("and", "or", "xor"):
+    _bitwise, _operator = getattr(aten, f"bitwise_{_name}"), getattr(aten, f"__{_name}__")
+    rule(_bitwise.Tensor, _bitwise.Scalar, _operator.Tensor, _operator.Scalar)(_binary(_name))
+    rule(getattr(aten, f"logical_{_name}").default)(_logical(_name))
+_COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
+    "eq": lambda x, y: x.builder.equal(x, y),
+    "ne": lambda x, y: ~x.builder.equal(x, y),
+    "gt": Value.__gt__,
+    "ge": Value.__ge__,
+    "lt": Value.__lt__,
+    "le": Value.__le__,
+}
+for _name, _compare in _COMPARISONS.items():
+    rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(_comparison(_compare))
+rule(aten.bitwise_not.default)(_unary("not"))
+rule(aten.mul.Tensor, aten.mul.Scalar)(_binary("mul"))
+rule(aten.maximum.default)(_binary("max"))
+rule(aten.minimum.default)(_binary("min"))
+rule(aten.atan2.default)(_binary("atan2"))
+rule(aten.fmod.Tensor, aten.fmod.Scalar)(_binary("rem"))
+
+
+@rule(aten.add.Tensor, aten.add.Scalar)
+def add(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Value:
+    x, y, alpha = promoted(b, x, y, alpha)
+    return x + y * alpha
+
+
+@rule(aten.sub.Tensor, aten.sub.Scalar)
+def sub(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Value:
+    x, y, alpha = promoted(b, x, y, alpha)
+    return x - y * alpha
+
+
+@rule(aten.rsub.Scalar)
+def rsub(b: Builder, x: Value, y: Any, alpha: Any = 1) -> Value:
+    return sub(b, y, x, alpha)
+
+
+def _remainder_and_shift(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
+    """The truncating remainder, and where flooring the quotient instead moves it by one divisor."""
+    rest = b.binary("rem", x, y)
+    return rest, ~b.equal(rest, 0) & ((rest < 0) ^ (y < 0))
+
+
+@rule(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+def remainder(b: Builder, x: Any, y: Any) -> Value:
+    x, y = promoted(b, x, y)
+    rest, shifted = _remainder_and_shift(b, x, y)
+    return b.select(shifted, rest + y, rest)
+
+
+@rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
+def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+    x, y = promoted(b, x, y)
+    quotient = x / y
+    if rounding_mode is None:
+        return quotient
+    rest, shifted = _remainder_and_shift(b, x, y)
+    whole = b.unary("round", (x - rest) / y) if x.is_float else quotient
+    if rounding_mode == "floor":
+        whole = b.select(shifted, whole - 1, whole)
+    return b.select(b.equal(y, 0), quotient, whole) if x.is_float else whole
+
+
+@rule(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
+def power(b: Builder, x: Any, y: Any) -> Value:
+    x, y = promoted(b, x, y)
+    exponent = uniform(y)
+    if exponent is not None and x.is_float and abs(exponent) == 0.5:
+        return b.broadcast(b.unary("sqrt" if exponent > 0 else "rsqrt", x), b.out.shape)
+    if (
+        exponent is not None
+        and abs(exponent) <= _MAX_UNROLLED_POWER
+        and exponent % 1 == 0
+        and (x.is_float or exponent >= 0)
+    ):
+        result = b.scalar(1, x.dtype)
+        for bit in bin(abs(int(exponent)))[2:]:
+            result = result * result * x if bit == "1" else result * result
+        return b.broadcast(b.unary("reciprocal", result) if exponent < 0 else result, b.out.shape)
+    if x.is_float:
+        return b.binary("pow", x, y)
+    if x.dtype == torch.bool:
+        return x | ~y
+    result, square = b.scalar(1, x.dtype), x
+    for position in range(31):
+        result, square = b.select(b.equal((y >> position) & 1, 1), result * square, result), square * square
+    return b.select((y < 0) & ~b.equal(b.abs(x), 1), 0, result)
+
+
+@rule(aten.trunc.default)
+def trunc(b: Builder, x: Value) -> Value:
+    return b.select(x < 0, b.unary("ceil", x), b.unary("floor", x)) if x.is_float else x
+
+
+@rule(aten.sign.default)
+def sign(b: Builder, x: Value) -> Value:
+    return x if x.dtype == torch.bool else b.select(x > 0, 1, b.select(x < 0, -1, 0, x.dtype))
+
+
+@rule(aten.log2.default)
+def log2(b: Builder, x: Value) -> Value:
+    return b.unary("log", *promoted(b, x)) * math.log2(math.e)
+
+
+@rule(aten.log10.default)
+def log10(b: Builder, x: Value) -> Value:
+    return b.unary("log", *promoted(b, x)) * math.log10(math.e)
+
+
+@rule(aten.isnan.default)
+def isnan(b: Builder, x: Value) -> Value:
+    return ~b.equal(x, x)
+
+
+@rule(aten.isinf.default)
+def isinf(b: Builder, x: Value) -> Value:
+    return b.equal(b.abs(x), math.inf) if x.is_float else b.full(x.shape, False, torch.bool)
+
+
+@rule(aten.logical_not.default)
+def logical_not(b: Builder, x: Value) -> Value:
+    return ~b.cast(x, torch.bool)
+
+
+@rule(aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
+def where(b: Builder, condition: Value, x: Any, y: Any) -> Value:
+    return b.select(b.cast(condition, torch.bool), *promoted(b, x, y))
+
+
+@rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(b: Builder, x: Value, mask: Value, fill: Any) -> Value:
+    return where(b, mask, fill, x)
+
+
+@rule(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
+def clamp(b: Builder, x: Value, low: Any, high: Any) -> Value:
+    x = b.cast(x, result_type(b))
+    if all(isinstance(bound, int | float | None) and bound == bound for bound in (low, high)):
+        if not x.is_float:
+            low, high = (None if bound is None else int(bound) for bound in (low, high))
+            if (low or 0) > INT32.max or (high or 0) < INT32.min:
+                raise Refusal("its bounds do not fit in 32 bits")
+        return b.clamp(x, low, high)
+    x = x if low is None else b.maximum(x, *promoted(b, low))
+    return x if high is None else b.minimum(x, *promoted(b, high))
+
+
+@rule(
+    aten._to_copy.default,
+    aten.to.dtype,
+    aten.to.dtype_layout,
+    aten.to.device,
+    aten.to.other,
+    aten.type_as.default,
+    moves=True,
+)
+def convert(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
+    dtype = stored_type(b.out.dtype)
+    wraps = x.is_float and dtype in (torch.uint8, torch.int8, torch.int16)
+    return b.cast(b.cast(x, torch.int32) if wraps else x, dtype)

@@ -1,0 +1,76 @@
+"""Normalization layers."""
+
+from typing import Any
+
+from compiler.lowering.registry import rule
+from compiler.targets.builder import Builder
+from compiler.targets.value import Value
+from compiler.torch_internals import aten
+
+
+def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _standardize(b: Builder, x: Value, axes: list[int], eps: float) -> tuple[Value, Value, Value]:
+    mean = b.mean(x, axes)
+    centered = x - mean  # two passes: E[x^2] - E[x]^2 cancels badly in f32
+    scale = b.unary("rsqrt", b.mean(centered * centered, axes) + eps)
+    return centered * scale, mean, scale
+
+
+@rule(aten.native_layer_norm.default)
+def native_layer_norm(
+    b: Builder, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float
+) -> tuple[Value, Value, Value]:
+    normal, mean, scale = _standardize(b, x, list(range(x.rank - len(shape), x.rank)), eps)
+    return _affine(normal, weight, bias), mean, scale
+
+
+@rule(aten.layer_norm.default)
+def layer_norm(
+    b: Builder, x: Value, shape: list[int], weight: Value | None, bias: Value | None, eps: float, *_: Any
+) -> Value:
+    return native_layer_norm(b, x, shape, weight, bias, eps)[0]
+
+
+@rule(aten.batch_norm.default)
+def batch_norm(
+    b: Builder,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    training: bool,
+    momentum: float,
+    eps: float,
+    *_: Any,
+) -> Value:
+    if training:
+        return _batch_statistics(b, x, weight, bias, training, momentum, eps)[0]
+    scale = _affine(b.unary("rsqrt", variance + eps), weight, None)
+    return x * b.along(scale, 1, x.rank) + b.along(_affine(-mean, scale, bias), 1, x.rank)
+
+
+@rule(aten._native_batch_norm_legit.no_stats)
+def _batch_statistics(
+    b: Builder, x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, eps: float
+) -> tuple[Value, Value, Value]:
+    normal, mean, scale = _standardize(b, x, [0, *range(2, x.rank)], eps)
+    return _affine(normal, *(None if v is None else b.along(v, 1, x.rank) for v in (weight, bias))), mean, scale
+
+
+@rule(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_no_training(
+    b: Builder,
+    x: Value,
+    weight: Value | None,
+    bias: Value | None,
+    mean: Value,
+    variance: Value,
+    momentum: float,
+    eps: float,
+) -> tuple[Value, Value, Value]:
+    return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), mean, b.unary("rsqrt", variance + eps)

@@ -1,0 +1,123 @@
+"""Pooling in one to three dimensions."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compiler.lowering.convolution import per_axis
+from compiler.lowering.registry import rule
+from compiler.targets.builder import Builder, lowest
+from compiler.targets.value import Value
+from compiler.torch_internals import aten
+
+
+@dataclass
+class Windows:
+    """A pool's geometry, over an input laid out as [N, *spatial, C]."""
+
+    x: Value
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    padding: list[int]
+    counts: Sequence[int]
+
+    @staticmethod
+    def of(b: Builder, x: Value, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> "Windows":
+        numbers = (per_axis(n, rank) for n in (kernel, stride or kernel, dilation, padding))
+        return Windows(b.move_axis(b.with_rank(x, rank + 2), 1, -1), *numbers, b.out.shape[-rank:])  # type: ignore[call-arg,arg-type]
+
+    @property
+    def pads(self) -> list[tuple[int, int]]:
+        """What the windows reach beyond the input, which in ceil mode can be more than the padding."""
+        axes = zip(
+            self.x.shape[1:-1], self.counts, self.kernel, self.strides, self.dilations, self.padding, strict=True
+        )
+        return [(p, max((n - 1) * s + d * (k - 1) + 1 - size - p, 0)) for size, n, k, s, d, p in axes]
+
+    def taps(self, b: Builder, x: Value, fill: Any) -> Iterator[Value]:
+        """Each position of the kernel, across all windows."""
+        padded = b.pad(x, [(0, 0), *self.pads, (0, 0)], fill)
+        for offsets in itertools.product(*map(range, self.kernel)):
+            starts = [offset * dilation for offset, dilation in zip(offsets, self.dilations, strict=True)]
+            yield b.window(padded, (0, *starts, 0), (x.shape[0], *self.counts, x.shape[-1]), (1, *self.strides, 1))
+
+
+def _max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
+    def lower(b: Builder, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
+        windows = Windows.of(b, x, rank, kernel, stride, padding, dilation)
+        native = max(windows.dilations) == 1 and x.dtype in (torch.float32, torch.int8)
+        if native and not with_indices:
+            return b.move_axis(b.pool("max", windows.x, windows.kernel, windows.strides, windows.pads), -1, 1)
+        best, index = _scan_windows(b, windows)
+        if native:
+            best = b.pool("max", windows.x, windows.kernel, windows.strides, windows.pads)
+        results = b.move_axis(best, -1, 1), b.move_axis(index, -1, 1)
+        return results if with_indices else results[0]
+
+    return lower
+
+
+def _scan_windows(b: Builder, windows: Windows) -> tuple[Value, Value]:
+    """Each window's maximum and its flat position: the first of equals, or the last NaN, as in PyTorch."""
+    x = windows.x if windows.x.is_float else b.cast(windows.x, torch.int32)
+    positions = b.const(
+        torch.arange(torch.Size(x.shape[1:-1]).numel(), dtype=torch.int32).reshape(1, *x.shape[1:-1], 1)
+    )
+    taps = zip(windows.taps(b, x, lowest(x.dtype)), windows.taps(b, positions, -1), strict=True)
+    best, index = next(taps)
+    index = b.broadcast(index, best.shape)
+    for value, position in taps:
+        wins = (value > best) | ~b.equal(value, value) | (index < 0)
+        best, index = b.select(wins, value, best), b.select(wins, position, index)
+    return best, index
+
+
+def _avg_pool(rank: int) -> Callable[..., Value]:
+    def lower(
+        b: Builder,
+        x: Value,
+        kernel: Any,
+        stride: Any,
+        padding: Any,
+        ceil_mode: bool,
+        count_include_pad: bool,
+        divisor: int | None = None,
+    ) -> Value:
+        windows = Windows.of(b, x, rank, kernel, stride, padding)
+        real, padded = torch.ones(()), torch.ones(())
+        for size, count, k, s, p in zip(
+            x.shape[-rank:], windows.counts, windows.kernel, windows.strides, windows.padding, strict=True
+        ):
+            starts = torch.arange(count) * s - p
+            real = real[..., None] * ((starts + k).clamp(max=size) - starts.clamp(min=0))
+            padded = padded[..., None] * ((starts + k).clamp(max=size + p) - starts)
+        divisors = torch.full_like(real, divisor) if divisor else padded if count_include_pad else real
+        if not x.is_float:
+            return b.move_axis(sum(windows.taps(b, windows.x, 0)) / b.const(divisors.int()[..., None]), -1, 1)  # type: ignore[arg-type]
+        mean = b.pool("mean", windows.x, windows.kernel, windows.strides, windows.pads)
+        return b.move_axis(mean * b.const((real / divisors)[..., None]), -1, 1)
+
+    return lower
+
+
+def _adaptive_avg_pool(b: Builder, x: Value, sizes: list[int]) -> Value:
+    axes = range(x.rank - len(sizes), x.rank)
+    x = b.mean(x, [axis for axis in axes if b.out.shape[axis] == 1])
+    for axis in axes:
+        size, count = x.shape[axis], b.out.shape[axis]
+        if size != count:
+            bounds = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+            x = b.concat([b.mean(b.slice(x, axis, first, end - first), [axis]) for first, end in bounds], axis)
+    return x
+
+
+for _rank in (1, 2, 3):
+    rule(getattr(aten, f"max_pool{_rank}d").default, moves=True)(_max_pool(_rank, with_indices=False))
+    rule(getattr(aten, f"max_pool{_rank}d_with_indices").default, moves=True)(_max_pool(_rank, with_indices=True))
+    rule(getattr(aten, f"avg_pool{_rank}d").default)(_avg_pool(_rank))
+    rule(getattr(aten, f"adaptive_avg_pool{_rank}d").default)(_adaptive_avg_pool)
+rule(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)(_adaptive_avg_pool)

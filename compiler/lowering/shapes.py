@@ -1,0 +1,154 @@
+"""Views, joins and padding."""
+
+from typing import Any
+
+import sympy
+
+from compiler.graph.ir import Size
+from compiler.graph.problems import Refusal
+from compiler.lowering.registry import rule
+from compiler.lowering.types import stored_type
+from compiler.targets.builder import Builder
+from compiler.targets.layout import replaced
+from compiler.targets.value import Value
+from compiler.torch_internals import aten
+
+COPIES = (
+    aten.clone.default,
+    aten.alias.default,
+    aten.contiguous.default,
+    aten.detach.default,
+    aten.lift_fresh_copy.default,
+)
+RESHAPES = (
+    *(aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.flatten.using_ints, aten.unflatten.int),
+    *(aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default),
+)
+
+
+@rule(*COPIES, *RESHAPES, moves=True)
+def reshape(b: Builder, x: Value, *_: Any) -> Value:
+    return b.reshape(x, b.out.shape)
+
+
+@rule(aten.dropout.default, moves=True)
+def dropout(b: Builder, x: Value, probability: float, train: bool) -> Value:
+    if train and probability:
+        raise Refusal("it draws random numbers")
+    return x
+
+
+@rule(aten.permute.default, moves=True)
+def permute(b: Builder, x: Value, dims: list[int]) -> Value:
+    return b.transpose(x, [x.axis(dim) for dim in dims])
+
+
+@rule(aten.transpose.int, aten.t.default, moves=True)
+def transpose(b: Builder, x: Value, first: int = 0, second: int = -1) -> Value:
+    swap = {x.axis(first): x.axis(second), x.axis(second): x.axis(first)}
+    return b.transpose(x, [swap.get(axis, axis) for axis in range(x.rank)])
+
+
+@rule(aten.expand.default, moves=True)
+def expand(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
+    return b.broadcast(x, b.out.shape)
+
+
+@rule(aten.copy.default, moves=True)
+def copy(b: Builder, destination: Value, source: Value, *_: Any) -> Value:
+    return b.broadcast(
+        b.cast(b.reshape(source, source.shape[max(source.rank - destination.rank, 0) :]), destination.dtype),
+        destination.shape,
+    )
+
+
+@rule(aten.repeat.default, moves=True)
+def repeat(b: Builder, x: Value, repeats: list[Size]) -> Value:
+    x = b.with_rank(x, len(repeats))
+    for axis, count in enumerate(repeats):
+        size = x.shape[axis]
+        copies = b.broadcast(b.reshape(x, replaced(x.shape, axis, 1, size)), replaced(x.shape, axis, count, size))
+        x = b.reshape(copies, replaced(x.shape, axis, count * size)) if count != 1 else x
+    return x
+
+
+def slice_start(start: Size | None, size: Size) -> Size:
+    """Where a Python slice from `start` begins."""
+    if start is None:
+        return 0
+    if isinstance(start, int) and isinstance(size, int):
+        return slice(start, None).indices(size)[0]
+    start = sympy.sympify(start)
+    if start.is_negative:
+        return sympy.Max(start + size, 0)
+    return (
+        start
+        if start.is_nonnegative
+        else sympy.Max(start, 0)
+        if start.could_extract_minus_sign() is False
+        else sympy.Max(start + size, 0)
+    )
+
+
+@rule(aten.slice.Tensor, moves=True)
+def slice_tensor(b: Builder, x: Value, dim: int, start: Size | None, end: Size | None, step: int) -> Value:
+    return b.slice(x, dim, slice_start(start, x.shape[dim]), b.out.shape[dim], step)
+
+
+@rule(aten.select.int, moves=True)
+def select(b: Builder, x: Value, dim: int, index: Size) -> Value:
+    return b.reshape(b.slice(x, dim, slice_start(index, x.shape[dim]), 1), b.out.shape)
+
+
+@rule(aten.split_with_sizes.default, aten.split.Tensor, aten.chunk.default, moves=True)
+def split(b: Builder, x: Value, sizes: Any, dim: int) -> list[Value]:
+    lengths = [result.shape[dim] for result in b.results]
+    return [b.slice(x, dim, sum(lengths[:index]), length) for index, length in enumerate(lengths)]
+
+
+@rule(aten.cat.default, moves=True)
+def cat(b: Builder, parts: list[Value], dim: int) -> Value:
+    return b.concat([b.cast(part, stored_type(b.out.dtype)) for part in parts if 0 not in part.shape], dim)
+
+
+@rule(aten.flip.default, moves=True)
+def flip(b: Builder, x: Value, dims: list[int]) -> Value:
+    for dim in dims:
+        x = b.reverse(x, dim)
+    return x
+
+
+@rule(aten.constant_pad_nd.default, moves=True)
+def constant_pad(b: Builder, x: Value, amounts: list[int], fill: Any) -> Value:
+    pads = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
+    return b.pad(x, [(0, 0)] * (x.rank - len(pads)) + pads, fill)
+
+
+def dilate(b: Builder, x: Value, axis: int, step: int) -> Value:
+    """`step - 1` zeros between neighbours along an axis."""
+    if step == 1:
+        return x
+    size = x.shape[axis]
+    column = b.reshape(x, replaced(x.shape, axis, size, 1))
+    spaced = b.pad(column, replaced([(0, 0)] * column.rank, axis + 1, (0, step - 1)))
+    return b.slice(b.reshape(spaced, replaced(x.shape, axis, size * step)), axis, 0, (size - 1) * step + 1)
+
+
+@rule(aten.slice_scatter.default, moves=True)
+def slice_scatter(
+    b: Builder, x: Value, source: Value, dim: int, start: Size | None, end: Size | None, step: int
+) -> Value:
+    axis, source = x.axis(dim), b.cast(source, x.dtype)
+    if 0 in source.shape:
+        return x
+    first, spread = slice_start(start, x.shape[axis]), dilate(b, source, axis, step)
+    last = first + spread.shape[axis]
+    if step > 1:
+        on_step = b.equal(b.binary("rem", b.iota(last - first, axis, x.rank), step), 0)
+        spread = b.select(on_step, spread, b.slice(x, axis, first, last - first))
+    return b.concat([b.slice(x, axis, 0, first), spread, b.slice(x, axis, last, x.shape[axis] - last)], axis)
+
+
+@rule(aten.select_scatter.default, moves=True)
+def select_scatter(b: Builder, x: Value, source: Value, dim: int, index: Size) -> Value:
+    return slice_scatter(b, x, b.reshape(source, replaced(x.shape, x.axis(dim), 1)), dim, index, None, 1)

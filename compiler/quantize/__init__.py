@@ -1,0 +1,1 @@
+"""Recipes, calibration and the accuracy search, all on the graph."""

@@ -1,0 +1,2 @@
+def apply_plan(*a):
+    raise NotImplementedError

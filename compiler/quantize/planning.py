@@ -1,0 +1,2 @@
+def make_plan(*a):
+    raise NotImplementedError

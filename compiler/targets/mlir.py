@@ -1,0 +1,184 @@
+"""The MLIR Python bindings. They come from the torch-mlir wheel, and this is the only module that knows it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch_mlir import ir, passmanager
+from torch_mlir._mlir_libs import _stablehlo as stablehlo
+
+from compiler.errors import VerificationError
+from compiler.graph.ir import Origin, Size
+from compiler.targets.value import Function, Value, in_order
+
+__all__ = ["ir", "stablehlo"]
+
+stablehlo.register_stablehlo_passes()
+
+ELEMENT_TYPES = {
+    torch.bool: "i1",
+    torch.int8: "i8",
+    torch.uint8: "ui8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+}
+_ELIDE_ABOVE = 16
+
+
+def new_context() -> Any:
+    context = ir.Context()
+    context.enable_multithreading(False)  # stages are forked, and a thread pool does not survive that
+    stablehlo.register_dialect(context)
+    return context
+
+
+def run_passes(module: Any, passes: Sequence[str]) -> None:
+    with module.context:
+        passmanager.PassManager.parse(f"builtin.module({','.join(passes)})").run(module.operation)
+
+
+def write_bytecode(module: Any, path: Path) -> None:
+    with path.open("wb") as file:
+        module.operation.write_bytecode(file)
+
+
+def write_text(module: Any, path: Path) -> None:
+    """The program for reading: large constants elided, and each op followed by the module that it came from."""
+    elide = {"large_elements_limit": _ELIDE_ABOVE, "large_resource_limit": _ELIDE_ABOVE}
+    text = module.operation.get_asm(**elide, enable_debug_info=True, use_local_scope=True)
+    path.write_text(text.replace(" loc(unknown)", ""), encoding="utf-8")
+
+
+def count_ops(module: Any) -> list[dict[str, Any]]:
+    """Each op's count by the element type that it works on: its first operand's, or failing that its result's."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for function in module.body.operations:
+        for view in function.regions[0].blocks[0].operations:
+            op = view.operation
+            if len(op.results):
+                takes_type = len(op.operands) and not op.name.endswith(".select")
+                tensor = (op.operands if takes_type else op.results)[0].type
+                counts[op.name, str(tensor.element_type) if hasattr(tensor, "element_type") else "shape"] += 1
+    return [{"op": op, "type": element, "count": count} for (op, element), count in sorted(counts.items())]
+
+
+class Emitter:
+    """Turns a function of primitives into a module. A subclass has an `emit_<kind>` method for each primitive."""
+
+    element_types = ELEMENT_TYPES
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.context = new_context()
+        self.emitted: dict[Value, Any] = {}
+        self._cache: dict[Any, Any] = {}
+        self._origin = Origin()
+
+    def module(self) -> Any:
+        arguments = self.function.inputs | self.function.weights
+        outputs = self.function.outputs
+        with self.context, ir.Location.unknown():
+            module = ir.Module.create()
+            types = [[self.type_of(value) for value in group.values()] for group in (arguments, outputs)]
+            attributes = {
+                "sym_name": ir.StringAttr.get("main"),
+                "function_type": ir.TypeAttr.get(ir.FunctionType.get(*types)),
+                "arg_attrs": ir.ArrayAttr.get([ir.DictAttr.get(self.naming(name)) for name in arguments]),
+                "res_attrs": ir.ArrayAttr.get([ir.DictAttr.get(self.naming(name)) for name in outputs]),
+            }
+            main = ir.Operation.create("func.func", attributes=attributes, regions=1, ip=ir.InsertionPoint(module.body))
+            block = main.regions[0].blocks.append(*types[0])
+            self.emitted.update(zip(arguments.values(), block.arguments, strict=True))
+            with ir.InsertionPoint(block):
+                for value in in_order(outputs.values()):
+                    if not self.is_lazy(value):
+                        self.get(value)
+                ir.Operation.create("func.return", operands=self.returned([self.get(v) for v in outputs.values()]))
+            try:
+                module.operation.verify()
+            except ir.MLIRError as error:
+                raise VerificationError(f"the lowering made invalid IR, which is a bug: {str(error)[:600]}") from None
+        return module
+
+    def get(self, value: Value) -> Any:
+        if value not in self.emitted:
+            previous, self._origin = self._origin, value.origin
+            self.emitted[value] = self.emit(value)
+            self._origin = previous
+        return self.emitted[value]
+
+    def emit(self, value: Value) -> Any:
+        return getattr(self, f"emit_{value.kind}")(value, *value.operands, **value.attributes)
+
+    def is_lazy(self, value: Value) -> bool:
+        """Whether users may absorb this value, so that it is emitted only if one asks for it."""
+        return value.kind == "const"
+
+    def naming(self, name: str) -> dict[str, Any]:
+        return {}
+
+    def returned(self, results: list[Any]) -> list[Any]:
+        return results
+
+    def once(self, key: Any, make: Any) -> Any:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def tensor_type(self, shape: Sequence[Size], dtype: torch.dtype | str) -> Any:
+        element = dtype if isinstance(dtype, str) else self.element_types[dtype]
+        sizes = "".join(f"{size}x" if isinstance(size, int) else "?x" for size in shape)
+        return self.once(sizes + element, lambda: ir.Type.parse(f"tensor<{sizes}{element}>"))
+
+    def type_of(self, value: Value) -> Any:
+        return self.tensor_type(value.shape, value.dtype)
+
+    def op(self, name: str, result: Any, *operands: Any, **attributes: Any) -> Any:
+        """One op with one result. Operands may be values or MLIR results; attributes may be Python data."""
+        return self.operation(name, [result], operands, attributes).result
+
+    def operation(
+        self, name: str, results: Sequence[Any], operands: Sequence[Any], attributes: dict[str, Any], regions: int = 0
+    ) -> Any:
+        return ir.Operation.create(
+            name,
+            results=[self.type_of(result) if isinstance(result, Value) else result for result in results],
+            operands=[self.get(operand) if isinstance(operand, Value) else operand for operand in operands],
+            attributes={key: self.attribute(item) for key, item in attributes.items()},
+            regions=regions,
+            loc=self.once(self._origin, lambda: _location(self._origin)),
+        )
+
+    def attribute(self, item: Any) -> Any:
+        if isinstance(item, bool):
+            return ir.BoolAttr.get(item)
+        if isinstance(item, int):
+            return self.attribute(f"{item} : i64")
+        if isinstance(item, str):
+            return self.once(("attribute", item), lambda: ir.Attribute.parse(item))
+        return ir.DenseI64ArrayAttr.get(list(item)) if isinstance(item, list | tuple) else item
+
+    def dense(self, data: torch.Tensor) -> Any:
+        tensor = self.tensor_type(data.shape, data.dtype)
+        if data.numel() == 0:
+            return ir.Attribute.parse(f"dense<> : {tensor}")
+        if data.dtype == torch.bool:
+            return ir.DenseElementsAttr.get(data.contiguous().reshape(-1).numpy(), shape=list(data.shape))
+        return ir.DenseElementsAttr.get(as_words(data).numpy(), type=tensor)
+
+
+def as_words(data: torch.Tensor) -> torch.Tensor:
+    """The tensor's bytes in row-major order, as a vector of integers of its own width."""
+    words = data.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[data.element_size()])
+    return words.contiguous().reshape(-1)
+
+
+def _location(origin: Origin) -> Any:
+    file, _, line = origin.source.rpartition(":")
+    source = ir.Location.file(file, int(line), 0) if file else ir.Location.unknown()
+    return ir.Location.name(origin.module, source) if origin.module else source

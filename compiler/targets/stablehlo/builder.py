@@ -1,0 +1,89 @@
+"""Primitives that StableHLO lacks, in terms of those that it has."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler.graph.ir import numel
+from compiler.targets.builder import Builder, Pads, highest, lowest
+from compiler.targets.value import Value
+
+# Abramowitz and Stegun 7.1.26, highest power first: the error is below 1.5e-7.
+_ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+_ERF_P = 0.3275911
+
+
+class StablehloBuilder(Builder):
+    title = "StableHLO"
+
+    def legalize(self, value: Value) -> Value | None:
+        rewrite = getattr(self, f"_{value.kind}", None)
+        return rewrite(value, *value.operands, **value.attributes) if rewrite else None
+
+    def _reciprocal(self, value: Value, x: Value) -> Value:
+        return 1 / x
+
+    def _erf(self, value: Value, x: Value) -> Value:
+        t = 1 / (self.abs(x) * _ERF_P + 1)
+        polynomial = t * _ERF_COEFFICIENTS[0]
+        for coefficient in _ERF_COEFFICIENTS[1:]:
+            polynomial = (polynomial + coefficient) * t
+        square = x * x
+        large = self.elementwise("sign", [x], x.dtype) * (1 - polynomial * self.unary("exp", -square))
+        # Near zero that error is large beside the result, and the series is not.
+        return self.select(square < 1e-3, x * (1.1283791671 - square * 0.3761263890), large)
+
+    def _round_to(self, value: Value, x: Value) -> Value:
+        return self.cast(self.clamp(self.unary("round", x), lowest(value.dtype), highest(value.dtype)), value.dtype)
+
+    def _clamp(self, value: Value, x: Value, low: float, high: float) -> Value:
+        if high == highest(x.dtype):
+            return self.maximum(x, low)
+        if low == lowest(x.dtype):
+            return self.minimum(x, high)
+        return self.node("bound", [self.scalar(low, x.dtype), x, self.scalar(high, x.dtype)], x.shape, x.dtype)
+
+    def _argmax(self, value: Value, x: Value, axis: int) -> Value:
+        return self.argmax_by_comparing(x, axis)
+
+    def _pool(self, value: Value, x: Value, combine: str, **geometry: Any) -> Value | None:
+        if combine != "mean":
+            return None
+        total = self.node("pool", [x], value.shape, x.dtype, combine="sum", **geometry)
+        counts = torch.ones(())
+        axes = zip(x.shape[1:-1], value.shape[1:-1], *map(geometry.get, ("kernel", "strides", "pads")), strict=True)  # type: ignore[call-overload]
+        for size, count, kernel, stride, (before, _) in axes:
+            starts = torch.arange(count) * stride - before
+            counts = counts[..., None] * ((starts + kernel).clamp(max=size) - starts.clamp(min=0))
+        return total / self.const(counts.amax() if counts.amax() == counts.amin() else counts[..., None])
+
+    def _conv(
+        self, value: Value, x: Value, weight: Value, bias: Value, groups: int, zero_point: int, **geometry: Any
+    ) -> Value:
+        if zero_point:
+            x = self.pad(x, [(0, 0), *geometry["pads"], (0, 0)], zero_point)
+            geometry["pads"] = ((0, 0),) * (x.rank - 2)
+            bias = bias - self.weight_sums(weight, range(1, weight.rank)) * zero_point
+        kernel = self.move_axis(weight, 0, -1)
+        if not x.is_float and groups == 1:
+            return self._conv_as_matmul(x, kernel, value.shape, **geometry) + bias
+        return self.node("convolution", [x, kernel], value.shape, value.dtype, groups=groups, **geometry) + bias
+
+    def _conv_as_matmul(
+        self,
+        x: Value,
+        kernel: Value,
+        shape: Sequence[Any],
+        strides: Sequence[int],
+        pads: Pads,
+        dilations: Sequence[int],
+    ) -> Value:
+        """XLA's integer convolution is over ten times slower than its integer matmul."""
+        x = self.pad(x, [(0, 0), *pads, (0, 0)])
+        taps = []
+        for offsets in itertools.product(*map(range, kernel.shape[:-2])):
+            starts = [offset * dilation for offset, dilation in zip(offsets, dilations, strict=True)]
+            taps.append(self.window(x, (0, *starts, 0), (*shape[:-1], x.shape[-1]), (1, *strides, 1)))
+        return self.matmul(self.concat(taps, -1), self.reshape(kernel, (numel(kernel.shape[:-1]), kernel.shape[-1])))

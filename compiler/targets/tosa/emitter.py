@@ -1,0 +1,187 @@
+"""Primitives as TOSA ops, one for one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from compiler.errors import UnsupportedError
+from compiler.graph.ir import numel
+from compiler.targets.builder import Pads
+from compiler.targets.mlir import ELEMENT_TYPES, Emitter, as_words, ir
+from compiler.targets.tosa.ranks import MAX_RANK
+from compiler.targets.value import Value
+
+_SAME_NAME = ["abs", "clz", "floor", "ceil", "exp", "log", "rsqrt", "reciprocal", "sin", "cos", "tanh", "sigmoid"]
+_SAME_NAME += ["erf", "add", "sub", "select", "cast", "gather", "scatter", "table"]
+_PLAIN = {name: name for name in _SAME_NAME} | {
+    "div": "intdiv",
+    "defined_pow": "pow",
+    "max": "maximum",
+    "min": "minimum",
+    "eq": "equal",
+    "gt": "greater",
+    "ge": "greater_equal",
+    "shl": "logical_left_shift",
+    "round_to": "cast",
+    "cast_signed": "cast",
+}
+_MAX_TENSOR_BYTES = 2**31 - 1
+
+
+class TosaEmitter(Emitter):
+    element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
+
+    def naming(self, name: str) -> dict[str, Any]:
+        # The prefix keeps a user's name apart from those that the serializer makes up, such as `layer_0`.
+        reserved = name.startswith(("layer_", "TosaInput_", "TosaOutput_"))
+        return {"tosa.tensor_name": ir.StringAttr.get(f"io_{name}" if reserved else name)}
+
+    def returned(self, results: list[Any]) -> list[Any]:
+        seen = [self.emitted[value] for value in (self.function.inputs | self.function.weights).values()]
+        distinct = []
+        for result, value in zip(results, self.function.outputs.values(), strict=True):
+            aliased = result in seen or value.kind == "const"
+            distinct.append(self.op("tosa.identity", value, result) if aliased else result)
+            seen.append(result)
+        return distinct
+
+    def type_of(self, value: Value) -> Any:
+        size = numel(value.shape) * value.dtype.itemsize
+        if value.rank > MAX_RANK or not 0 < size <= _MAX_TENSOR_BYTES:
+            raise UnsupportedError(
+                f"TOSA cannot hold a tensor of shape {list(value.shape)}, in {value.origin}: it must have at most "
+                f"{MAX_RANK} axes, at least one element and less than 2 GiB. Reshape it, or use the stablehlo target."
+            )
+        return super().type_of(value)
+
+    def emit(self, value: Value) -> Any:
+        if value.kind in _PLAIN:
+            return self.op(f"tosa.{_PLAIN[value.kind]}", value, *value.operands)
+        if value.kind in ("and", "or", "xor", "not"):
+            family = "logical" if value.dtype == torch.bool else "bitwise"
+            return self.op(f"tosa.{family}_{value.kind}", value, *value.operands)
+        return super().emit(value)
+
+    def numbers(self, numbers: Sequence[float], dtype: torch.dtype) -> Any:
+        def make() -> Any:
+            data = torch.tensor(numbers, dtype=dtype)
+            return self.op("tosa.const", self.tensor_type(data.shape, dtype), values=self.dense(data))
+
+        return self.once((tuple(numbers), dtype), make)
+
+    def shape(self, sizes: Sequence[int]) -> Any:
+        def make() -> Any:
+            values = f"dense<{list(sizes) or ''}> : tensor<{len(sizes)}xindex>"
+            return self.op("tosa.const_shape", ir.Type.parse(f"!tosa.shape<{len(sizes)}>"), values=values)
+
+        return self.once(("shape", *sizes), make)
+
+    def emit_const(self, value: Value, name: str) -> Any:
+        assert value.data is not None
+        if value.data.numel() < 1024 or value.dtype == torch.bool:
+            return self.op("tosa.const", value, values=self.dense(value.data))
+        # A resource refers to the tensor's memory, where a dense attribute would copy and hash it.
+        words, label = as_words(value.data).numpy(), f"weight_{len(self.emitted)}"
+        resource = ir.DenseResourceElementsAttr.get_from_buffer(words, label, self.type_of(value), words.itemsize)
+        return self.op("tosa.const", value, values=resource)
+
+    def emit_mul(self, value: Value, a: Value, b: Value, shift: int = 0) -> Any:
+        return self.op("tosa.mul", value, a, b, self.numbers([shift], torch.int8))
+
+    def emit_neg(self, value: Value, x: Value) -> Any:
+        return self.op("tosa.negate", value, x, *[self.numbers([0], x.dtype)] * 2)
+
+    def emit_shr(self, value: Value, a: Value, b: Value, round: bool = False) -> Any:
+        return self.op("tosa.arithmetic_right_shift", value, a, b, round=round)
+
+    def emit_clamp(self, value: Value, x: Value, low: float, high: float) -> Any:
+        element = self.type_of(x).element_type
+        bounds = [
+            ir.FloatAttr.get(element, float(n)) if x.is_float else ir.IntegerAttr.get(element, n) for n in (low, high)
+        ]
+        return self.op("tosa.clamp", value, x, min_val=bounds[0], max_val=bounds[1])
+
+    def emit_reshape(self, value: Value, x: Any) -> Any:
+        return self.op("tosa.reshape", value, x, self.shape(value.shape))
+
+    def emit_transpose(self, value: Value, x: Value, order: Sequence[int]) -> Any:
+        return self.op("tosa.transpose", value, x, perms=ir.DenseI32ArrayAttr.get(list(order)))
+
+    def emit_broadcast(self, value: Value, x: Value) -> Any:
+        return self.op("tosa.tile", value, x, self.shape([n // m for n, m in zip(value.shape, x.shape, strict=True)]))
+
+    emit_permute = emit_transpose
+    emit_tile = emit_broadcast
+
+    def emit_slice(self, value: Value, x: Value, starts: Sequence[int], steps: Sequence[int]) -> Any:
+        return self.op("tosa.slice", value, x, self.shape(starts), self.shape(value.shape))
+
+    def emit_concat(self, value: Value, *parts: Value, axis: int) -> Any:
+        return self.op("tosa.concat", value, *parts, axis=f"{axis} : i32")
+
+    def emit_pad(self, value: Value, x: Value, fill: Value, pads: Pads) -> Any:
+        assert fill.data is not None
+        return self.op("tosa.pad", value, x, self.shape(_flat(pads)), self.numbers([fill.data.item()], x.dtype))
+
+    def emit_reverse(self, value: Value, x: Value, axis: int) -> Any:
+        return self.op("tosa.reverse", value, x, axis=f"{axis} : i32")
+
+    def emit_reduce(self, value: Value, x: Value, combine: str, axes: Sequence[int]) -> Any:
+        names = {"max": "any", "min": "all"} if x.dtype == torch.bool else {"prod": "product"}
+        return self.op(f"tosa.reduce_{names.get(combine, combine)}", value, x, axis=f"{axes[0]} : i32")
+
+    def emit_argmax(self, value: Value, x: Value, axis: int) -> Any:
+        dropped = self.tensor_type(x.shape[:axis] + x.shape[axis + 1 :], torch.int32)
+        return self.emit_reshape(value, self.op("tosa.argmax", dropped, x, axis=f"{axis} : i32"))
+
+    def emit_matmul(self, value: Value, a: Value, b: Value, zero_points: Sequence[int] = (0, 0)) -> Any:
+        return self.op("tosa.matmul", value, a, b, *(self.numbers([zero], a.dtype) for zero in zero_points))
+
+    def emit_dense_conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Any:
+        depthwise = "depthwise_" if value.kind == "depthwise_conv" else ""
+        return self.op(
+            f"tosa.{depthwise}conv{x.rank - 2}d",
+            value,
+            *(x, weight, bias, self.numbers([geometry["zero_point"]], x.dtype), self.numbers([0], weight.dtype)),
+            pad=_flat(geometry["pads"]),
+            stride=geometry["strides"],
+            dilation=geometry["dilations"],
+            acc_type="f32" if x.is_float else self.element_types[value.dtype],
+        )
+
+    emit_depthwise_conv = emit_dense_conv
+
+    def emit_pool2d(
+        self, value: Value, x: Value, combine: str, kernel: Sequence[int], strides: Sequence[int], pads: Pads
+    ) -> Any:
+        geometry = {"kernel": kernel, "stride": strides, "pad": _flat(pads)}
+        if combine == "max":
+            return self.op("tosa.max_pool2d", value, x, **geometry)
+        zero = self.numbers([0], x.dtype)
+        return self.op("tosa.avg_pool2d", value, x, zero, zero, **geometry, acc_type="f32" if x.is_float else "i32")
+
+    def emit_rescale(
+        self,
+        value: Value,
+        x: Value,
+        multipliers: Sequence[int],
+        shifts: Sequence[int],
+        input_zero_point: int,
+        zero_point: int,
+    ) -> Any:
+        return self.op(
+            "tosa.rescale",
+            value,
+            *(x, self.numbers(multipliers, torch.int32), self.numbers(shifts, torch.int8)),
+            *(self.numbers([input_zero_point], x.dtype), self.numbers([zero_point], value.dtype)),
+            scale32=True,
+            rounding_mode="#tosa.rounding_mode<SINGLE_ROUND>",
+            per_channel=len(multipliers) > 1,
+            input_unsigned=False,
+            output_unsigned=False,
+        )
+
+
+def _flat(pads: Pads) -> list[int]:
+    return [amount for pair in pads for amount in pair]

@@ -1,0 +1,68 @@
+"""A TOSA program's files: bytecode and text from MLIR, and the flatbuffer from Arm's `tosa-opt`."""
+
+import os
+import subprocess
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compiler.errors import UnsupportedError, VerificationError
+from compiler.options import Options
+from compiler.targets import mlir
+from compiler.targets.tosa.emitter import TosaEmitter
+from compiler.targets.value import Function, in_order
+
+VERSION, LEVEL = "1.0", "8k"
+
+
+def requirements(functions: Sequence[Function], options: Options) -> dict[str, Any]:
+    """The manifest's "tosa" section: exactly what the programs need of a device."""
+    values = [
+        value for function in functions for value in (*function.inputs.values(), *in_order(function.outputs.values()))
+    ]
+    extensions = sorted({"bf16" for value in values if value.dtype == torch.bfloat16})
+    if options.tosa_extensions is not None and (lacking := set(extensions) - set(options.tosa_extensions)):
+        raise UnsupportedError(
+            f"the program needs the TOSA extension {', '.join(sorted(lacking))}, which `tosa.extensions` does not "
+            "list. Add it if the device has it, or choose another recipe."
+        )
+    profiles = ["pro_int", "pro_fp"] if any(value.is_float for value in values) else ["pro_int"]
+    return {"version": VERSION, "profiles": profiles, "level": LEVEL, "extensions": extensions}
+
+
+def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
+    module = TosaEmitter(function).module()
+    mlir.write_bytecode(module, folder / f"{name}.mlirbc")
+    mlir.write_text(module, folder / f"{name}.mlir")
+    ops = mlir.count_ops(module)
+    del module
+    serialize = f'--tosa-serialize=tosa-flatbuffer-filename="{name}.tosa" retain-graph-input-output-names'
+    validate(folder / f"{name}.mlirbc", section, serialize)
+    return {"file": f"{name}.tosa", "mlir": f"{name}.mlirbc", "ops": ops}
+
+
+def validate(bytecode: Path, section: dict[str, Any], *more_passes: str) -> None:
+    """Run Arm's strict validator, the only tool that checks legality."""
+    target = (
+        f"specification_version={section['version']} level={section['level']} profiles={','.join(section['profiles'])}"
+    )
+    if section["extensions"]:
+        target += f" extensions={','.join(section['extensions'])}"
+    tool = metadata.distribution("tosa-tools").locate_file("tosa_tools/bin/tosa-opt")
+    command = [
+        str(tool),
+        f"./{bytecode.name}",
+        "--emit-bytecode",
+        "--elide-resource-data-from-bytecode",
+        "-o",
+        os.devnull,
+    ]
+    command += ["--mlir-print-op-on-diagnostic=false", f"--tosa-attach-target={target}"]
+    command += ["--tosa-validate=strict-op-spec-alignment", *more_passes]
+    done = subprocess.run(command, cwd=bytecode.parent, capture_output=True, text=True, errors="replace", check=False)
+    if done.returncode:
+        reason = done.stderr.strip()[:600] or f"it ended with status {done.returncode}"
+        raise VerificationError(f"Arm's validator rejects the program: {reason}")

@@ -1,0 +1,87 @@
+"""Ops on tensors above TOSA's rank limit, done on merged axes. The reshapes between two such ops cancel."""
+
+from itertools import groupby
+
+from compiler.graph.ir import numel
+from compiler.targets.builder import Builder
+from compiler.targets.layout import replaced
+from compiler.targets.value import ELEMENTWISE, Value
+
+MAX_RANK = 6
+
+
+def at_lower_rank(b: Builder, value: Value) -> Value | None:
+    """None for the primitives that TOSA's own rewrite brings down to a fixed rank."""
+    x, attributes = value.source, value.attributes
+    if value.kind in ELEMENTWISE:
+        result = _elementwise(b, value)
+    elif value.kind == "transpose":
+        result = _transpose(b, x, list(attributes["order"]))
+    elif value.kind in ("broadcast", "slice", "pad", "reduce"):
+        result = x
+        for axis in range(x.rank):
+            shape = replaced(result.shape, axis, value.shape[axis])
+            result = b.reshape(_along_middle(b, value, _around(b, result, axis), axis), shape)
+    elif value.kind == "concat":
+        result = b.concat([_around(b, part, attributes["axis"]) for part in value.operands], 1)
+    elif value.kind in ("reverse", "argmax"):
+        result = getattr(b, value.kind)(_around(b, x, attributes["axis"]), 1)
+    elif value.kind == "cast_signed":
+        result = b.node(value.kind, [b.reshape(x, (numel(x.shape),))], (numel(x.shape),), value.dtype)
+    else:
+        return None
+    return b.reshape(result, value.shape)
+
+
+def _around(b: Builder, x: Value, axis: int) -> Value:
+    return b.reshape(x, (numel(x.shape[:axis]), x.shape[axis], numel(x.shape[axis + 1 :])))
+
+
+def _along_middle(b: Builder, value: Value, x: Value, axis: int) -> Value:
+    attributes, size = value.attributes, value.shape[axis]
+    if value.kind == "slice":
+        return b.slice(x, 1, attributes["starts"][axis], size, attributes["steps"][axis])
+    if value.kind == "reduce":
+        return b.reduce(attributes["combine"], x, [1] if axis in attributes["axes"] else [])
+    if value.kind == "pad":
+        fill = value.operands[1].data
+        assert fill is not None
+        return b.pad(x, [(0, 0), attributes["pads"][axis], (0, 0)], fill.item())
+    shape = replaced(x.shape, 1, size)
+    # Not `b.broadcast`: a reshape would look through that, and ask for the high rank again.
+    return x if shape == x.shape else b.node("tile", [x], shape, x.dtype)
+
+
+def _elementwise(b: Builder, value: Value) -> Value:
+    """Merge neighbouring axes on which the same operands broadcast."""
+    axes = [axis for axis, size in enumerate(value.shape) if size != 1]
+    groups = [list(group) for _, group in groupby(axes, lambda axis: [x.shape[axis] == 1 for x in value.operands])]
+    operands = list(value.operands)
+    if len(groups) > MAX_RANK:
+        operands, groups = [b.broadcast(x, value.shape) for x in operands], [axes]
+    merged = [b.reshape(x, [numel(x.shape[axis] for axis in group) for group in groups]) for x in operands]
+    shape = [numel(value.shape[axis] for axis in group) for group in groups]
+    return b.node(value.kind, merged, shape, value.dtype, **value.attributes)
+
+
+def _transpose(b: Builder, x: Value, order: list[int]) -> Value:
+    axes = [axis for axis in range(x.rank) if x.shape[axis] != 1]
+    runs: list[list[int]] = []
+    for axis in (axis for axis in order if axis in axes):
+        if runs and axes.index(axis) == axes.index(runs[-1][-1]) + 1:
+            runs[-1].append(axis)
+        else:
+            runs.append([axis])
+    current = sorted(runs)
+    sizes = {run[0]: numel(x.shape[axis] for axis in run) for run in runs}
+
+    def step(x: Value, shape: list[int], order: list[int]) -> Value:
+        return b.node("permute", [b.reshape(x, shape)], [shape[axis] for axis in order], x.dtype, order=tuple(order))
+
+    if len(runs) <= MAX_RANK:
+        return step(x, [sizes[run[0]] for run in current], [current.index(run) for run in runs])
+    for run in runs:  # move each in turn to the end
+        shape, at = [sizes[other[0]] for other in current], current.index(run)
+        x = step(x, [numel(shape[:at]), shape[at], numel(shape[at + 1 :])], [0, 2, 1])
+        current.append(current.pop(at))
+    return x

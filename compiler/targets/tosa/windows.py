@@ -1,0 +1,82 @@
+"""Convolutions and pools in the forms that TOSA has: two or three dimensions, no groups, and no remainder."""
+
+from collections.abc import Sequence
+
+import torch
+
+from compiler.graph.ir import Shape, numel
+from compiler.targets.builder import Builder, Pads, lowest
+from compiler.targets.layout import replaced
+from compiler.targets.value import Value
+
+
+def _fit(
+    b: Builder, x: Value, extents: Sequence[int], strides: Sequence[int], pads: Pads, fill: float
+) -> tuple[Value, Pads, list[int]]:
+    """Trim what the last window does not reach. Gives the input, its padding and the output's sizes."""
+    fitted, counts = [], []
+    for axis, (extent, stride, (before, after)) in enumerate(zip(extents, strides, pads, strict=True), start=1):
+        count, unused = divmod(x.shape[axis] + before + after - extent, stride)
+        if unused - after >= x.shape[axis]:  # the windows see only padding
+            x, before = b.pad(x, replaced([(0, 0)] * x.rank, axis, (before, 0)), fill), 0
+        if unused > after:
+            x = b.slice(x, axis, 0, x.shape[axis] - (unused - after))
+        fitted.append((before, max(after - unused, 0)))
+        counts.append(count + 1)
+    return x, tuple(fitted), counts
+
+
+def conv(
+    b: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value,
+    strides: tuple[int, ...],
+    pads: Pads,
+    dilations: tuple[int, ...],
+    groups: int,
+    zero_point: int,
+) -> Value:
+    if x.rank == 3:
+        x, weight = (b.reshape(v, (v.shape[0], 1, *v.shape[1:])) for v in (x, weight))
+        strides, pads, dilations = (1, *strides), ((0, 0), *pads), (1, *dilations)
+    outputs, *kernel, inputs = weight.shape
+    depthwise = groups > 1 and inputs == 1 and x.rank == 4
+    if groups > 1 and not depthwise:
+        each, bias = outputs // groups, b.broadcast(bias, (outputs,))
+        parts = [
+            (b.slice(x, -1, g * inputs, inputs), b.slice(weight, 0, g * each, each), b.slice(bias, 0, g * each, each))
+            for g in range(groups)
+        ]
+        return b.concat([conv(b, *part, strides, pads, dilations, 1, zero_point) for part in parts], -1)
+
+    extents = [dilation * (size - 1) + 1 for size, dilation in zip(kernel, dilations, strict=True)]
+    x, pads, counts = _fit(b, x, extents, strides, pads, zero_point)
+    if depthwise:
+        weight = b.reshape(b.transpose(weight, (1, 2, 0, 3)), (*kernel, groups, outputs // groups))
+    kind, shape = "depthwise_conv" if depthwise else "dense_conv", (x.shape[0], *counts, outputs)
+    geometry = {"strides": strides, "pads": pads, "dilations": dilations, "zero_point": zero_point}
+    if x.dtype in (torch.float16, torch.bfloat16):
+        # The sum is in f32, but TOSA gives it, and takes the bias, in the operands' type.
+        zero = b.full((1,), 0, x.dtype)
+        return b.cast(b.node(kind, [x, weight, zero], shape, x.dtype, **geometry), bias.dtype) + bias
+    return b.node(kind, [x, weight, bias], shape, bias.dtype, **geometry)
+
+
+def pool(
+    b: Builder, x: Value, shape: Shape, combine: str, kernel: tuple[int, ...], strides: tuple[int, ...], pads: Pads
+) -> Value:
+    if len(kernel) == 1:
+        flat = b.pool(
+            combine, b.reshape(x, (x.shape[0], 1, *x.shape[1:])), (1, *kernel), (1, *strides), ((0, 0), *pads)
+        )
+        return b.reshape(flat, shape)
+    if len(kernel) == 3:  # over each plane, then across planes
+        batch, depth, *rest = x.shape
+        planes = b.pool(combine, b.reshape(x, (batch * depth, *rest)), kernel[1:], strides[1:], pads[1:])
+        stacked = b.reshape(planes, (batch, depth, numel(planes.shape[1:])))
+        return b.reshape(b.pool(combine, stacked, kernel[:1], strides[:1], pads[:1]), shape)
+    if combine == "max" and any(max(pad) >= size for pad, size in zip(pads, kernel, strict=True)):
+        x, pads = b.pad(x, [(0, 0), *pads, (0, 0)], lowest(x.dtype)), ((0, 0), (0, 0))
+    x, pads, _ = _fit(b, x, kernel, strides, pads, lowest(x.dtype))
+    return b.node("pool2d", [x], shape, x.dtype, combine=combine, kernel=kernel, strides=strides, pads=pads)

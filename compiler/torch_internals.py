@@ -1,0 +1,69 @@
+"""Every private PyTorch name that the graph, its passes and its lowering rely on."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.utils._sympy import functions as size_functions
+
+Op = OpOverload
+OpFamily = OpOverloadPacket
+
+aten = torch.ops.aten
+quantized = torch.ops.quantized_decomposed
+
+
+def op_named(name: str) -> Op:
+    """The inverse of `str(op)`."""
+    return functools.reduce(getattr, name.split("."), torch.ops)  # type: ignore[arg-type,return-value]
+
+
+def mutates(op: Op) -> bool:
+    return op._schema.is_mutable
+
+
+def may_alias(op: Op) -> bool:
+    """Whether a result can share memory with an operand. Composite ops do so without declaring it."""
+    undeclared = torch.Tag.maybe_aliasing_or_mutating in op.tags or op in (aten.type_as.default,)
+    return undeclared or any(result.alias_info is not None for result in op._schema.returns)
+
+
+def complete_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Every positional argument by position, defaults included, and the keyword-only ones that were given."""
+    kwargs = dict(kwargs)
+    positional = [parameter for parameter in op._schema.arguments if not parameter.kwarg_only]
+    rest = [kwargs.pop(parameter.name, parameter.default_value) for parameter in positional[len(args) :]]
+    return (*args, *rest), kwargs
+
+
+def registered_decompositions(ops: Iterable[Op | OpFamily]) -> dict[Any, Callable[..., Any]]:
+    """PyTorch's decompositions of ops that its default export table leaves whole."""
+    from torch._decomp import get_decompositions
+
+    return get_decompositions(list(ops))
+
+
+def size_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:
+    """The size in plain sympy, without PyTorch's own function classes."""
+    plain: dict[Any, Callable[..., Any]] = {
+        size_functions.FloorDiv: lambda a, b: sympy.floor(a / b),
+        size_functions.CleanDiv: lambda a, b: sympy.floor(a / b),
+        size_functions.Mod: sympy.Mod,
+        size_functions.PythonMod: sympy.Mod,
+        size_functions.Max: sympy.Max,
+        size_functions.Min: sympy.Min,
+        size_functions.ToFloat: lambda a: a,
+        size_functions.IntTrueDiv: lambda a, b: a / b,
+        size_functions.FloatTrueDiv: lambda a, b: a / b,
+        size_functions.CeilToInt: sympy.ceiling,
+        size_functions.FloorToInt: sympy.floor,
+    }
+    return sympy.sympify(size.node.expr).replace(lambda e: type(e) in plain, lambda e: plain[type(e)](*e.args))
+
+
+def int8_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch._int_mm(a, b)

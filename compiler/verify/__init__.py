@@ -1,0 +1,1 @@
+"""Running the files that ship, and comparing them with PyTorch."""
