@@ -169,7 +169,7 @@ class Expansion(NamedTuple):
 
 def checked(keys: Any, base: Path) -> dict[str, Any]:
     """Each key's value in its one form, with paths taken from `base`. None stands for the built-in default."""
-    result = {}
+    result: dict[str, Any] = {}
     for key, value in values.keyed(keys, KEYS).items():
         with values.located(f"key {key!r}"):
             if value is None:

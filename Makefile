@@ -1,0 +1,43 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALLED := $(VENV)/.installed
+TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+
+.PHONY: convert test test-slow ops sweep lint install
+
+# Flags go in ARGS: make convert ARGS="--config configs/zoo.yaml --workers 2"
+convert: $(INSTALLED)
+	$(BIN)/luigi --module pipelines ConvertAll $(ARGS)
+
+test: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-slow: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow $(ARGS)
+
+ops: $(INSTALLED)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow tests/ops $(ARGS)
+
+sweep: $(INSTALLED)
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/python .ci/import_direction.py
+
+install: $(INSTALLED)
+
+# On Linux, PyPI's torch brings several GB of CUDA libraries that nothing here uses. So take a CPU build from where pip
+# is set up to look, or else from PyTorch's own index, and PyPI's only when neither has one.
+$(INSTALLED): pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+ifeq ($(shell uname -s),Linux)
+	$(BIN)/pip install --quiet '$(TORCH)+cpu' 2>/dev/null \
+	  || $(BIN)/pip install --quiet --retries 1 --no-deps --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' \
+	  || echo "No CPU build of torch was found, so PyPI's is used."
+endif
+	$(BIN)/pip install --quiet --editable '.[iree,dev]'
+	touch $@

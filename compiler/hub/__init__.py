@@ -1,0 +1,1 @@
+"""Checkpoints on the Hub and on disk: which files a model needs, and fetching them. Does not import torch."""

@@ -1,0 +1,22 @@
+"""The Luigi tasks: `luigi --module pipelines ConvertAll`. Importing this package does not import torch."""
+
+from pipelines import luigi_defaults
+from pipelines.tasks.batches import Convert, ConvertAll, Extract
+from pipelines.tasks.housekeeping import Check, Prune
+from pipelines.tasks.stages import Bundle, Download, Export, Lower, Quantize, Verify
+
+__all__ = [
+    "Bundle",
+    "Check",
+    "Convert",
+    "ConvertAll",
+    "Download",
+    "Export",
+    "Extract",
+    "Lower",
+    "Prune",
+    "Quantize",
+    "Verify",
+]
+
+luigi_defaults.apply()

@@ -1,0 +1,1 @@
+"""What has been computed before, and how to tell that it still holds."""

@@ -1,0 +1,112 @@
+"""A stage's key: a digest of all that determines its output."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import InputError
+from compiler.options import Options
+from pipelines import files, variant
+from pipelines.cache import factory_reads, software
+from pipelines.cache.store import Store
+from pipelines.checkpoint import Checkpoint
+
+# The digests of what a variant reads from outside, by what they are.
+Inputs = dict[str, str]
+
+# How a change of each part of `fingerprint` is told to the user.
+CAUSES = {
+    "commit": "new commit",
+    "checkpoint": "checkpoint edited",
+    "factory": "factory edited",
+    "calibration": "calibration data edited",
+    "evaluation": "evaluation data edited",
+    "options": "options changed",
+    "code": "hf2mlir changed",
+    "libraries": "libraries changed",
+}
+_BY_CONTENT = ("id", "factory", "revision", "calibration", "evaluation")
+
+
+def stage_order(module: str = "") -> tuple[str, ...]:
+    return ("quantize", "export", *(("extract",) if module else ()), "lower", "verify", "bundle")
+
+
+def require_data(options: Options) -> None:
+    for role in ("calibration", "evaluation"):
+        path = getattr(options, role)
+        if path and not path.exists():
+            raise InputError(f"the {role} data {path} does not exist; paths are relative to the model list")
+
+
+def read_inputs(store: Store, options: Options, checkpoint: Checkpoint) -> Inputs:
+    require_data(options)
+    options = variant.effective(options)
+    if options.factory:
+        inputs = _factory_inputs(store, options.factory)
+    elif checkpoint.commit:
+        inputs = {"commit": files.digest([options.id, checkpoint.commit, checkpoint.names])}
+    else:
+        path = Path(str(options.id))
+        folder = path if path.is_dir() else path.parent
+        inputs = {"checkpoint": files.digest([path.name, store.digests(folder, checkpoint.names)])}
+    for role in ("calibration", "evaluation"):
+        if data := getattr(options, role):
+            digests = store.digests(data, _data_files(data)) if data.is_dir() else _of_file(store, data)
+            inputs[role] = files.digest(digests)
+    return inputs
+
+
+def stage_keys(options: Options, inputs: Inputs, source: dict[str, Any], module: str = "") -> dict[str, str]:
+    """Each key covers the one before it. `source` is what the manifest says of the model's origin."""
+    own = {
+        "quantize": [inputs, _settings(variant.without_target(options))],
+        "extract": module,
+        "lower": _settings(options),
+        "bundle": [options.name, source],
+    }
+    keys: dict[str, str] = {}
+    previous = None
+    for stage in stage_order(module):
+        previous = files.digest([stage, previous, own.get(stage), software.code(stage), software.libraries(stage)])
+        keys[stage] = previous
+    return keys
+
+
+def fingerprint(options: Options, inputs: Inputs) -> dict[str, str]:
+    """A short digest for each of `CAUSES`, which the index keeps to explain the next change."""
+    parts: dict[str, list[Any]] = {
+        "options": [_settings(options)],
+        "code": [software.code(stage) for stage in stage_order()],
+        "libraries": [software.libraries(stage) for stage in stage_order()],
+    }
+    for label, value in sorted(inputs.items()):
+        parts.setdefault(label.partition(" ")[0], []).append(value)
+    return {part: files.digest(content)[:12] for part, content in parts.items()}
+
+
+def _settings(options: Options) -> dict[str, Any]:
+    fields = variant.changed_fields(variant.effective(options))
+    return {name: value for name, value in fields.items() if name not in ("name", *_BY_CONTENT)}
+
+
+def _factory_inputs(store: Store, factory: str) -> Inputs:
+    inputs = {"factory": factory_reads.memo_key(factory), "libraries": files.digest(software.installed())}
+    for name in factory_reads.known(store, factory):
+        inputs[f"factory reads {name}"] = files.digest(_of_file(store, Path(name)) if os.path.isfile(name) else None)
+    return inputs
+
+
+def _of_file(store: Store, file: Path) -> dict[str, str]:
+    return store.digests(file.parent, [file.name])
+
+
+def _data_files(folder: Path) -> list[str]:
+    names, seen = [], set()
+    for parent, folders, plain in os.walk(folder, followlinks=True):
+        real = os.path.realpath(parent)
+        folders[:] = [] if real in seen else sorted(name for name in folders if not name.startswith("."))
+        seen.add(real)
+        paths = [os.path.join(parent, name) for name in plain if not name.startswith(".")]
+        names += [os.path.relpath(path, folder) for path in paths if os.path.isfile(path)]
+    return names

@@ -1,0 +1,68 @@
+"""Freeing the cache entries that a model list no longer needs."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from compiler.errors import ConversionError
+from compiler.options import Options
+from pipelines import checkpoint, files
+from pipelines.cache import factory_reads, keys
+from pipelines.cache.store import Store
+
+_BY_NEED = ("quantize", "export", "extract", "lower", "verify", "reproducers", "factories", "pins", "download", "runs")
+# Notes about folders elsewhere, each with the field that names its folder. They go when that folder has gone.
+_BY_FOLDER = {"receipts": "destination", "digests": "folder"}
+
+
+def unneeded(store: Store, variants: Sequence[Options]) -> list[Path]:
+    needed = _needed(store, variants)
+    found = [
+        path
+        for kind in _BY_NEED
+        for key, path in store.held(kind)
+        if key not in needed[kind] or path.name not in (key, f"{key}.json")
+    ]
+    going = set(found)
+    for kind, field in _BY_FOLDER.items():
+        for key, path in store.held(kind):
+            folder = store.recall(kind, key).get(field)
+            if not folder or Path(folder) in going or not Path(folder).exists():
+                found.append(path)
+    return found
+
+
+def freed_bytes(paths: Sequence[Path]) -> int:
+    """Without the files that a bundle shares, which stay on the disk."""
+    return sum(status.st_size for file in _files(paths) if (status := file.lstat()).st_nlink == 1)
+
+
+def remove(paths: Sequence[Path]) -> None:
+    for path in paths:
+        if path.is_dir() and not path.is_symlink():
+            files.remove_tree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _files(paths: Sequence[Path]) -> Iterator[Path]:
+    for path in paths:
+        yield from (path / name for name in files.names_under(path)) if path.is_dir() else [path]
+
+
+def _needed(store: Store, variants: Sequence[Options]) -> defaultdict[str, set[str]]:
+    needed: defaultdict[str, set[str]] = defaultdict(set)
+    for options in variants:
+        needed["pins"].add(checkpoint.pin_key(options))
+        try:
+            found = checkpoint.locate(store, options, hub_timeout=0, ask_hub=False)
+            inputs = keys.read_inputs(store, options, found)
+        except (ConversionError, OSError):
+            continue  # nothing in the cache can serve a model that is not there
+        needed["download"].add(checkpoint.download_key(options, found))
+        if options.factory:
+            needed["factories"].add(factory_reads.memo_key(options.factory))
+        for stage, key in keys.stage_keys(options, inputs, checkpoint.source(options, found)).items():
+            needed[stage].add(key)
+    needed["reproducers"] = needed["verify"]
+    return needed

@@ -1,0 +1,147 @@
+"""Finding an entry's checkpoint, on the Hub or on disk, and making sure that its files are there and undamaged."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from compiler.errors import ConversionError, InputError
+from compiler.hub import checkpoint_files
+from compiler.options import Options
+from pipelines import files, variant
+from pipelines.cache.store import Store
+
+if TYPE_CHECKING:
+    from compiler.hub.client import Pin
+
+
+@dataclass
+class Checkpoint:
+    """A factory's is empty."""
+
+    names: list[str] = field(default_factory=list)
+    commit: str | None = None
+    weight_bytes: int = 0  # as float32; 0 when unknown
+    download_bytes: int = 0
+    sha256: dict[str, str] = field(default_factory=dict)  # as far as the Hub tells
+    note: str | None = None
+
+
+def locate(store: Store, options: Options, hub_timeout: float, *, ask_hub: bool = True) -> Checkpoint:
+    """Reads no weights and downloads nothing."""
+    if options.id is None:
+        return Checkpoint()
+    if not variant.is_on_hub(options):
+        return _local(Path(options.id), options.trust_remote_code)
+
+    pin, note = _pin(store, options.id, options.revision, hub_timeout, ask_hub)
+    names = checkpoint_files.needed(pin.listing, options.trust_remote_code)
+    checkpoint_files.require_model(names, options.id)
+    formats = tuple(ending for ending in (".safetensors", ".bin") if any(ending in name for name in names))
+    is_sharded = any(name.endswith(".index.json") for name in names)
+    weights = [name for name in (pin.sizes if is_sharded else names) if name.endswith(formats) and "/" not in name]
+    size = sum(pin.sizes.get(name, 0) for name in weights)
+    parameters = pin.parameters or 0
+    return Checkpoint(names, pin.commit, 4 * parameters or size, size or 2 * parameters, pin.sha256, note)
+
+
+def pin_key(options: Options) -> str:
+    return files.digest([options.id, options.revision])
+
+
+def download_key(options: Options, checkpoint: Checkpoint) -> str:
+    return files.digest([options.id, checkpoint.commit, checkpoint.names])
+
+
+def _pin(store: Store, model_id: str, revision: str, timeout: float, ask_hub: bool) -> "tuple[Pin, str | None]":
+    from compiler.hub import client  # a list of local models does without this import
+
+    key = pin_key(Options(id=model_id, revision=revision))
+    record = store.recall("pins", key)
+    remembered = client.Pin(**record) if record else None
+    if remembered and (remembered.commit == revision or not ask_hub):
+        return remembered, None
+    fallback = remembered or client.cached_pin(model_id, revision)
+    try:
+        if not ask_hub:
+            raise client.HubUnavailableError(f"{model_id} has not been downloaded")
+        pin = client.resolve(model_id, revision, timeout, has_fallback=fallback is not None)
+    except client.HubUnavailableError:
+        if fallback is None:
+            raise
+        note = f"the Hub did not answer, so the cached commit {fallback.commit[:12]} is used"
+        return fallback, None if client.is_offline() else note
+    if pin != remembered:
+        store.remember("pins", key, asdict(pin))
+    return pin, None
+
+
+def _local(path: Path, with_code: bool) -> Checkpoint:
+    if path.is_file() and path.suffix.lower() == ".pt2":
+        return Checkpoint([path.name], weight_bytes=path.stat().st_size)
+    if path.is_file():
+        raise InputError(f"{path} is a file; give its checkpoint's folder, a .pt2 file, or a factory that loads it")
+    if not path.is_dir():
+        raise InputError(f"the model {path} does not exist; paths are relative to the model list")
+    names = checkpoint_files.needed(checkpoint_files.listing_of(path), with_code)
+    checkpoint_files.require_model(names, str(path))
+    checkpoint_files.refuse_packed_weights(path, str(path))
+    names += checkpoint_files.shards(path, names)
+    if missing := [name for name in names if not (path / name).is_file()]:
+        raise InputError(f"{path} lacks {', '.join(missing)}, which its index names; copy the whole checkpoint")
+    weights = [path / name for name in names if checkpoint_files.holds_weights(name)]
+    return Checkpoint(names, weight_bytes=sum(map(checkpoint_files.float32_bytes, weights)))
+
+
+def is_downloaded(store: Store, options: Options, checkpoint: Checkpoint) -> bool:
+    if checkpoint.commit is None:
+        return True
+    recorded = store.recall("download", download_key(options, checkpoint))
+    try:
+        return bool(recorded) and store.digests(_snapshot(options, checkpoint), recorded, ours=True) == recorded
+    except OSError:
+        return False
+
+
+def fetch(store: Store, options: Options, checkpoint: Checkpoint, hub_timeout: float) -> Path | None:
+    """The checkpoint's path on this machine, with missing or damaged files downloaded."""
+    if options.id is None or checkpoint.commit is None:
+        return Path(options.id) if options.id else None
+    from compiler.hub import client
+
+    folder = _snapshot(options, checkpoint)
+    if is_downloaded(store, options, checkpoint):
+        return folder
+    present = [folder / name for name in checkpoint_files.listing_of(folder)]
+    files.require_space(folder, checkpoint.download_bytes - sum(file.stat().st_size for file in present))
+    names = client.download(options.id, options.revision, checkpoint.commit, checkpoint.names, hub_timeout)
+    key = download_key(options, checkpoint)
+    expected = store.recall("download", key) | checkpoint.sha256
+    for name, actual in store.digests(folder, names, ours=True).items():
+        if expected.get(name, actual) != actual:
+            client.download_file(options.id, checkpoint.commit, name, hub_timeout, again=True)
+    digests = store.digests(folder, names, ours=True)
+    if damaged := [name for name in names if checkpoint.sha256.get(name, digests[name]) != digests[name]]:
+        raise ConversionError(f"{', '.join(damaged)} of {options.id} arrived damaged; check any proxy on the way")
+    store.remember("download", key, digests)
+    return folder
+
+
+def _snapshot(options: Options, checkpoint: Checkpoint) -> Path:
+    from compiler.hub import client
+
+    return client.snapshot(str(options.id), str(checkpoint.commit))
+
+
+def source(options: Options, checkpoint: Checkpoint, module: str = "") -> dict[str, Any]:
+    """What a manifest says of the model's origin. Of a local path it keeps the last part."""
+    fields = variant.changed_fields(variant.effective(options))
+    for name in ("id", "factory", "calibration", "evaluation"):
+        if name in fields and Path(fields[name]).is_absolute():
+            fields[name] = Path(fields[name]).name
+    origin = {"id": fields.pop("id", None), "commit": checkpoint.commit}
+    if options.factory:
+        origin["factory"] = fields.pop("factory")
+    fields.pop("name", None)
+    # The revision is left out: a branch and the commit that it points to give one bundle.
+    fields.pop("revision", None)
+    return {**origin, **({"module": module} if module else {}), "options": fields}

@@ -1,0 +1,241 @@
+"""What each stage does in a run: look in the cache, or else call the compiler in a process of its own."""
+
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import ConversionError
+from compiler.options import Options
+from pipelines import checkpoint, files, variant
+from pipelines.cache import factory_reads, keys
+from pipelines.checkpoint import Checkpoint
+from pipelines.execution import isolation, memory, preloading
+from pipelines.execution.run import Outcome, Run
+from pipelines.execution.secrets import redacted
+from pipelines.results import publishing, terminal
+
+_LOADS_THE_MODEL = ("quantize", "export")
+
+
+class _Failed(Exception):
+    def __init__(self, result: isolation.Result) -> None:
+        self.result = result
+
+
+@dataclass(frozen=True)
+class Job:
+    """A variant in a run, or the part of it that `module` names."""
+
+    run: Run
+    options: Options
+    module: str = ""
+
+    def locate(self) -> Outcome:
+        """Pins the checkpoint, once for all of an entry's variants and all of a run's workers."""
+        entry = variant.without_recipe(self.options)
+        file = self.run.records / f"locate-{files.digest(variant.changed_fields(entry))}.json"
+        with nullcontext() if file.exists() else files.locked(file.with_suffix(".lock")):
+            if not file.exists():
+                outcome = Outcome("download")
+                with _recording_failure(outcome):
+                    keys.require_data(entry)
+                    if entry.factory:
+                        factory_reads.own_file(entry.factory)
+                    found = checkpoint.locate(self.run.store, entry, self.run.hub_timeout)
+                    outcome.checkpoint = asdict(found)
+                    outcome.warnings = [found.note] if found.note else []
+                self.run.record(file, outcome)
+        return self.run.outcome(file)
+
+    def planned(self) -> Outcome:
+        """The keys that this job's stages would have, without running any."""
+        outcome = self.locate()
+        if not outcome.error:
+            with _recording_failure(outcome):
+                outcome.inputs = keys.read_inputs(self.run.store, self.options, Checkpoint(**outcome.checkpoint))
+                outcome.keys = self._keys(outcome)
+        return outcome
+
+    def up_to_date(self) -> Outcome | None:
+        """The outcome of the last stage, if the bundle that is published is the one that it would make."""
+        outcome = self.planned()
+        if outcome.error:
+            return None
+        receipt = publishing.current_receipt(self.run.store, self.destination, outcome.keys["bundle"])
+        if receipt is None:
+            return None
+        outcome.stage, outcome.seconds = "bundle", receipt["seconds"]
+        outcome.warnings += receipt["warnings"]
+        return outcome
+
+    @property
+    def destination(self) -> Path:
+        return self.run.artifacts / variant.label(self.options)
+
+    def perform(self, stage: str, upstream: Outcome | None) -> Outcome:
+        """Never raises for a model's sake: a failure is an outcome, which the later stages pass on."""
+        outcome = deepcopy(upstream) if upstream else self.locate()
+        if not outcome.error:
+            outcome.stage = stage
+            with _recording_failure(outcome):
+                {"download": self._download, "bundle": self._publish}.get(stage, self._build)(outcome)
+            if outcome.error:
+                self._tell(stage, "failed")
+        return outcome
+
+    def _download(self, outcome: Outcome) -> None:
+        found = Checkpoint(**outcome.checkpoint)
+        if not self.options.config:  # which may cut the model down
+            memory.require_fit(found.weight_bytes, memory.budget(self.run.memory_gib))
+        if not checkpoint.is_downloaded(self.run.store, self.options, found):
+            with self._timed(outcome):
+                self._isolated("download", lambda: str(self._snapshot(outcome)))
+
+    def _build(self, outcome: Outcome) -> None:
+        stage, store = outcome.stage, self.run.store
+        if stage in _LOADS_THE_MODEL:
+            self._refresh_inputs(outcome)
+        key = self._keys(outcome)[stage]
+        built_from = list(outcome.contents.values())
+        entry = store.find(stage, key, built_from)
+        if entry is None:
+            with store.building(stage, key) as scratch:
+                entry = store.find(stage, key, built_from)  # another run may have made it while this one waited
+                if entry is None:
+                    warnings = self._compile(outcome, scratch)
+                    if stage in _LOADS_THE_MODEL:
+                        self._refresh_inputs(outcome)
+                        key = self._keys(outcome)[stage]
+                    entry = store.add(stage, key, scratch, built_from, outcome.seconds[stage], warnings)
+        outcome.keys[stage], outcome.contents[stage], outcome.seconds[stage] = key, entry.content, entry.seconds
+        outcome.warnings += entry.warnings
+
+    def _publish(self, outcome: Outcome) -> None:
+        store = self.run.store
+        key = outcome.keys["bundle"] = self._keys(outcome)["bundle"]
+        with publishing.building(store, self.destination) as scratch:
+            if publishing.current_receipt(store, self.destination, key) is None:
+                outcome.warnings += self._compile(outcome, scratch)
+                note = outcome.checkpoint["note"]
+                receipt = {
+                    "key": key,
+                    "options": variant.changed_fields(self.options),
+                    "seconds": outcome.seconds,
+                    "warnings": [warning for warning in outcome.warnings if warning != note],
+                }
+                publishing.publish(store, scratch, self.destination, receipt)
+
+    def _keys(self, outcome: Outcome) -> dict[str, str]:
+        return keys.stage_keys(self.options, outcome.inputs, self._source(outcome), self.module)
+
+    def _source(self, outcome: Outcome) -> dict[str, Any]:
+        return checkpoint.source(self.options, Checkpoint(**outcome.checkpoint), self.module)
+
+    def _snapshot(self, outcome: Outcome) -> Path | None:
+        # Asked again by each stage that loads the model, which may run on another machine than the download did.
+        return checkpoint.fetch(self.run.store, self.options, Checkpoint(**outcome.checkpoint), self.run.hub_timeout)
+
+    def _refresh_inputs(self, outcome: Outcome) -> None:
+        """A result must never be filed under the digest of content other than that which it was made from."""
+        inputs = keys.read_inputs(self.run.store, self.options, Checkpoint(**outcome.checkpoint))
+        for label, before in outcome.inputs.items():
+            if inputs.get(label) != before:
+                what = label.replace("factory reads ", "file ")
+                raise ConversionError(f"the {what} changed while the model was being converted; run again")
+        outcome.inputs = inputs
+
+    def _compile(self, outcome: Outcome, out: Path) -> list[str]:
+        """Runs the stage into `out` and returns its warnings."""
+        stage, store, factory = outcome.stage, self.run.store, self.options.factory
+        weight_bytes = self._weight_bytes(outcome)
+        files.require_space(out, self._space_needed(stage, weight_bytes))
+        preloading.preload(self.options.id is not None)
+
+        def work() -> list[str]:
+            if not factory or stage not in _LOADS_THE_MODEL:
+                self._call_compiler(outcome, out)
+                return []
+            data = filter(None, (self.options.calibration, self.options.evaluation))
+            with factory_reads.watching(factory, [store.folder("quantize", ""), out, *data]) as paths:
+                self._call_compiler(outcome, out)
+            return paths
+
+        needed, available = memory.estimate(stage, weight_bytes), memory.budget(self.run.memory_gib)
+        waiting = f"waiting for {files.readable_size(needed)} of memory"
+        with memory.admitted(store.root, needed, available, lambda: self._tell(stage, waiting)), self._timed(outcome):
+            result = self._isolated(stage, work)
+        if factory and result.value:
+            factory_reads.learn(store, factory, result.value)
+        return list(map(redacted, result.warnings))
+
+    def _call_compiler(self, outcome: Outcome, out: Path) -> None:
+        from compiler import stages
+
+        options = variant.effective(self.options)
+        done = {stage: self.run.store.folder(stage, key) for stage, key in outcome.keys.items()}
+        exported = done.get("extract") or done.get("export") or Path()
+        match outcome.stage:
+            case "quantize":
+                stages.quantize(self._snapshot(outcome), options, out)
+            case "export":
+                stages.export(self._snapshot(outcome), options, done["quantize"], out)
+            case "extract":
+                stages.extract(exported, self.module, out)
+            case "lower":
+                stages.lower(exported, options, out)
+            case "verify":
+                reproducer = self.run.store.folder("reproducers", self._keys(outcome)["verify"])
+                files.remove_tree(reproducer)
+                reproducer.parent.mkdir(exist_ok=True)
+                stages.verify(exported, done["lower"], options, out, reproducer)
+            case "bundle":
+                stages.bundle(exported, done["lower"], done["verify"], options, self._source(outcome), out)
+
+    def _weight_bytes(self, outcome: Outcome) -> int:
+        for stage in ("extract", "export"):
+            if stage in outcome.contents:
+                return files.size_of(self.run.store.folder(stage, outcome.keys[stage]))
+        return 0 if self.options.config else outcome.checkpoint["weight_bytes"]
+
+    def _space_needed(self, stage: str, weight_bytes: int) -> int:
+        """A lower bound, so that nothing is refused that would have fitted."""
+        if stage == "export":
+            return weight_bytes if self.options.quantize == "none" else weight_bytes // 8
+        return weight_bytes // 2 if stage == "lower" else 0
+
+    def _isolated(self, stage: str, work: Callable[[], Any]) -> isolation.Result:
+        result = isolation.call(work, self.run.stage_timeout, lambda text: self._tell(stage, redacted(text)))
+        if result.error:
+            raise _Failed(result)
+        return result
+
+    @contextmanager
+    def _timed(self, outcome: Outcome) -> Iterator[None]:
+        is_instant = outcome.stage == "quantize" and self.options.quantize == "none"
+        if not is_instant:
+            self._tell(outcome.stage, "started")
+        start = time.monotonic()
+        yield
+        outcome.seconds[outcome.stage] = round(time.monotonic() - start, 2)
+        outcome.ran.append(outcome.stage)
+        if not is_instant:
+            self._tell(outcome.stage, f"done in {outcome.seconds[outcome.stage]:.1f} s")
+
+    def _tell(self, stage: str, text: str) -> None:
+        depth = {"download": 1, "quantize": 2, "export": 2, "extract": 2}.get(stage, 3)
+        terminal.progress(stage, "/".join(variant.label(self.options).split("/")[:depth]), text)
+
+
+@contextmanager
+def _recording_failure(outcome: Outcome) -> Iterator[None]:
+    try:
+        yield
+    except _Failed as failed:
+        outcome.error, outcome.log = redacted(str(failed.result.error)), redacted(failed.result.log)
+    except Exception as error:
+        outcome.error, outcome.log = redacted(isolation.describe(error)), redacted(traceback.format_exc())

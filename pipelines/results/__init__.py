@@ -1,0 +1,1 @@
+"""What a run leaves in the artifacts directory and on the terminal."""

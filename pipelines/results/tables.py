@@ -1,0 +1,48 @@
+"""report.csv and ops.csv."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from pipelines.results.summary import Summary
+
+STAGES = ("download", "quantize", "export", "lower", "verify", "bundle")
+_IDENTITY = ("name", "quantize", "target")
+REPORT_COLUMNS = (
+    *_IDENTITY, "status", "bytes", "sqnr_db", "metric", "float_value", "value", "loss", "max_loss", "samples",
+    "change", "cause", "listed", "commit", "path", "stage", "error", *(f"{stage}_seconds" for stage in STAGES),
+)  # fmt: skip
+OPS_COLUMNS = (*_IDENTITY, "op", "type", "count")
+
+
+def report_csv(summaries: Sequence[Summary]) -> str:
+    rows = []
+    for summary in summaries:
+        seconds = {f"{stage}_seconds": value for stage, value in summary.entry.get("seconds", {}).items()}
+        figures = {"bytes": summary.bytes, "sqnr_db": summary.sqnr_db, "max_loss": summary.max_loss}
+        row = {**(summary.quality or {}), **summary.entry, **figures, **seconds}
+        rows.append([row.get(column) for column in REPORT_COLUMNS])
+    return _csv(REPORT_COLUMNS, rows)
+
+
+def ops_csv(summaries: Sequence[Summary]) -> str:
+    rows = [
+        [*(summary.entry[column] for column in _IDENTITY), op, element_type, count]
+        for summary in summaries
+        for (op, element_type), count in sorted(summary.ops.items())
+    ]
+    return _csv(OPS_COLUMNS, rows)
+
+
+def _csv(columns: Sequence[str], rows: list[list[Any]]) -> str:
+    import pandas  # slow to import, and --dry-run, Prune and Check do without it
+
+    cells = [[_inert(cell) for cell in row] for row in rows]
+    return pandas.DataFrame(cells, columns=list(columns), dtype=object).to_csv(index=False, lineterminator="\n")
+
+
+def _inert(cell: Any) -> Any:
+    """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
+    if not isinstance(cell, str):
+        return cell
+    text = cell.replace("\r", "\n").replace("\0", "?")
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

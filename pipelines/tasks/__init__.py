@@ -1,0 +1,1 @@
+"""The Luigi tasks. They only connect the stages and record what became of each."""

@@ -1,0 +1,52 @@
+"""The commands that look after a cache or an artifacts directory, and convert nothing."""
+
+import luigi
+
+from compiler.errors import InputError
+from pipelines import files, model_list
+from pipelines.cache import pruning
+from pipelines.results import checking, terminal
+from pipelines.tasks.base import Task, Unsuccessful
+
+
+class Housekeeping(Task):
+    @property
+    def changes_nothing(self) -> bool:
+        return True  # in the sense of joining no run and adding nothing to the cache
+
+    def complete(self) -> bool:
+        return False
+
+    def requires(self) -> list[Task]:
+        return []
+
+
+class Prune(Housekeeping):
+    """Frees the cache that a model list no longer needs. Bundles and Hub downloads are left alone."""
+
+    config = luigi.Parameter(default="", description="the model list; configs/models.yaml by default")
+    dry_run = luigi.BoolParameter(description="print how much would be freed, and change nothing")
+
+    def run(self) -> None:
+        with self.running():
+            store = self.context.store
+            asked = model_list.load(str(self.config))
+            for note in asked.notes:
+                terminal.say(f"note: {note}")
+            with files.absence(store.users) as is_alone:
+                if not is_alone:
+                    raise InputError(f"a run is using {store.root}; prune when it has ended")
+                paths = pruning.unneeded(store, asked.variants)
+                size = files.readable_size(pruning.freed_bytes(paths))
+                if not self.dry_run:
+                    pruning.remove(paths)
+            terminal.say(f"{'would free' if self.dry_run else 'freed'} {size} in {store.root}")
+
+
+class Check(Housekeeping):
+    """Verifies an artifacts directory by its hashes, and by running each program on its samples."""
+
+    def run(self) -> None:
+        with self.running():
+            if not checking.check_directory(self.context):
+                raise Unsuccessful

@@ -1,0 +1,175 @@
+"""One task for each stage. Its output is this run's record of what became of it, which a failure writes too."""
+
+import json
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+import luigi
+
+from compiler.errors import ConversionError, InputError
+from compiler.options import Options
+from pipelines import files, model_list, variant
+from pipelines.execution.run import Outcome
+from pipelines.execution.steps import Job
+from pipelines.results import directory, terminal
+from pipelines.tasks.base import Task, Unsuccessful, internal
+
+
+class Stage(Task):
+    stage: ClassVar[str]
+
+    model = luigi.Parameter(description="a Hub id or a local path; with --config, the name of an entry")
+    quantize = luigi.Parameter(default="", description="the recipe")
+    target = luigi.Parameter(default="", description="tosa, stablehlo or linalg")
+    config = luigi.Parameter(default="", description="a model list that holds the entry")
+    fields = internal()  # of the variant's `Options`
+    part = internal()  # the path of the sub-module, under Extract
+
+    @classmethod
+    def view(cls, options: Options) -> Options:
+        """Variants that look the same in this view share the task."""
+        return options
+
+    @classmethod
+    def of(cls, parent: Task, options: Options, part: str = "") -> "Stage":
+        fields = variant.changed_fields(cls.view(options))
+        shown: dict[str, Any] = {"quantize": fields.get("quantize", ""), "target": fields.get("target", "")}
+        return cls(model=options.name, fields=json.dumps(fields), part=part, **shown, **parent.shared_flags())
+
+    def upstream(self) -> "Stage | None":
+        return None
+
+    @property
+    def priority(self) -> int:  # type: ignore[override]
+        """Later stages first, so that bundles are finished one by one instead of all at the end."""
+        return ("download", "quantize", "export", "extract", "lower", "verify", "bundle").index(self.stage)
+
+    @cached_property
+    def job(self) -> Job:
+        options = self._asked_for() if self.is_command else variant.from_fields(json.loads(self.fields))
+        return Job(self.context, options, self.part)
+
+    @cached_property
+    def record(self) -> Path:
+        return self.context.records / f"{self.stage}-{files.digest(self.task_id)}.json"
+
+    def outcome(self) -> Outcome:
+        return self.context.outcome(self.record)
+
+    def output(self) -> luigi.LocalTarget:
+        return luigi.LocalTarget(self.record)
+
+    def complete(self) -> bool:
+        return not self.is_command and self.record.exists()
+
+    def requires(self) -> "list[Stage]":
+        try:
+            upstream = self.upstream()
+        except (ConversionError, OSError):
+            return []  # `run` meets the same error, and reports it
+        return [upstream] if upstream else []
+
+    def run(self) -> None:
+        with self.running():
+            if self.complete():  # its worker died before it could tell luigid
+                return
+            upstream = self.upstream()
+            outcome = self.job.perform(self.stage, upstream.outcome() if upstream else None)
+            self.context.record(self.record, outcome)
+            if self.is_command:
+                self.conclude(outcome)
+
+    def conclude(self, outcome: Outcome) -> None:
+        if outcome.error:
+            terminal.say(f"{outcome.log}\nfailed in {outcome.stage}: {outcome.error}", is_error=True)
+            raise Unsuccessful
+        key = outcome.keys.get(self.stage)
+        terminal.say(f"{self.stage}: {self.context.store.folder(self.stage, key) if key else 'the files are there'}")
+
+    def _asked_for(self) -> Options:
+        asked = model_list.select(self.model, self.quantize, self.target, self.config).variants
+        if any(self.view(options) != self.view(asked[0]) for options in asked):
+            choices = ", ".join(map(variant.label, asked))
+            raise InputError(f"{self.task_family} takes one variant; choose by --quantize and --target from {choices}")
+        return self.view(asked[0])
+
+
+class Download(Stage):
+    """Pins the model's commit, and fetches the files that it needs."""
+
+    stage = "download"
+
+    @classmethod
+    def view(cls, options: Options) -> Options:
+        return variant.without_recipe(options)
+
+
+class Quantize(Stage):
+    """Plans a recipe's integer weights, scales and precisions."""
+
+    stage = "quantize"
+
+    @classmethod
+    def view(cls, options: Options) -> Options:
+        return variant.without_target(options)
+
+    def upstream(self) -> Stage:
+        return Download.of(self, self.job.options)
+
+
+class Export(Stage):
+    """Traces each program and applies the plan."""
+
+    stage = "export"
+
+    @classmethod
+    def view(cls, options: Options) -> Options:
+        return variant.without_target(options)
+
+    def upstream(self) -> Stage:
+        return Quantize.of(self, self.job.options)
+
+
+class ExportPart(Stage):
+    """Cuts one sub-module out of an export, for Extract."""
+
+    stage = "extract"
+
+    def upstream(self) -> Stage:
+        return Export.of(self, self.job.options)
+
+
+class Lower(Stage):
+    """Writes the programs in the target's dialect."""
+
+    stage = "lower"
+
+    def upstream(self) -> Stage:
+        return ExportPart.of(self, self.job.options, self.part) if self.part else Export.of(self, self.job.options)
+
+
+class Verify(Stage):
+    """Runs the programs on the target's runtime and compares them with PyTorch."""
+
+    stage = "verify"
+
+    def upstream(self) -> Stage:
+        return Lower.of(self, self.job.options, self.part)
+
+
+class Bundle(Stage):
+    """Publishes the bundle in the artifacts directory."""
+
+    stage = "bundle"
+
+    def upstream(self) -> Stage:
+        if self.is_command:
+            directory.claim(self.context.artifacts)
+        return Verify.of(self, self.job.options, self.part)
+
+    def conclude(self, outcome: Outcome) -> None:
+        (summary,) = directory.update(self.context, [(self.job.options, outcome)], listed=None)
+        terminal.conclude([summary], self.context.artifacts)
+        if summary.entry["status"] != "verified":
+            raise Unsuccessful
