@@ -1,6 +1,7 @@
 """Verifying an artifacts directory that came from elsewhere, with no cache and no model."""
 
 from pathlib import Path
+from typing import Any
 
 from compiler.errors import InputError, VerificationError
 from pipelines import files
@@ -63,6 +64,27 @@ def _check_files(folder: Path, entry: index.Entry) -> None:
 
 
 def _replay(folder: Path) -> None:
-    import compiler
+    import numpy as np
 
-    compiler.load_bundle(folder).check()
+    from compiler.bundle.loading import load_bundle
+    from compiler.verify.agreement import shortfall
+    from compiler.verify.runtimes import numpy_type, open_program
+
+    def stored(sample: str, tensor: dict[str, Any]) -> np.ndarray:
+        name = f"{sample}/{tensor['name']}.npy"
+        if name not in manifest["files"]:
+            raise VerificationError(f"{name} is not among the bundle's files")
+        array = np.load(folder / name)
+        # NumPy stores the types that it does not know, such as bfloat16, as plain bytes.
+        return array.view(numpy_type(tensor["dtype"])) if array.dtype.kind == "V" else array
+
+    manifest = load_bundle(folder).manifest
+    for program in manifest["programs"]:
+        if not program["samples"]:
+            raise VerificationError(f"the program {program['name']} has no samples")
+        runtime = open_program(folder, manifest, program)
+        for sample in program["samples"]:
+            results = runtime([stored(sample, tensor) for tensor in program["inputs"]])
+            for output, actual in zip(program["outputs"], results, strict=True):
+                if miss := shortfall(stored(sample, output), actual, output["min_sqnr_db"]):
+                    raise VerificationError(f"on {sample}, {output['name']} {miss}")

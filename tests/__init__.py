@@ -1,0 +1,1 @@
+"""A regular package, or the `tests` package that tosa-tools installs would hide it outside pytest."""

@@ -1,0 +1,254 @@
+"""Each fault is caused for real. Afterwards nothing is lost, half written or left running."""
+
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+
+from compiler.errors import ConversionError
+from pipelines import files
+from pipelines.execution import memory
+from tests.pipelines.commands import ROOT, is_gone, wait_until
+from tests.pipelines.local_hub import closed_endpoint
+
+SMALL = {"name": "small", "factory": "nets.py:small"}
+STALLS = {"name": "stalls", "factory": "nets.py:stalls"}
+CONVERT = ("ConvertAll", "--config", "list.yaml")
+
+
+def contents(folder):
+    return {name: (folder / name).read_bytes() for name in files.names_under(folder)}
+
+
+def stalled_processes(project):
+    wait_until((project.folder / "stalled").exists, "the stage stalls")
+    return [psutil.Process(int(pid)) for pid in (project.folder / "stalled").read_text().split()]
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("fault", ["kill -9", "Ctrl-C"])
+def test_a_stopped_run_leaves_no_process_and_the_next_one_resumes(project, fault, workers):
+    project.list(STALLS)
+    started = project.start(*CONVERT, "--workers", workers)
+    processes = stalled_processes(project) + started.family()
+    if fault == "kill -9":
+        os.kill(started.pid, signal.SIGKILL)
+    else:
+        os.killpg(started.pid, signal.SIGINT)
+    ended = started.wait()
+    assert ended.status != 0
+    assert "Traceback" not in ended.output
+    wait_until(lambda: all(map(is_gone, processes)), "every process ends")
+
+    project.convert()
+    assert project.index()["stalls/none/tosa"]["ran"] == ["export", "lower", "verify", "bundle"]
+    assert not list(project.cache.rglob("*.building"))
+
+
+def test_a_stage_past_its_timeout_is_stopped_with_all_that_it_started(project):
+    project.list(STALLS)
+    started = project.start(*CONVERT, "--stage-timeout", "4")
+    processes = stalled_processes(project)
+    assert started.wait().status == 1
+    entry = project.index()["stalls/none/tosa"]
+    assert (entry["stage"], entry["error"][:19]) == ("export", "timed out after 4 s")
+    assert "in stalls" in (project.artifacts / entry["log"]).read_text()
+    wait_until(lambda: all(map(is_gone, processes)), "every process ends")
+
+
+def test_a_write_that_the_disk_refuses_fails_only_its_model(project):
+    project.list({"name": "wide", "factory": "nets.py:wide"}, SMALL)
+    started = project.start(*CONVERT)
+    resource.prlimit(started.pid, resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+    assert started.wait().status == 1
+    index = project.index()
+    assert index["small/none/tosa"]["status"] == "verified"
+    assert "the disk is full" in index["wide/none/tosa"]["error"]
+    assert not list(project.cache.rglob("*.building"))
+
+
+def test_a_full_disk_fails_only_the_model_that_does_not_fit(project):
+    disk = project.scratch / "disk"
+    disk.mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=5m", "tmpfs", disk], capture_output=True).returncode:
+        pytest.skip("mounting a small disk needs root")
+    try:
+        project.list({"name": "wide", "factory": "nets.py:wide"}, SMALL)
+        project.convert("--cache-dir", disk, expect=1)
+    finally:
+        subprocess.run(["umount", disk], check=True)
+    index = project.index()
+    assert index["small/none/tosa"]["status"] == "verified"
+    assert "not enough disk space" in index["wide/none/tosa"]["error"]
+
+
+def test_space_is_checked_before_a_large_write(tmp_path):
+    files.require_space(tmp_path / "not yet made", 1)
+    with pytest.raises(ConversionError, match=r"1048576\.0 GiB is needed"):
+        files.require_space(tmp_path / "not yet made", 1 << 50)
+
+
+def test_damaged_and_deleted_files_are_rebuilt(project):
+    def overwrite(file):
+        with file.open("r+b") as stream:
+            stream.seek(file.stat().st_size // 2)
+            stream.write(b"damage")
+
+    def damage_the_export():
+        overwrite(max(project.cache.glob("export/*/*"), key=lambda file: file.stat().st_size))
+        shutil.rmtree(bundle)
+
+    project.list(SMALL)
+    project.convert()
+    bundle = project.artifacts / "small/none/tosa"
+    whole = contents(bundle)
+    for damage, stage in [
+        (lambda: overwrite(bundle / "main.tosa"), "bundle"),
+        (lambda: (bundle / "manifest.json").write_text("{"), "bundle"),
+        (lambda: shutil.rmtree(bundle / "samples"), "bundle"),
+        (damage_the_export, "export"),
+    ]:
+        damage()
+        project.convert()
+        assert stage in project.index()["small/none/tosa"]["ran"]
+        assert contents(bundle) == whole
+
+
+def test_a_failed_reconversion_keeps_the_earlier_bundle(project):
+    project.list({"name": "net", "factory": "nets.py:fragile"})
+    project.convert()
+    bundle = project.artifacts / "net/none/tosa"
+    whole = contents(bundle)
+    shutil.rmtree(project.cache)
+    broken = project.write("broken", "")
+    project.convert(expect=1)
+    entry = project.index()["net/none/tosa"]
+    assert (entry["status"], entry.get("path"), entry["stale_path"]) == ("failed", None, "net/none/tosa")
+    assert contents(bundle) == whole
+
+    broken.unlink()
+    project.convert()
+    assert project.index()["net/none/tosa"]["change"] == "same"
+    assert not (project.artifacts / entry["log"]).exists()
+
+
+def test_a_users_files_are_never_lost(project):
+    project.list(SMALL)
+    report = project.write("report.csv", "my,own")
+    assert "was not written by hf2mlir" in project.convert("--artifacts-dir", ".", expect=1)
+    assert report.read_text() == "my,own"
+
+    readme = project.write("artifacts/small/none/tosa/README.md", "mine")
+    assert "would be lost" in project.convert(expect=1)
+    assert contents(readme.parent) == {"README.md": b"mine"}
+
+    notes = readme.rename(readme.with_name("notes.md"))
+    project.convert()
+    project.write("artifacts/report.csv", "edited;in;a;spreadsheet")
+    project.list({**SMALL, "factory": "nets.py:other"})
+    project.convert()
+    assert project.index()["small/none/tosa"]["change"] == "changed"
+    assert notes.read_text() == "mine"
+    assert (project.artifacts / "report.kept-1.csv").read_text() == "edited;in;a;spreadsheet"
+
+
+def test_a_replacement_that_stopped_halfway_is_finished(project):
+    project.list(SMALL)
+    project.convert()
+    bundle = project.artifacts / "small/none/tosa"
+    project.write("artifacts/small/none/tosa/notes.md", "mine")
+    whole = contents(bundle)
+    bundle.rename(bundle.with_name(".tosa.hf2mlir-replaced"))
+    project.convert()
+    assert contents(bundle) == whole
+    assert [path.name for path in bundle.parent.iterdir()] == ["tosa"]
+
+
+def test_a_bundle_shares_its_weights_with_the_cache_but_not_with_another_bundle(project):
+    project.list({"name": "wide", "factory": "nets.py:wide"})
+    project.convert()
+    project.convert("--artifacts-dir", "second")
+    (cached,) = project.cache.glob("lower/*/main.tosa")
+    assert cached.samefile(project.artifacts / "wide/none/tosa/main.tosa")
+    assert not cached.samefile(project.folder / "second/wide/none/tosa/main.tosa")
+
+
+def test_two_runs_on_one_directory_lose_nothing(project):
+    project.list(SMALL, STALLS)
+    (project.folder / "list.yaml").rename(project.folder / "first.yaml")
+    project.list(SMALL, {"name": "other", "factory": "nets.py:other"})
+    first, second = project.start("ConvertAll", "--config", "first.yaml"), project.start(*CONVERT)
+    _, helper = stalled_processes(project)
+    assert second.wait().status == 0
+    assert "a run is using" in project.run("Prune", "--config", "list.yaml", expect=1)
+    helper.terminate()
+    assert first.wait().status == 0
+    assert sorted(entry["name"] for entry in project.index().values()) == ["other", "small", "stalls"]
+    assert "3 of 3 bundles" in project.run("Check")
+
+
+def test_a_stage_waits_until_its_memory_is_free(tmp_path):
+    waiting, order = threading.Event(), []
+
+    def second():
+        with memory.admitted(tmp_path, 6, 10, waiting.set):
+            order.append("second")
+
+    thread = threading.Thread(target=second)
+    with memory.admitted(tmp_path, 3, 10, pytest.fail), memory.admitted(tmp_path, 3, 10, pytest.fail):
+        thread.start()
+        assert waiting.wait(60)
+        order.append("first")
+    thread.join()
+    with memory.admitted(tmp_path, 99, 10, pytest.fail):
+        assert order == ["first", "second"]
+
+
+@pytest.fixture
+def luigid(project):
+    url = closed_endpoint()
+    quick = "retry_delay = 1\nworker_disconnect_delay = 5\nprune_on_get_work = true"
+    (project.scratch / "luigi.cfg").write_text((ROOT / "luigi.cfg").read_text().replace("retry_delay = 1", quick))
+    command = [Path(sys.executable).with_name("luigid"), "--address", "127.0.0.1", "--port", url.rpartition(":")[2]]
+
+    def answers():
+        try:
+            return urllib.request.urlopen(f"{url}/api/worker_list").status == 200
+        except OSError:
+            return False
+
+    with subprocess.Popen(
+        [*command, "--state-path", "state"], cwd=project.scratch, stderr=subprocess.DEVNULL
+    ) as server:
+        try:
+            wait_until(answers, "luigid answers")
+            yield url
+        finally:
+            server.kill()
+
+
+def test_workers_under_luigid_share_a_batch_and_survive_each_other(project, luigid):
+    project.list(STALLS, SMALL)
+    command = (*CONVERT, "--scheduler-url", luigid, "--run-id", "nightly")
+    doomed = project.start(*command)
+    stalled_processes(project)
+    survivor = project.start(*command)
+    wait_until((project.artifacts / "small/none/tosa").exists, "the other model is converted meanwhile")
+    os.kill(doomed.pid, signal.SIGKILL)
+    ended = survivor.wait()
+    assert ended.status == 0, ended.output
+    assert [entry["status"] for entry in project.index().values()] == ["verified", "verified"]
+
+    # The same id on the next night is a new batch, and each worker exits with its result.
+    project.list({**STALLS, "factory": "nets.py:raises"}, {**SMALL, "factory": "nets.py:other"})
+    workers = [project.start(*command), project.start(*command)]
+    assert [worker.wait().status for worker in workers] == [1, 1]
+    assert [entry["status"] for entry in project.index().values()] == ["failed", "verified"]

@@ -1,0 +1,137 @@
+import json
+
+import pytest
+
+from compiler.hub import checkpoint_files
+from tests.pipelines.commands import installed_command
+from tests.pipelines.local_hub import LocalHub, closed_endpoint
+from tests.pipelines.nets import save_checkpoint
+
+FILES = {"config.json": b"{}", "model.safetensors": b"weights", "vocab.txt": b"a"}
+TOKEN = "a-token-that-must-stay-secret"
+
+
+@pytest.fixture
+def hub():
+    hub = LocalHub()
+    hub.push("acme/net", FILES)
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def luigi(hub, project):
+    def luigi(*arguments, expect=0, **env):
+        home = project.scratch / "hf"
+        own = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
+        ended = installed_command(*arguments, cwd=project.folder, env={**own, "HF_HUB_OFFLINE": "0", **env})
+        assert ended.status == expect, ended.output
+        return ended.output
+
+    return luigi
+
+
+def test_only_the_files_that_a_model_needs_are_chosen():
+    wanted = [
+        "1_Pooling/config.json", "2_Dense/config.json", "2_Dense/pytorch_model.bin", "README.md", "config.json",
+        "merges.txt", "model.safetensors", "modules.json", "preprocessor_config.json", "spiece.model",
+    ]  # fmt: skip
+    others = [
+        ".gitattributes", "pytorch_model.bin", "tf_model.h5", "onnx/model.onnx", "onnx/config.json", "modeling.py",
+        "model.fp16.safetensors", "pytorch_model.bin.index.json", "training_args.bin", "train.txt", "cat.png",
+    ]  # fmt: skip
+    assert checkpoint_files.needed(others + wanted, with_code=False) == wanted
+    assert "modeling.py" in checkpoint_files.needed(others + wanted, with_code=True)
+
+
+def test_shards_come_from_the_index_and_a_damaged_download_is_fetched_again(hub, luigi, project):
+    index = json.dumps({"weight_map": {"a": "part-1.safetensors", "b": "part-2.safetensors"}}).encode()
+    needed = {"config.json": b"{}", "model.safetensors.index.json": index}
+    needed |= {"part-1.safetensors": b"one", "part-2.safetensors": b"two"}
+    hub.push("acme/net", {**needed, "pytorch_model.bin": b"pickle", "extra.safetensors": b"unused"})
+    luigi("Download", "--model", "acme/net")
+    assert sorted(hub.downloaded) == sorted(needed)
+
+    (shard,) = project.scratch.rglob("part-2.safetensors")
+    shard.write_bytes(b"tw0")
+    luigi("Download", "--model", "acme/net")
+    assert shard.read_bytes() == b"two"
+    assert hub.downloaded[len(needed) :] == ["part-2.safetensors"]
+
+
+def test_each_refusal_has_its_own_message_and_packed_weights_are_never_fetched(hub, luigi, project):
+    hub.push("acme/gated", FILES)
+    hub.gated.add("acme/gated")
+    hub.private.add("acme/private")
+    hub.push("acme/onnx", {"config.json": b"{}", "model.onnx": b""})
+    for method in ("gptq", "awq", "bitsandbytes"):
+        config = json.dumps({"quantization_config": {"quant_method": method}}).encode()
+        hub.push(f"acme/{method}", {**FILES, "config.json": config})
+    expected = {
+        "missing": "was not found", "gated": "is gated", "private": "is private", "onnx": "no PyTorch weights",
+        "gptq": "with GPTQ", "awq": "with AWQ", "bitsandbytes": "with bitsandbytes",
+    }  # fmt: skip
+    project.list(*(f"acme/{name}" for name in expected), {"id": "acme/net", "revision": "v9"})
+    luigi("ConvertAll", "--config", "list.yaml", expect=1)
+
+    index = project.index()
+    for name, message in {**expected, "net": "has no revision 'v9'"}.items():
+        entry = index[f"acme--{name}/none/tosa"]
+        assert (entry["status"], entry["stage"]) == ("failed", "download")
+        assert message in entry["error"]
+    assert "model.safetensors" not in hub.downloaded
+
+
+def test_a_token_reaches_no_log(hub, luigi, project):
+    hub.private.add("acme/net")
+    output = luigi("Convert", "--model", "acme/net", expect=1, HF_TOKEN=TOKEN)
+    assert "did not accept your token" in output
+    written = [file.read_text() for file in project.folder.rglob("*") if file.is_file()]
+    assert not any(TOKEN in text for text in (output, *written))
+
+
+def test_rate_limits_server_errors_and_a_silent_hub_are_retried(hub, luigi):
+    hub.mishaps = {"api": ["hang", 429, 503], "GET": [500]}
+    luigi("Download", "--model", "acme/net", "--hub-timeout", "1")
+    assert hub.mishaps == {"api": [], "GET": []}
+    assert sorted(hub.downloaded) == sorted(FILES)
+
+
+def test_a_hub_that_keeps_failing_is_given_up(hub, luigi):
+    hub.mishaps["api"] = [502] * 50
+    assert "kept answering HTTP 502" in luigi("Download", "--model", "acme/net", expect=1)
+    assert len(hub.mishaps["api"]) == 45
+
+
+def test_offline_works_from_the_hub_cache_alone(hub, luigi):
+    assert "HF_HUB_OFFLINE is set" in luigi("Download", "--model", "acme/net", expect=1, HF_HUB_OFFLINE="1")
+    luigi("Download", "--model", "acme/net")
+    hub.mishaps["api"] = [500]
+    luigi("Download", "--model", "acme/net", "--cache-dir", "another", HF_HUB_OFFLINE="1")
+    assert hub.mishaps["api"] == [500]
+
+
+def test_a_model_that_cannot_fit_is_refused_before_its_download(hub, luigi):
+    hub.push("acme/net", {**FILES, "model.safetensors": bytes(8 << 20)})
+    output = luigi("Download", "--model", "acme/net", "--memory-gib", "0.51", expect=1)
+    assert "weights are 8.0 MiB, converting them needs at least 528.0 MiB, and the limit is 522.2 MiB" in output
+    assert hub.downloaded == []
+
+
+def test_a_new_commit_is_converted_and_an_unreachable_hub_is_not_needed(hub, luigi, project):
+    def push(seed):
+        folder = save_checkpoint(project.scratch / f"checkpoint-{seed}", seed)
+        return hub.push("acme/net", {file.name: file.read_bytes() for file in folder.iterdir()})
+
+    project.list({"id": "acme/net", "sequence_length": 8})
+    command = ("ConvertAll", "--config", "list.yaml")
+    first = push(seed=0)
+    luigi(*command)
+    assert "the cached commit" in luigi(*command, HF_ENDPOINT=closed_endpoint())
+    (entry,) = project.index().values()
+    assert (entry["commit"], entry["change"], entry["ran"]) == (first, "same", [])
+
+    second = push(seed=1)
+    assert "changed: new commit" in luigi(*command)
+    (entry,) = project.index().values()
+    assert (entry["commit"], entry["change"], entry["cause"]) == (second, "changed", "new commit")

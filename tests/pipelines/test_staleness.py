@@ -1,0 +1,160 @@
+"""Every edit reruns the stages that depend on it, and no others."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from pipelines.cache.store import Store
+from tests.pipelines.commands import ROOT
+from tests.pipelines.nets import save_checkpoint
+
+EVERY_STAGE = ["quantize", "export", "lower", "verify", "bundle"]
+ASSEMBLED = """
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file
+
+import sizes
+
+
+def build():
+    layer = torch.nn.Linear(4, 4)
+    layer.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
+    layer.weight.data *= sizes.GAIN * float(Path(__file__).with_name("gain.txt").read_text())
+    return layer, (torch.arange(8.0).reshape(2, 4),)
+"""
+
+
+def outcome(project, label):
+    entry = project.index()[label]
+    return entry["ran"], entry["change"], entry.get("cause")
+
+
+def test_a_new_target_or_name_reuses_the_earlier_stages(project):
+    project.list({"name": "net", "factory": "nets.py:small"})
+    project.convert()
+    project.list({"name": "renamed", "factory": "nets.py:small"}, targets=["tosa", "stablehlo"])
+    project.convert()
+    assert outcome(project, "renamed/none/tosa") == (["bundle"], "new", None)
+    assert outcome(project, "renamed/none/stablehlo") == (["lower", "verify", "bundle"], "new", None)
+
+
+def test_an_edited_checkpoint_is_noticed_even_with_its_old_size_and_time(project):
+    weights = save_checkpoint(project.folder / "bert") / "model.safetensors"
+    project.list({"id": "./bert", "sequence_length": 8})
+    project.convert()
+    before, content = weights.stat(), weights.read_bytes()
+    weights.touch()
+    project.write("bert/notes.txt", "nothing that the model reads")
+    project.convert()
+    assert outcome(project, "bert/none/tosa") == ([], "same", None)
+
+    weights.write_bytes(content[:-4] + np.float32(0.5).tobytes())
+    os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
+    project.convert()
+    assert outcome(project, "bert/none/tosa") == (EVERY_STAGE, "changed", "checkpoint edited")
+
+
+def test_a_factory_depends_on_what_it_imports_and_opens(project):
+    def save_weights(value):
+        tensors = {"weight": np.full((4, 4), value, np.float32), "bias": np.ones(4, np.float32)}
+        save_file(tensors, project.folder / "weights.safetensors")
+
+    project.write("assembled.py", ASSEMBLED)
+    project.write("sizes.py", "GAIN = 1")
+    project.write("gain.txt", "1")
+    save_weights(1)
+    project.list({"name": "net", "factory": "assembled.py:build"})
+    project.convert()
+    project.write("nets.py", "# not imported")
+    project.convert()
+    assert outcome(project, "net/none/tosa") == ([], "same", None)
+
+    edits = (
+        lambda: project.write("sizes.py", "GAIN = 2"),
+        lambda: project.write("gain.txt", "3"),
+        lambda: save_weights(5),
+    )
+    for edit in edits:
+        edit()
+        project.convert()
+        assert outcome(project, "net/none/tosa") == (EVERY_STAGE, "changed", "factory edited")
+
+
+def test_edited_calibration_data_reruns_only_the_recipe_that_uses_it(project):
+    def save_data(spread):
+        samples = np.random.default_rng(0).normal(0, spread, (16, 2, 8))
+        np.savez(project.folder / "data.npz", input=samples.astype(np.float32))
+
+    entry = {"name": "net", "factory": "nets.py:small", "calibration": "data.npz", "max_loss": None}
+    project.list(entry, quantize=["none", "int8-static"])
+    save_data(1)
+    project.convert()
+    save_data(2)
+    project.convert()
+    assert outcome(project, "net/none/tosa") == ([], "same", None)
+    assert outcome(project, "net/int8-static/tosa") == (EVERY_STAGE, "changed", "calibration data edited")
+
+
+def test_an_input_that_changes_during_a_stage_is_not_cached(project):
+    edits_itself = "import nets\n\ndef build():\n    open(__file__, 'a').write('#')\n    return nets.small()\n"
+    project.write("restless.py", edits_itself)
+    project.list({"name": "net", "factory": "restless.py:build"})
+    assert "changed while" in project.convert(expect=1)
+    assert not list(project.cache.glob("export/*"))
+
+
+def test_the_same_inputs_give_the_same_bytes_anywhere(project):
+    project.list({"name": "net", "factory": "nets.py:small"}, targets=["tosa", "stablehlo"])
+    project.convert()
+    shutil.rmtree(project.cache)
+    project.convert("--workers", "2", "--cache-dir", "else where")
+    for label in project.index():
+        assert outcome(project, label) == (EVERY_STAGE, "same", None)
+
+
+KEYS = """
+from compiler.options import Options
+from pipelines.cache import keys
+print(*keys.stage_keys(Options(), {}, {}).values())
+"""
+
+
+@pytest.mark.parametrize(
+    ("edited", "first_stage"),
+    [
+        ("compiler/models/task_names.py", "quantize"),
+        ("compiler/models/passages.txt", "quantize"),
+        ("compiler/verify/expectations.py", "export"),
+        ("compiler/targets/tosa/files.py", "lower"),
+        ("compiler/verify/runtimes.py", "verify"),
+        ("pipelines/results/page.py", None),
+    ],
+)
+def test_an_upgrade_changes_the_keys_from_the_first_stage_that_uses_the_code(tmp_path, edited, first_stage):
+    def keys():
+        return subprocess.check_output([sys.executable, "-c", KEYS], cwd=tmp_path, text=True).split()
+
+    for package in ("compiler", "pipelines"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    before = keys()
+    (tmp_path / edited).write_text((tmp_path / edited).read_text() + "# edited\n")
+    changed = [stage for stage, old, new in zip(EVERY_STAGE, before, keys(), strict=True) if old != new]
+    assert changed == (EVERY_STAGE[EVERY_STAGE.index(first_stage) :] if first_stage else [])
+
+
+def test_a_file_is_hashed_again_only_when_its_stamp_differs(tmp_path, monkeypatch):
+    store, file = Store(tmp_path / "cache"), tmp_path / "weights"
+    file.write_bytes(b"one")
+    first = store.digests(tmp_path, ["weights"], ours=True)
+    with monkeypatch.context() as patch:
+        patch.delattr("pipelines.files.sha256")
+        assert store.digests(tmp_path, ["weights"]) == first
+    file.write_bytes(b"other")
+    assert store.digests(tmp_path, ["weights"]) != first
