@@ -11,7 +11,7 @@ from compiler.graph.ir import map_leaves
 from compiler.graph.storage import TensorStore
 
 
-@dataclass
+@dataclass(eq=False)
 class Weight:
     """A stored weight, with output channels (or an embedding's rows) along its first axis.
 
@@ -25,6 +25,7 @@ class Weight:
     zeros: torch.Tensor | None = None
     # Each input channel of the original was multiplied by this.
     smoothing: torch.Tensor | None = None
+    checksum: list[float] = field(default_factory=list)
 
 
 @dataclass
