@@ -3,13 +3,17 @@
 import difflib
 import logging
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from compiler.bundle.writing import described_programs, write_samples
 from compiler.errors import InputError, VerificationError
 from compiler.exported import Exported, Sample
 from compiler.graph.capture import capture
+from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, is_static
 from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
@@ -18,7 +22,7 @@ from compiler.options import Options
 from compiler.quantize.applying import apply_plan
 from compiler.quantize.plan import Plan
 from compiler.quantize.planning import make_plan
-from compiler.subject import Program, Subject
+from compiler.subject import Outputs, Program, Subject
 from compiler.verify import expectations
 from compiler.verify.checking import Mismatch, check_programs
 from compiler.verify.locating import locate
@@ -39,20 +43,29 @@ def quantize(subject: Subject, options: Options) -> Plan | None:
 
 def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:
     """Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified."""
-    graphs, samples = {}, {}
+    captured = {program.name: capture_program(program) for program in subject.programs}
+    graphs = captured if plan is None else apply_plan(plan, captured)
+    samples: dict[str, list[Sample]] = {}
     for program in subject.programs:
-        graphs[program.name] = capture_program(program)
-        samples[program.name] = expectations.eager_samples(
-            program, program.samples() if thorough else [program.example]
-        )
-    if plan is not None:
-        for name, graph in graphs.items():
-            expectations.require_faithful(graph, samples[name][0])
-        graphs = apply_plan(plan, graphs)
-        samples = {name: expectations.quantized_samples(graph, samples[name]) for name, graph in graphs.items()}
+        name, graph = program.name, graphs[program.name]
+        if not thorough:
+            calls = [program.example]
+        elif plan is not None and program.steps is not None:
+            first = samples[subject.programs[0].name][0]
+            calls = program.steps(partial(_run_with, graph), tuple(first.inputs.values()), first.expected)
+        else:
+            calls = program.samples()
+        samples[name] = expectations.eager_samples(program, calls)
+        if plan is not None:
+            expectations.require_faithful(captured[name], samples[name][0])
+            samples[name] = expectations.quantized_samples(graph, samples[name])
     tolerances = {name: expectations.tolerances(graph, samples[name]) for name, graph in graphs.items()}
     sections = {"model": subject.facts, "quantization": plan and plan.report, "warnings": plan.warnings if plan else []}
     return Exported(graphs, samples, tolerances, sections, subject.save_files)
+
+
+def _run_with(graph: Graph, *inputs: torch.Tensor) -> Outputs:
+    return run(graph, inputs)
 
 
 def extract(whole: Exported, module: str) -> Exported:

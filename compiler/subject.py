@@ -28,6 +28,9 @@ class Program:
     # Input name -> axis -> symbol, and each symbol's inclusive bounds. `example` has distinct sizes >= 2 there.
     symbolic_axes: dict[str, dict[int, str]] = field(default_factory=dict)
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # In place of `samples`, for a decode program: successive steps, from the function that gives its expected outputs
+    # and the first program's first call.
+    steps: Callable[[Callable[..., Outputs], Inputs, Outputs], list[Inputs]] | None = None
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """A bundle's README: what it is, and the lines that run it without this project."""
 
+import html
 from typing import Any
 
 _LOAD = """import json
@@ -78,6 +79,8 @@ def readme(manifest: dict[str, Any]) -> str:
         f"Made by hf2mlir with the recipe `{manifest['quantize']}`. Status: **{manifest['status']}**. {status}",
         "`manifest.json` has the source, the licence, every figure and each file's hash.",
     ]
+    for note in [*manifest["model"].get("notes", []), *manifest["warnings"]]:
+        lines += ["", f"Note: {html.escape(' '.join(note.split()), quote=False)}"]
     for program in manifest["programs"]:
         lines += ["", f"## `{program['file']}`", "", f"`{program['name']}.mlir` is its text, without the weights.", ""]
         lines += ["| | Name | Type | Shape |", "|---|---|---|---|"]
