@@ -4,6 +4,7 @@ import difflib
 import json
 import pickle
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -103,11 +104,21 @@ def _override(config: Any, overrides: dict[str, Any], where: str) -> None:
             config.id2label = {int(index): name for index, name in value.items()}
             config.label2id = {name: index for index, name in config.id2label.items()}
         else:
-            setattr(config, key, value)
+            setattr(config, key, _typed_like(getattr(config, key), value))
     if layers != getattr(config, "num_hidden_layers", None):
         for key, value in vars(config).items():
             if key.endswith("layer_types") and key not in overrides and value and len(value) == layers:
                 setattr(config, key, [value[index % len(value)] for index in range(config.num_hidden_layers)])
+
+
+def _typed_like(current: Any, value: Any) -> Any:
+    """A number or a truth value that was written in quotes, or as 1e-5, which YAML reads as text."""
+    if isinstance(value, str) and not isinstance(current, str):
+        with suppress(ValueError):
+            value = json.loads(value.strip().lower())
+    if type(current) is float and type(value) is int:
+        return float(value)
+    return int(value) if type(current) is int and type(value) is float and value.is_integer() else value
 
 
 def _explained(error: Exception, options: Options) -> ConversionError:

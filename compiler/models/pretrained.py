@@ -55,7 +55,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject
     facts = {
         "task": task,
         "architecture": type(model).__name__,
-        "licence": checkpoint.licence,
+        "license": checkpoint.licence,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),
         "seeded_weights": seeded,
         "notes": notes,
@@ -78,6 +78,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject
         largest=largest,
         usual=usual,
         padding=feed.padding(),
+        causal=task == "text-generation",
     )
     if options.kv_cache is not None:
         refuse_cache_conflicts(checkpoint, feed, options)

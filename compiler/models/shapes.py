@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compiler.models.jitter import non_finite_outputs
 from compiler.options import Sizes
 from compiler.subject import Inputs, Program
 
@@ -18,6 +19,7 @@ MAX_DYNAMIC_SEQUENCE = 1024
 # Export specializes sizes 0 and 1, and would take two axes of one size for the same.
 _TRACED = {BATCH: 3, SEQUENCE: 11}
 _MIDDLE = {BATCH: 2, SEQUENCE: 23}
+_REAL_TOKENS = 2
 
 Shape = Mapping[str, int]
 
@@ -38,6 +40,7 @@ class Family:
     usual: Shape
     # What a shorter input is padded with. Without an entry for each input, sequences cannot be padded.
     padding: dict[str, int] = field(default_factory=dict)
+    causal: bool = False
 
 
 def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, dict[str, Any]]:
@@ -58,7 +61,8 @@ def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Pro
 
 
 def _static(family: Family, name: str, shape: Shape) -> Program:
-    return Program(name, family.module, family.input_names, family.example(shape), _samples(family, [shape, shape]))
+    samples = cache(partial(_samples, family, [shape, shape]))
+    return Program(name, family.module, family.input_names, family.example(shape), samples)
 
 
 def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Program:
@@ -75,22 +79,35 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
         for input_name, symbols in family.axes.items()
         if (kept := {axis: symbol for axis, symbol in symbols.items() if symbol in dynamic})
     }
+
+    def samples() -> list[Inputs]:
+        made = _samples(family, [capped(_MIDDLE), smallest, *extremes])
+        if SEQUENCE in dynamic and "attention_mask" in family.padding and not family.causal:
+            # Its outputs hold at any shorter length too, which is how a specialized bundle gets its samples.
+            padded = _mostly_padding(family, made[-1])
+            made += [padded] if non_finite_outputs(family.module, padded) == 0 else []
+        return made
+
     return Program(
         name,
         family.module,
         family.input_names,
         family.example(capped(_TRACED)),
-        _samples(family, [capped(_MIDDLE), smallest, *extremes]),
+        cache(samples),
         symbolic_axes=axes,
         bounds={symbol: (1, largest[symbol]) for symbol in dynamic},
     )
 
 
-def _samples(family: Family, shapes: list[Shape]) -> Callable[[], list[Inputs]]:
-    return cache(partial(_make_samples, family, shapes))
+def _mostly_padding(family: Family, inputs: Inputs) -> Inputs:
+    padded = tuple(tensor.clone() for tensor in inputs)
+    for name, tensor in zip(family.input_names, padded, strict=True):
+        if family.axes.get(name, {}).get(1) == SEQUENCE:
+            tensor[:, _REAL_TOKENS:] = family.padding[name]
+    return padded
 
 
-def _make_samples(family: Family, shapes: list[Shape]) -> list[Inputs]:
+def _samples(family: Family, shapes: list[Shape]) -> list[Inputs]:
     made = (family.sample(shape, index) for index, shape in enumerate(shapes))
     return [family.example(shape) if sample is None else sample for shape, sample in zip(shapes, made, strict=True)]
 

@@ -39,7 +39,7 @@ def read_records(path: Path, columns: Mapping[str, str]) -> list[Record]:
     suffix = path.suffix.lower()
     if suffix not in (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
         raise InputError(f"{path}: a text model needs a .txt, .jsonl, .csv, .tsv or .npz file")
-    text = read_text(path)
+    text = read_text(path).replace("\N{NO-BREAK SPACE}", " ")  # pasted from a page; byte-level tokenizers mind
     if suffix == ".txt":
         lines = enumerate(map(str.strip, text.split("\n")), 1)
         records = [Record(line, where=f"{path}, line {number}") for number, line in lines if line]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from compiler.bundle.arguments import to_array
 from compiler.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.nd
     """Pads the inputs to the smallest program that fits, and cuts the padding off its outputs."""
     facts, programs = bundle.manifest["model"]["buckets"], bundle.manifest["programs"]
     axes = {name: {int(axis): symbol for axis, symbol in found.items()} for name, found in facts["axes"].items()}
-    arrays = {name: _as_array(name, value) for name, value in inputs.items()}
+    arrays = {name: to_array(name, value) for name, value in inputs.items()}
     sizes = _given_sizes(programs[0], axes, arrays)
 
     def fits(bucket: Mapping[str, int]) -> bool:
@@ -58,13 +59,6 @@ def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.nd
             index[axis] = real_part(symbol, output.shape[axis])
         outputs[name] = output[tuple(index)] if index else output
     return outputs
-
-
-def _as_array(name: str, value: Any) -> np.ndarray:
-    try:
-        return np.asarray(value.detach() if hasattr(value, "detach") else value)
-    except (ValueError, TypeError) as error:
-        raise InputError(f"{name} is not a rectangular array. Pad its rows to one length.") from error
 
 
 def _given_sizes(

@@ -10,6 +10,7 @@ import numpy as np
 from compiler.errors import InputError, VerificationError
 from compiler.serving.greedy import next_token
 from compiler.serving.prompts import Prompts, are_token_ids
+from compiler.verify.agreement import FLOAT_FLOOR_DB, sqnr
 
 if TYPE_CHECKING:
     from compiler.bundle.loading import Bundle
@@ -20,7 +21,6 @@ Arrays = dict[str, np.ndarray]
 
 # A chain meets the rounding of every earlier call as well as its own. Float programs have room for that above
 # their floor; the floor of a program that rounds its activations sits just under one call's noise.
-_FLOAT_FLOOR_DB = 70.0
 _CHAIN_MARGIN_DB = 6.0
 
 
@@ -195,9 +195,9 @@ def verify_steps(
         outputs = {spec["name"]: np.asarray(y) for spec, y in zip(program["outputs"], results, strict=True)}
         carried |= _as_past(outputs) | {name: y for name, y in outputs.items() if name.startswith("cross.")}
         for spec in program["outputs"] if program is decode else ():
-            quality = _sqnr_db(np.load(root / sample / f"{spec['name']}.npy"), outputs[spec["name"]])
-            floor = _FLOAT_FLOOR_DB if spec["min_sqnr_db"] is None else spec["min_sqnr_db"]
-            floor = _FLOAT_FLOOR_DB if floor >= _FLOAT_FLOOR_DB else floor - _CHAIN_MARGIN_DB
+            quality = sqnr(np.load(root / sample / f"{spec['name']}.npy"), outputs[spec["name"]])
+            floor = FLOAT_FLOOR_DB if spec["min_sqnr_db"] is None else spec["min_sqnr_db"]
+            floor = FLOAT_FLOOR_DB if floor >= FLOAT_FLOOR_DB else floor - _CHAIN_MARGIN_DB
             if not quality >= floor:
                 raise VerificationError(
                     f"generation step {step} disagrees with PyTorch when it takes the programs' own cache: "
@@ -205,12 +205,3 @@ def verify_steps(
                 )
             figures.append(quality)
     return {"steps": len(calls) - 1, "min_sqnr_db": None if np.isinf(min(figures)) else round(min(figures), 1)}
-
-
-def _sqnr_db(expected: np.ndarray, actual: np.ndarray) -> float:
-    expected, actual = expected.astype(np.float64), actual.astype(np.float64)
-    differs = expected != actual  # equal infinities, as in a masked logit, are no error
-    noise = np.square(expected[differs] - actual[differs]).sum()
-    signal = np.square(expected[np.isfinite(expected)]).sum()
-    with np.errstate(divide="ignore"):
-        return float("inf") if noise == 0 else float(10 * np.log10(signal / noise))

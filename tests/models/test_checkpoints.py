@@ -181,7 +181,7 @@ def test_missing_weights_that_no_output_needs_are_no_error(bert):
 
 def test_config_overrides_reach_the_model_and_typos_do_not_pass(tmp_path):
     saved(tmp_path, build("AutoModelForCausalLM", "gemma2", tiny.DECODER))
-    subject = load(tmp_path, config={"num_hidden_layers": 1}, outputs=("hidden_states",))
+    subject = load(tmp_path, config={"num_hidden_layers": "1"}, outputs=("hidden_states",))
     assert list(run(subject.probe, subject.probe.example)) == ["hidden_states.0", "hidden_states.1"]
     with pytest.raises(InputError, match="Did you mean num_hidden_layers"):
         load(tmp_path, config={"num_hiden_layers": 1})
@@ -221,7 +221,7 @@ def test_the_licence_and_a_clean_tokenizer_are_kept(tmp_path, bert):
     (bert / "README.md").write_bytes(b"---\r\ntags: [a]\r\nlicense: mit\r\n---\r\nlicense: other\r\n")
     subject = load(bert)
     subject.save_files(tmp_path)
-    assert subject.facts["licence"] == "mit"
+    assert subject.facts["license"] == "mit"
     assert json.loads((tmp_path / "tokenizer.json").read_text())["truncation"] is None
     assert not any(str(bert) in file.read_text() for file in tmp_path.iterdir())
 
