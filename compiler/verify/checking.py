@@ -12,6 +12,7 @@ from compiler.errors import VerificationError
 from compiler.exported import Exported, Sample, Tolerance
 from compiler.graph.problems import Refusal
 from compiler.lowering.types import narrow
+from compiler.targets.tosa.files import validate
 from compiler.verify.agreement import decibels, powers, shortfall, sqnr
 from compiler.verify.expectations import as_array
 from compiler.verify.runtimes import RUNTIME_NAMES, Runtime, open_program
@@ -40,6 +41,8 @@ def check_programs(exported: Exported, lowered: dict[str, Any], folder: Path) ->
     figures, warnings = {}, []
     for program in lowered["programs"]:
         name = program["name"]
+        if lowered["target"] == "tosa":
+            validate(folder / program["mlir"], lowered["tosa"])
         samples, tolerances = exported.samples[name], exported.tolerances[name]
         figures[name] = check_program(name, open_program(folder, lowered, program), samples, tolerances)
         for output, tolerance in tolerances.items():

@@ -10,7 +10,7 @@ from compiler.graph.ir import numel
 from compiler.targets.builder import Pads
 from compiler.targets.mlir import ELEMENT_TYPES, Emitter, as_words, ir
 from compiler.targets.tosa.ranks import MAX_RANK
-from compiler.targets.value import Value
+from compiler.targets.value import Function, Value
 
 _SAME_NAME = ["abs", "clz", "floor", "ceil", "exp", "log", "rsqrt", "reciprocal", "sin", "cos", "tanh", "sigmoid"]
 _SAME_NAME += ["erf", "add", "sub", "select", "cast", "gather", "scatter", "table"]
@@ -31,6 +31,11 @@ _MAX_TENSOR_BYTES = 2**31 - 1
 
 class TosaEmitter(Emitter):
     element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
+
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        # Each constant that is a resource, with its contents.
+        self.resources: list[tuple[Any, Any]] = []
 
     def naming(self, name: str) -> dict[str, Any]:
         # The prefix keeps a user's name apart from those that the serializer makes up, such as `layer_0`.
@@ -82,9 +87,11 @@ class TosaEmitter(Emitter):
         if value.data.numel() < 1024 or value.dtype == torch.bool:
             return self.op("tosa.const", value, values=self.dense(value.data))
         # A resource refers to the tensor's memory, where a dense attribute would copy and hash it.
-        words, label = as_words(value.data).numpy(), f"weight_{len(self.emitted)}"
+        words, label = as_words(value.data).numpy(), f"weight_{len(self.resources)}"
         resource = ir.DenseResourceElementsAttr.get_from_buffer(words, label, self.type_of(value), words.itemsize)
-        return self.op("tosa.const", value, values=resource)
+        result = self.op("tosa.const", value, values=resource)
+        self.resources.append((result, words))
+        return result
 
     def emit_mul(self, value: Value, a: Value, b: Value, shift: int = 0) -> Any:
         return self.op("tosa.mul", value, a, b, self.numbers([shift], torch.int8))

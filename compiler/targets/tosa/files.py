@@ -12,6 +12,7 @@ import torch
 from compiler.errors import UnsupportedError, VerificationError
 from compiler.options import Options
 from compiler.targets import mlir
+from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
 from compiler.targets.value import Function, in_order
 
@@ -34,13 +35,24 @@ def requirements(functions: Sequence[Function], options: Options) -> dict[str, A
 
 
 def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
-    module = TosaEmitter(function).module()
-    mlir.write_bytecode(module, folder / f"{name}.mlirbc")
+    emitter = TosaEmitter(function)
+    module = emitter.module()
     mlir.write_text(module, folder / f"{name}.mlir")
     ops = mlir.count_ops(module)
-    del module
-    serialize = f'--tosa-serialize=tosa-flatbuffer-filename="{name}.tosa" retain-graph-input-output-names'
-    validate(folder / f"{name}.mlirbc", section, serialize)
+    mlir.write_bytecode(module, folder / f"{name}.mlirbc")
+
+    for index, (result, _) in enumerate(emitter.resources):
+        marker = mlir.ir.DenseResourceElementsAttr.get_from_buffer(
+            flatbuffer.marker(index), f"marker_{index}", result.type, 8, context=module.context
+        )
+        result.owner.attributes["values"] = marker
+    skeleton = folder / f"{name}.skeleton"
+    mlir.write_bytecode(module, skeleton)
+    validate(
+        skeleton, section, f'--tosa-serialize=tosa-flatbuffer-filename="{name}.tosa" retain-graph-input-output-names'
+    )
+    skeleton.unlink()
+    flatbuffer.append_weights(folder / f"{name}.tosa", [words for _, words in emitter.resources])
     return {"file": f"{name}.tosa", "mlir": f"{name}.mlirbc", "ops": ops}
 
 
