@@ -12,7 +12,6 @@ import torch
 from compiler.bundle.writing import described_programs, write_samples
 from compiler.errors import InputError, VerificationError
 from compiler.exported import Exported, Sample
-from compiler.graph.capture import capture
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, is_static
 from compiler.graph.ranges import annotate_index_ranges
@@ -20,6 +19,7 @@ from compiler.graph.slicing import activations, subgraph
 from compiler.lowering.registry import RULES
 from compiler.options import Options
 from compiler.quantize.applying import apply_plan
+from compiler.quantize.imported import capture_as_given
 from compiler.quantize.plan import Plan
 from compiler.quantize.planning import make_plan
 from compiler.subject import Outputs, Program, Subject
@@ -32,7 +32,7 @@ log = logging.getLogger("compiler")
 
 
 def capture_program(program: Program) -> Graph:
-    graph = capture(program, RULES)
+    graph = capture_as_given(program, RULES)
     annotate_index_ranges(graph)
     return graph
 

@@ -6,6 +6,7 @@ and notes its own result in turn. Float values that nothing then uses are never 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -17,6 +18,8 @@ from compiler.targets.value import Value
 # Sums of int8 products over a longer axis could overflow int32.
 _MAX_DEPTH = 2**15
 _MAX_BIAS = 2**30
+# `rescale` is undefined for results beyond 2**30, and sums of products come nowhere near the limit of int32.
+_MAX_RATIO = {torch.int8: 2**20, torch.int32: 16}
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,48 @@ def moved(b: Builder, x: Value, transpose: Callable[[Value], Value]) -> Value:
         return transpose(x)
     parts = (transpose(b.with_rank(part, x.rank)) for part in (integers.values, integers.scale, integers.zero))
     return note(b, transpose(x), Integers(*parts))
+
+
+def per_tensor_int8(b: Builder, x: Any) -> tuple[Value, float, int] | None:
+    """The int8 behind `x`, with its scale and zero point, if those are known numbers."""
+    integers = integers_of(b, x) if isinstance(x, Value) else None
+    if integers is None or integers.values.dtype != torch.int8:
+        return None
+    scale, zero = uniform(integers.scale), uniform(integers.zero)
+    return None if scale is None or zero is None else (integers.values, scale, zero)
+
+
+def with_numbers(b: Builder, values: Value, scale: float, zero: int = 0) -> Value:
+    return dequantized(b, Integers(values, b.scalar(scale, torch.float32), b.scalar(zero, torch.int32)))
+
+
+def defer(b: Builder, x: Value, quantize: Callable[[float, int], Value | None]) -> Value:
+    """Note how to compute `x` in int8 once its scale and zero point are known, as they are where it is quantized."""
+    b.notes["deferred", x] = quantize
+    return x
+
+
+def requantized(b: Builder, x: Value, scale: float | None, zero: int | None) -> Value | None:
+    """`x` as int8, straight from the integers behind it, where all scales are known."""
+    if scale is None or zero is None:
+        return None
+    if (known := per_tensor_int8(b, x)) is not None and known[1:] == (scale, zero):
+        return known[0]
+    if ("deferred", x) in b.notes:
+        return b.notes["deferred", x](scale, zero)
+    source = integers_of(b, x)
+    if source is None or source.values.dtype not in (torch.int8, torch.int32):
+        return None
+    old, old_zero = constant_data(source.scale), uniform(source.zero)
+    if old is None or old_zero is None or (old_zero and source.values.dtype != torch.int8):
+        return None
+    ratios = (old.double() / scale).reshape((1,) * (x.rank - old.dim()) + old.shape)
+    axes = [axis for axis, size in enumerate(ratios.shape) if size > 1]
+    if len(axes) > 1 or not 0 < float(ratios.min()) <= float(ratios.max()) <= _MAX_RATIO[source.values.dtype]:
+        return None
+    axis = axes[0] if axes else -1
+    result = b.requantize(b.move_axis(source.values, axis, -1), ratios.flatten(), zero, torch.int8, old_zero)
+    return b.move_axis(result, -1, axis)
 
 
 def _int8_along(b: Builder, x: Value, shared_axes: Sequence[int]) -> Integers | None:

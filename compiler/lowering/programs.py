@@ -5,11 +5,15 @@ from typing import Any
 
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Graph
-from compiler.lowering.walker import lower_graph
+from compiler.lowering.fusing import FusingWalker
+from compiler.lowering.typed import TypedWalker
 from compiler.options import Options
 from compiler.targets import weights
+from compiler.targets.linalg import files as linalg_files
+from compiler.targets.linalg.builder import LinalgBuilder
 from compiler.targets.stablehlo import files as stablehlo_files
 from compiler.targets.stablehlo.builder import StablehloBuilder
+from compiler.targets.stablehlo.quantized_types import TypedBuilder
 from compiler.targets.tosa import files as tosa_files
 from compiler.targets.tosa.builder import TosaBuilder
 from compiler.targets.value import Function, Value
@@ -23,6 +27,8 @@ def write_programs(graphs: dict[str, Graph], options: Options, folder: Path) -> 
         weights.move_outside(list(functions.values()), folder)
     if options.target == "tosa":
         section, write = tosa_files.requirements(list(functions.values()), options), tosa_files.write
+    elif options.target == "linalg":
+        section, write = {"dialects": list(linalg_files.DIALECTS)}, linalg_files.write
     else:
         section = {"version": options.stablehlo_version, "quantized_types": options.quantized_types}
         write = stablehlo_files.write
@@ -39,7 +45,11 @@ def write_programs(graphs: dict[str, Graph], options: Options, folder: Path) -> 
 
 
 def _lower(graph: Graph, options: Options) -> Function:
-    return lower_graph(graph, TosaBuilder() if options.target == "tosa" else StablehloBuilder())
+    if options.target == "tosa":
+        return FusingWalker(TosaBuilder(), has_tables=True).lower(graph)
+    if options.target == "linalg":
+        return FusingWalker(LinalgBuilder()).lower(graph)
+    return (TypedWalker(TypedBuilder()) if options.quantized_types else FusingWalker(StablehloBuilder())).lower(graph)
 
 
 def _wants_external_weights(functions: list[Function], options: Options) -> bool:

@@ -1,4 +1,4 @@
-"""PyTorch's `quantized_decomposed` ops, and the ops that pass integers on between them."""
+"""PyTorch's `quantized_decomposed` ops, and the views that pass integers on between them."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 from compiler.graph.ir import numel
 from compiler.lowering import shapes
-from compiler.lowering.integers import Integers, dequantized, integers_of, moved, note
+from compiler.lowering.integers import Integers, dequantized, integers_of, moved, note, requantized
 from compiler.lowering.registry import RULES, fusion, rule
 from compiler.targets.builder import Builder, narrowest_type, uniform
 from compiler.targets.dag import constant_data
@@ -14,7 +14,7 @@ from compiler.targets.value import Value
 from compiler.torch_internals import aten, quantized
 
 # Targets multiply signed bytes, so uint8 is worked on as int8, with its values and zero point this much lower.
-_UNSIGNED_OFFSET = 128
+UNSIGNED_OFFSET = 128
 
 
 def _zero(b: Builder, zero_point: Any) -> Value:
@@ -22,58 +22,49 @@ def _zero(b: Builder, zero_point: Any) -> Value:
     return zero if uniform(zero) is None else b.scalar(uniform(zero), torch.int32)
 
 
-def _signed(b: Builder, x: Value) -> Value:
+def is_fractional(zero_point: Any) -> bool:
+    """Quantized embeddings have zero points that lie between integers."""
+    data = constant_data(zero_point) if isinstance(zero_point, Value) and zero_point.is_float else None
+    return data is not None and not torch.equal(data, data.round())
+
+
+def unsigned(b: Builder, x: Value) -> Value:
+    result = b.cast(b.cast(x, torch.int32) + UNSIGNED_OFFSET, torch.uint8)
+    b.notes["signed", result] = x
+    return result
+
+
+def signed(b: Builder, x: Value) -> Value:
     if ("signed", x) in b.notes:
         return b.notes["signed", x]
     if (data := constant_data(x)) is not None:
-        return b.const((data ^ _UNSIGNED_OFFSET).view(torch.int8))
-    return b.cast(b.cast(x, torch.int32) - _UNSIGNED_OFFSET, torch.int8)
+        return b.const((data ^ UNSIGNED_OFFSET).view(torch.int8), x.attributes.get("name", ""))
+    return b.cast(b.cast(x, torch.int32) - UNSIGNED_OFFSET, torch.int8)
 
 
 def _dequantize(b: Builder, x: Value, scale: Any, zero_point: Any) -> Value:
-    scale, zero = b.value(scale, torch.float32), _zero(b, zero_point)
+    scale = b.value(scale, torch.float32)
+    if is_fractional(zero_point):
+        return (b.cast(x, torch.float32) - zero_point) * scale
+    zero = _zero(b, zero_point)
     if x.dtype == torch.uint8:
-        x, zero = _signed(b, x), zero - _UNSIGNED_OFFSET
+        x, zero = signed(b, x), zero - UNSIGNED_OFFSET
     return dequantized(b, Integers(x, scale, zero))
 
 
 def _quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Value:
     scale, zero = b.value(scale, torch.float32), _zero(b, zero_point)
     if dtype == torch.uint8:
-        signed = _quantize(
-            b, x, scale, zero - _UNSIGNED_OFFSET, low - _UNSIGNED_OFFSET, high - _UNSIGNED_OFFSET, torch.int8
-        )
-        unsigned = b.cast(b.cast(signed, torch.int32) + _UNSIGNED_OFFSET, dtype)
-        b.notes["signed", unsigned] = signed
-        return unsigned
-    result = _requantized(b, x, scale, zero, dtype)
-    if result is None:
-        steps = b.cast(x, torch.float32) * b.unary("reciprocal", scale)
-        if uniform(zero) == 0:
-            result = b.round_to(steps, dtype)
-        else:  # rounding comes first, because adding an odd zero point would move the ties
-            whole = b.cast(b.round_to(b.clamp(steps, -(2**30), 2**30), torch.int32), torch.int32) + zero
-            return b.cast(b.clamp(whole, low, high), dtype)
-    return b.clamp(result, low, high)
-
-
-def _requantized(b: Builder, x: Value, scale: Value, zero: Value, dtype: torch.dtype) -> Value | None:
-    """Straight from the integers behind `x`, where all scales are known."""
-    source = integers_of(b, x)
-    if source is None or dtype != torch.int8 or source.values.dtype not in (torch.int8, torch.int32):
-        return None
-    old, new, old_zero, new_zero = constant_data(source.scale), uniform(scale), uniform(source.zero), uniform(zero)
-    if old is None or None in (new, old_zero, new_zero) or (old_zero and source.values.dtype != torch.int8):
-        return None
-    ratios = (old.double() / new).reshape((1,) * (x.rank - old.dim()) + old.shape)
-    axes = [axis for axis, size in enumerate(ratios.shape) if size > 1]
-    if len(axes) > 1:
-        return None
-    if source.values.dtype == dtype and old_zero == new_zero and bool((ratios == 1).all()):
-        return source.values
-    axis = axes[0] if axes else -1
-    result = b.requantize(b.move_axis(source.values, axis, -1), ratios.flatten(), new_zero, dtype, old_zero)
-    return b.move_axis(result, -1, axis)
+        limits = low - UNSIGNED_OFFSET, high - UNSIGNED_OFFSET
+        return unsigned(b, _quantize(b, x, scale, zero - UNSIGNED_OFFSET, *limits, torch.int8))
+    if dtype == torch.int8 and (result := requantized(b, x, uniform(scale), uniform(zero))) is not None:
+        return b.clamp(result, low, high)
+    steps = b.cast(x, torch.float32) * b.unary("reciprocal", scale)
+    if dtype == torch.int8 and uniform(zero) == 0:
+        return b.clamp(b.round_to(steps, dtype), low, high)
+    # Rounding comes first, because adding an odd zero point would move the ties.
+    whole = b.round_to(b.clamp(steps, -(2**30), 2**30), torch.int32) + zero
+    return b.cast(b.clamp(whole, low, high), dtype)
 
 
 @rule(quantized.quantize_per_tensor.default, quantized.quantize_per_tensor.tensor, moves=True)
@@ -140,12 +131,17 @@ def token_scales(b: Builder, x: Value, dtype: torch.dtype) -> tuple[Value, Value
     return scales, b.full(scales.shape, 0, torch.int32)
 
 
-@fusion(aten.relu.default)
-def relu(b: Builder, x: Value) -> Value | None:
-    integers = integers_of(b, x)
-    if integers is None or (zero := uniform(integers.zero)) is None:
-        return None
-    return note(b, b.clamp(x, 0), Integers(b.clamp(integers.values, zero), integers.scale, integers.zero))
+@rule(quantized.choose_qparams.tensor)
+def tensor_scale(b: Builder, x: Value, low: int, high: int, eps: float, dtype: torch.dtype) -> tuple[Value, Value]:
+    least, most = b.minimum(b.reduce("min", x, range(x.rank)), 0), b.maximum(b.reduce("max", x, range(x.rank)), 0)
+    scale = b.maximum((most - least) / (high - low), eps)
+    return scale, b.clamp(low - b.round_to(least / scale, torch.int32), low, high)
+
+
+@rule(quantized.choose_qparams_symmetric.tensor)
+def symmetric_scale(b: Builder, x: Value, low: int, high: int, eps: float, dtype: torch.dtype) -> tuple[Value, Value]:
+    scale = b.maximum(b.reduce("max", b.abs(x), range(x.rank)) / ((high - low) / 2), eps)
+    return scale, b.scalar(UNSIGNED_OFFSET if dtype == torch.uint8 else 0, torch.int32)
 
 
 @fusion(*shapes.COPIES, *shapes.RESHAPES)

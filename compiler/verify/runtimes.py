@@ -11,12 +11,13 @@ import ml_dtypes
 import numpy as np
 from safetensors.numpy import load_file
 
-from compiler.errors import VerificationError
+from compiler.errors import InputError, VerificationError
 
 Arrays = Sequence[np.ndarray]
 Runtime = Callable[[Arrays], list[np.ndarray]]
 
 RUNTIME_NAMES = {"tosa": "Arm's TOSA reference model", "stablehlo": "XLA (CPU)", "linalg": "IREE (llvm-cpu)"}
+_IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--mlir-print-op-on-diagnostic=false"]
 
 
 def numpy_type(name: str) -> np.dtype:
@@ -95,4 +96,30 @@ def _xla(path: Path, manifest: dict[str, Any], program: dict[str, Any]) -> Runti
     return run
 
 
-_OPENERS = {"tosa": _reference_model, "stablehlo": _xla}
+def _iree(path: Path, manifest: dict[str, Any], program: dict[str, Any]) -> Runtime:
+    try:
+        from iree import compiler, runtime
+    except ImportError as error:
+        raise InputError(
+            "a linalg program runs on IREE, which is not installed. Get it with `pip install 'hf2mlir[iree]'`."
+        ) from error
+
+    try:
+        binary = compiler.compile_file(str(path), target_backends=["llvm-cpu"], extra_args=_IREE_FLAGS)
+    except compiler.CompilerToolError as error:
+        reason = str(error).partition("Diagnostics:")[2].strip() or str(error)
+        raise VerificationError(f"IREE cannot compile the program: {reason[:600]}") from None
+    module = runtime.load_vm_flatbuffer(binary, driver="local-sync")
+
+    def run(arrays: Arrays) -> list[np.ndarray]:
+        try:
+            results = module.main(*arrays)
+        except (RuntimeError, ValueError) as error:
+            raise VerificationError(f"IREE cannot run the program: {str(error)[:600]}") from error
+        specs = zip(results if isinstance(results, tuple) else [results], program["outputs"], strict=True)
+        return [np.array(y.to_host()).view(numpy_type(spec["dtype"])) for y, spec in specs]
+
+    return run
+
+
+_OPENERS = {"tosa": _reference_model, "stablehlo": _xla, "linalg": _iree}

@@ -6,11 +6,12 @@ from typing import Any
 from compiler.errors import UnsupportedError
 from compiler.targets import mlir
 from compiler.targets.stablehlo.emitter import StablehloEmitter
+from compiler.targets.stablehlo.quantized_types import TypedEmitter
 from compiler.targets.value import Function
 
 
 def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
-    module = StablehloEmitter(function).module()
+    module = (TypedEmitter if section["quantized_types"] else StablehloEmitter)(function).module()
     mlir.write_text(module, folder / f"{name}.mlir")
     ops = mlir.count_ops(module)
     (folder / f"{name}.mlirbc").write_bytes(serialize(module, section["version"]))

@@ -1,0 +1,1 @@
+"""Linalg on tensors, made from this project's StableHLO by upstream passes."""

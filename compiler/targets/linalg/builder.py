@@ -1,0 +1,18 @@
+"""StableHLO without the ops that its conversion to linalg leaves behind."""
+
+from compiler.graph.ir import is_static
+from compiler.graph.problems import Refusal
+from compiler.targets.comparing import ComparingBuilder
+from compiler.targets.stablehlo.builder import StablehloBuilder
+from compiler.targets.value import Value
+
+
+class LinalgBuilder(ComparingBuilder, StablehloBuilder):
+    """Scatters and sorts are done by comparing, as for TOSA."""
+
+    title = "linalg"
+
+    def legalize(self, value: Value) -> Value | None:
+        if not is_static(value.shape):
+            raise Refusal("linalg programs have no symbolic sizes")
+        return super().legalize(value)

@@ -1,0 +1,45 @@
+"""A linalg program's files: bytecode, and its text."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import UnsupportedError
+from compiler.graph.ir import Origin
+from compiler.graph.problems import Problem, unsupported
+from compiler.targets import mlir
+from compiler.targets.stablehlo.emitter import StablehloEmitter
+from compiler.targets.value import Function
+
+DIALECTS = ("linalg", "tensor", "arith", "math", "scf")
+_PASSES = ["stablehlo-legalize-to-linalg", "reconcile-unrealized-casts", "canonicalize", "cse"]
+
+
+def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
+    module = StablehloEmitter(function).module()
+    try:
+        mlir.run_passes(module, _PASSES)
+    except mlir.ir.MLIRError as error:
+        raise UnsupportedError(
+            f"StableHLO's passes cannot convert the program to linalg: {str(error)[:600]}\nUse the stablehlo target."
+        ) from None
+    refuse_leftovers(module)
+    mlir.write_text(module, folder / f"{name}.mlir")
+    mlir.write_bytecode(module, folder / f"{name}.mlirbc")
+    return {"file": f"{name}.mlirbc", "mlir": f"{name}.mlirbc", "ops": mlir.count_ops(module)}
+
+
+def refuse_leftovers(module: Any) -> None:
+    """The conversion says nothing of the ops that it has no pattern for."""
+    problems = []
+
+    def visit(op: Any) -> Any:
+        if op.name == "builtin.module" or op.name.partition(".")[0] in ("func", *DIALECTS):
+            return mlir.ir.WalkResult.ADVANCE
+        path = re.match(r'loc\("([^"]*)"[()]', str(op.location))
+        problems.append(Problem(op.name, Origin(path[1] if path else ""), "the conversion to linalg leaves it behind"))
+        return mlir.ir.WalkResult.SKIP
+
+    module.operation.walk(visit, mlir.ir.WalkOrder.PRE_ORDER)
+    if problems:
+        raise unsupported(problems, "cannot be lowered to linalg")

@@ -1,0 +1,130 @@
+"""`!quant.uniform` types, in the form that StableHLO's passes fuse: dequantize, the float op, quantize.
+
+Values keep their storage type while the program is built. The emitter gives them a quantized type where they meet a
+`quantize` or a `dequantize`.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from compiler.graph.ir import is_static, numel
+from compiler.targets.stablehlo.builder import StablehloBuilder
+from compiler.targets.stablehlo.emitter import StablehloEmitter
+from compiler.targets.value import Function, Value, in_order
+
+_VIEWS = ("transpose", "reshape")
+
+
+@dataclass(frozen=True)
+class QuantizedType:
+    storage: torch.dtype
+    low: int
+    high: int
+    scales: tuple[float, ...]
+    zeros: tuple[int, ...]
+    axis: int | None
+
+    def __str__(self) -> str:
+        grids = ",".join(f"{scale:.17e}:{zero}" for scale, zero in zip(self.scales, self.zeros, strict=True))
+        storage = f"i{self.storage.itemsize * 8}<{min(self.low, *self.zeros)}:{max(self.high, *self.zeros)}>"
+        return f"!quant.uniform<{storage}:f32" + (f",{grids}>" if self.axis is None else f":{self.axis},{{{grids}}}>")
+
+
+def _through(view: Value, kind: QuantizedType, backwards: bool = False) -> QuantizedType | None:
+    """The type on the other side of a transpose or a reshape, if the axis of its scales survives."""
+    if kind.axis is None:
+        return kind
+    if view.kind == "transpose":
+        order = view.attributes["order"]
+        return replace(kind, axis=order[kind.axis] if backwards else order.index(kind.axis))
+    old, new = (view.shape, view.source.shape) if backwards else (view.source.shape, view.shape)
+    place = numel(old[: kind.axis]), old[kind.axis]
+    return next((replace(kind, axis=axis) for axis, size in enumerate(new) if (numel(new[:axis]), size) == place), None)
+
+
+class TypedBuilder(StablehloBuilder):
+    title = "StableHLO with quantized types"
+
+    def quantize(self, x: Value, kind: QuantizedType) -> Value:
+        if x.kind in _VIEWS and (inner := _through(x, kind, backwards=True)):
+            return self._viewed(self.quantize(x.source, inner), x)
+        if x.kind == "dequantize" and x.attributes["type"] == kind:
+            return x.source
+        return self.node("quantize", [x], x.shape, kind.storage, type=kind)
+
+    def dequantize(self, x: Value, kind: QuantizedType) -> Value:
+        if x.kind in _VIEWS and not x.fixed and (inner := _through(x, kind, backwards=True)):
+            return self._viewed(self.dequantize(x.source, inner), x)
+        return self.node("dequantize", [x], x.shape, torch.float32, type=kind)
+
+    def legalize(self, value: Value) -> Value | None:
+        if value.kind in ("matmul", "convolution", "pool"):
+            operands = tuple(map(self._dequantized_last, value.operands))
+            if operands != value.operands:
+                return self.node(value.kind, operands, value.shape, value.dtype, **value.attributes)
+        return super().legalize(value)
+
+    def _dequantized_last(self, x: Value) -> Value:
+        """A view between a dequantize and its float op would keep the two from fusing, so view the integers."""
+        if x.kind not in _VIEWS:
+            return x
+        source = self._dequantized_last(x.source)
+        if source.kind != "dequantize" or (kind := _through(x, source.attributes["type"])) is None:
+            return x
+        return self.node("dequantize", [self._viewed(source.source, x)], x.shape, x.dtype, type=kind)
+
+    def _viewed(self, x: Value, view: Value) -> Value:
+        return self.reshape(x, view.shape) if view.kind == "reshape" else self.transpose(x, view.attributes["order"])
+
+
+class TypedEmitter(StablehloEmitter):
+    def __init__(self, function: Function) -> None:
+        super().__init__(function)
+        self.arguments: dict[Value, QuantizedType] = {}
+        weights = set(function.weights.values())
+        for value in in_order(function.outputs.values()):
+            x, kind = value, value.attributes["type"] if value.kind == "dequantize" else None
+            while kind and (x := x.source).kind in _VIEWS:
+                kind = _through(x, kind, backwards=True)
+            if kind and x in weights:
+                self.arguments.setdefault(x, kind)
+
+    def type_of(self, value: Value) -> Any:
+        return self.tensor_type(value.shape, str(self.arguments[value]) if value in self.arguments else value.dtype)
+
+    def is_lazy(self, value: Value) -> bool:
+        is_stored = value.kind in ("quantize", *_VIEWS) and value.dtype in (torch.int8, torch.int16)
+        return is_stored or super().is_lazy(value)
+
+    def get(self, value: Value) -> Any:
+        if value not in self.arguments:
+            return super().get(value)
+        return self.once(("bare", value), lambda: self._bare(value, self.emitted[value]))
+
+    def _bare(self, value: Value, typed: Any) -> Any:
+        return self.hlo("bitcast_convert", self.tensor_type(value.shape, value.dtype), typed)
+
+    def emit_quantize(self, value: Value, x: Value, type: QuantizedType) -> Any:
+        return self._bare(value, self.typed(value, type))
+
+    def emit_dequantize(self, value: Value, x: Value, type: QuantizedType) -> Any:
+        return self.hlo("uniform_dequantize", value, self.typed(x, type))
+
+    def typed(self, x: Value, kind: QuantizedType) -> Any:
+        return self.once((x, kind), lambda: self._typed(x, kind, self.tensor_type(x.shape, str(kind))))
+
+    def _typed(self, x: Value, kind: QuantizedType, result: Any) -> Any:
+        if self.arguments.get(x) == kind:
+            return self.emitted[x]
+        if x.kind == "quantize" and x.attributes["type"] == kind:
+            return self.hlo("uniform_quantize", result, x.source)
+        if x.data is not None and x not in self.function.weights.values():
+            return self.hlo("constant", result, value=self.dense(x.data))
+        if x.kind in _VIEWS and (inner := _through(x, kind, backwards=True)):
+            if x.kind == "transpose":
+                return self.hlo("transpose", result, self.typed(x.source, inner), permutation=x.attributes["order"])
+            if is_static((*x.shape, *x.source.shape)):
+                return self.hlo("reshape", result, self.typed(x.source, inner))
+        return self.hlo("bitcast_convert", result, x)
