@@ -16,6 +16,8 @@ OpFamily = OpOverloadPacket
 aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed
 
+_HIDDEN_VIEWS = (aten.type_as, aten._unsafe_view, aten.unsafe_split, aten.unsafe_chunk, aten.unsafe_split_with_sizes)
+
 
 def op_named(name: str) -> Op:
     """The inverse of `str(op)`."""
@@ -28,8 +30,16 @@ def mutates(op: Op) -> bool:
 
 def may_alias(op: Op) -> bool:
     """Whether a result can share memory with an operand. Composite ops do so without declaring it."""
-    undeclared = torch.Tag.maybe_aliasing_or_mutating in op.tags or op in (aten.type_as.default,)
+    undeclared = torch.Tag.maybe_aliasing_or_mutating in op.tags or op.overloadpacket in _HIDDEN_VIEWS
     return undeclared or any(result.alias_info is not None for result in op._schema.returns)
+
+
+def plain_region(target: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]] | None:
+    """The body and operands of a `no_grad` block, or of one that turns autocast off. Neither changes a value."""
+    name = getattr(target, "__name__", "")
+    if name == "wrap_with_set_grad_enabled":
+        return args[1], args[2:]
+    return (args[4], args[5:]) if name == "wrap_with_autocast" and not args[2] else None
 
 
 def complete_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

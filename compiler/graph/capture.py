@@ -3,7 +3,7 @@
 import contextlib
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import sympy
@@ -15,12 +15,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from compiler.errors import UnsupportedError
 from compiler.graph import folding
 from compiler.graph.decompositions import decomposition_table
-from compiler.graph.ir import Graph, Node, Origin, Ref, leaves, map_leaves, simplify, symbol
+from compiler.graph.ir import Graph, Node, Origin, Ref, Shape, leaves, map_leaves, simplify, symbol
 from compiler.graph.problems import Problem, Refusal, unsupported
 from compiler.graph.strided import strided_indices
 from compiler.graph.tracing import explain, module_path, quietly, source_line, trace
 from compiler.subject import Program
-from compiler.torch_internals import Op, aten, complete_arguments, may_alias, mutates, size_expression
+from compiler.torch_internals import Op, aten, complete_arguments, may_alias, mutates, plain_region, size_expression
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
@@ -32,7 +32,9 @@ def capture(program: Program, lowered: Collection[Op]) -> Graph:
     """A functional graph, with constants folded, whose ops are in `lowered` wherever a decomposition allows."""
     exported = trace(program)
     # Decomposing is a second trace, as slow as the first, and most models are whole without it.
-    if _remove_mutation(exported.graph):
+    if all(
+        _remove_mutation(part.graph) for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)
+    ):
         with contextlib.suppress(UnsupportedError):
             graph = _Importer(exported, program, lowered).graph()
             if all(node.op in lowered for node in graph.nodes):
@@ -48,18 +50,27 @@ def capture(program: Program, lowered: Collection[Op]) -> Graph:
 def _remove_mutation(graph: fx.Graph) -> bool:
     """Replace in-place ops on tensors that nothing else can see. Tells whether the graph is now functional."""
     for node in graph.nodes:
-        if isinstance(node.target, Op) and mutates(node.target):
+        if node.target is aten.detach_.default:
+            node.target = aten.detach.default
+        elif isinstance(node.target, Op) and mutates(node.target):
             updated: Any = node.args[0] if node.args else None
             family = getattr(aten, node.target.overloadpacket.__name__.removesuffix("_"), None)
             pure = getattr(family, node.target.name().partition(".")[2] or "default", None)
             private = isinstance(getattr(updated, "target", None), Op) and not may_alias(updated.target)
             if not (private and len(updated.users) == 1 and pure and torch.Tag.pointwise in pure.tags):
                 return False
-            dtypes = {other.meta["val"].dtype for other in node.all_input_nodes if hasattr(other.meta["val"], "dtype")}
-            if mutates(pure) or len(dtypes) > 1:
+            if mutates(pure) or _result_type(pure, node) != updated.meta["val"].dtype:
                 return False
             node.target = pure
     return True
+
+
+def _result_type(op: Op, node: fx.Node) -> torch.dtype | None:
+    """An in-place op keeps its operand's type, where its pure form promotes."""
+    args, kwargs = fx.map_arg((node.args, node.kwargs), lambda operand: operand.meta["val"])
+    with contextlib.suppress(RuntimeError, TypeError):
+        return op(*args, **kwargs).dtype
+    return None
 
 
 class _Importer:
@@ -77,8 +88,8 @@ class _Importer:
         for node in self.exported.graph.nodes:
             if node.op == "placeholder":
                 self.values[node] = self._placeholder(node, next(specs))
-            elif node.op == "call_function":
-                self.values[node] = self._call(node)
+            else:
+                self._step(node)
         names = self.exported.call_spec.out_spec.context
         graph = Graph(self.inputs, dict(zip(names, map(self.values.get, self._outputs()), strict=True)), self.nodes)  # type: ignore[arg-type]
         graph.bounds = dict(self.program.bounds)
@@ -88,6 +99,37 @@ class _Importer:
             problems += [Problem(str(n.op), n.origin, "it has no lowering rule") for n in lacking]
             raise unsupported(problems, "cannot be converted")
         return graph
+
+    def _step(self, node: fx.Node) -> None:
+        if node.op == "get_attr":
+            self.values[node] = operator.attrgetter(node.target)(node.graph.owning_module)  # type: ignore[arg-type]
+        elif node.op == "call_function":
+            self.values[node] = self._call(node)
+
+    def _inline(self, body: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        self.values.update(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in body.graph.nodes:
+            self._step(node)
+        return self._resolved(body.graph.output_node().args[0])
+
+    def _resolved(self, tree: Any) -> Any:
+        return map_leaves(lambda leaf: self.values.get(leaf) if isinstance(leaf, fx.Node) else leaf, tree)
+
+    def _branch(self, source: fx.Node, condition: Any, *rest: Any) -> Any:
+        """`torch.cond`: both branches run, and their results are selected. None if they differ in shape."""
+        *bodies, operands = rest
+        if isinstance(condition, bool) or (isinstance(condition, Ref) and condition.data is not None):
+            return self._inline(bodies[not (condition if isinstance(condition, bool) else condition.data)], operands)
+        pairs = list(zip(*(self._inline(body, operands) for body in bodies), strict=True))
+        if not isinstance(condition, Ref) or any(not isinstance(a, Ref) or a.shape != b.shape for a, b in pairs):
+            return None
+
+        def add(op: Op, args: tuple[Any, ...], shape: Shape, dtype: torch.dtype) -> Ref:
+            self.nodes.append(Node(op, args, {}, [Ref(shape, dtype)], _origin(source)))
+            return self.nodes[-1].results[0]
+
+        holds = add(aten.any.default, (condition,), (), torch.bool)
+        return [add(aten.where.self, (holds, a, b), a.shape, a.dtype) for a, b in pairs]
 
     def _outputs(self) -> list[fx.Node]:
         pairs = zip(self.exported.graph_signature.output_specs, self.exported.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
@@ -136,12 +178,14 @@ class _Importer:
         return any(leaf.free_symbols - known for leaf in leaves(tree) if isinstance(leaf, sympy.Basic))
 
     def _call(self, source: fx.Node) -> Any:
-        args, kwargs = map_leaves(
-            lambda leaf: self.values.get(leaf) if isinstance(leaf, fx.Node) else leaf, (source.args, source.kwargs)
-        )
+        args, kwargs = self._resolved((source.args, source.kwargs))
         example = source.meta.get("val")
         if source.target is operator.getitem:
             return args[0][args[1]]
+        if (body := plain_region(source.target, args)) is not None:
+            return self._inline(*body)
+        if source.target is torch.ops.higher_order.cond and (chosen := self._branch(source, *args)) is not None:
+            return chosen
         if source.target in (aten.item.default, aten._local_scalar_dense.default) and args[0].data is not None:
             if isinstance(example, _SCALARS):
                 self.symbols[size_expression(example)] = args[0].data.item()
@@ -182,7 +226,7 @@ class _Importer:
     def _normalize(self, node: Node, source: fx.Node) -> None:
         """Make the op independent of memory layout, which the graph does not keep."""
         if not isinstance(node.op, Op):
-            raise Refusal("control flow and nested graphs are not supported")
+            raise Refusal("a program has no loops, and no branches whose results differ in shape")
         node.args, kwargs = complete_arguments(node.op, node.args, node.kwargs)
         node.kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         if node.op in _VIEWS:
@@ -190,6 +234,9 @@ class _Importer:
         elif node.op.overloadpacket in (aten.as_strided, aten.as_strided_copy):
             indices = strided_indices(source.args[0].meta["val"], *node.args[1:])  # type: ignore[union-attr]
             node.op, node.args = aten.take.default, (node.args[0], Ref.constant(indices))
+        elif node.op is aten.as_strided_scatter.default:
+            indices = strided_indices(source.args[0].meta["val"], *node.args[2:])  # type: ignore[union-attr]
+            node.op, node.args = aten.put.default, (node.args[0], Ref.constant(indices), node.args[1], False)
 
 
 def _origin(node: fx.Node) -> Origin:

@@ -10,6 +10,7 @@ from compiler.torch_internals import Op, aten
 
 _ALWAYS_WORTH_BYTES = 1 << 20
 _CASTS = (aten._to_copy, aten.to, aten.type_as)
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NARROW = (torch.float16, torch.bfloat16, torch.int8, torch.uint8)
 
 
@@ -61,10 +62,10 @@ def _must_stay(node: Node) -> bool:
 
 def _compress(tensor: torch.Tensor) -> torch.Tensor:
     """The same values, stored once along each axis on which they repeat."""
-    compact = tensor
+    compact = words = tensor.view(_WORDS[tensor.element_size()]) if tensor.is_floating_point() else tensor  # -0.0
     for axis, size in enumerate(tensor.shape):
         if size > 1 and tensor.numel():
             first = compact.narrow(axis, 0, 1)
             if torch.equal(first, compact.narrow(axis, size - 1, 1)) and bool((compact == first).all()):
                 compact = first
-    return tensor if compact is tensor else compact.clone().expand(tensor.shape)
+    return tensor if compact is words else compact.clone().view(tensor.dtype).expand(tensor.shape)

@@ -17,6 +17,16 @@ def relu(b: Builder, x: Value) -> Value:
     return b.clamp(x, 0)
 
 
+@rule(aten.leaky_relu.default)
+def leaky_relu(b: Builder, x: Value, slope: float) -> Value:
+    return b.select(x > 0, x, x * slope)
+
+
+@rule(aten.elu.default)
+def elu(b: Builder, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    return b.select(x > 0, x * scale, b.unary("expm1", x * input_scale) * (alpha * scale))
+
+
 @rule(aten.silu.default)
 def silu(b: Builder, x: Value) -> Value:
     return x * b.unary("sigmoid", x)

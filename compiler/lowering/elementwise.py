@@ -8,16 +8,26 @@ import torch
 
 from compiler.graph.problems import Refusal
 from compiler.lowering.registry import rule
-from compiler.lowering.types import INT32, common_type, promoted, result_type, stored_type
+from compiler.lowering.types import INT32, common_type, promoted, result_type, stored_type, working_type
 from compiler.targets.builder import Builder, uniform
+from compiler.targets.dag import constant_data
 from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.torch_internals import Op, aten
 
 _MAX_UNROLLED_POWER = 64
 
 
-def _unary(kind: str, keeps_integers: bool = False) -> Callable[[Builder, Value], Value]:
-    return lambda b, x: x if keeps_integers and not x.is_float else b.unary(kind, *promoted(b, x))
+def _unary(kind: str) -> Callable[[Builder, Value], Value]:
+    return lambda b, x: b.unary(kind, *promoted(b, x))
+
+
+def _rounding(kind: str) -> Callable[[Builder, Value], Value]:
+    return lambda b, x: b.unary(kind, to_last_bit(b, x)) if x.is_float else x
+
+
+def _shifts(direction: str, operator: str) -> list[Op]:
+    named, special = getattr(aten, f"bitwise_{direction}_shift"), getattr(aten, operator)
+    return [named.Tensor, named.Tensor_Scalar, named.Scalar_Tensor, special.Tensor, special.Scalar]
 
 
 def _binary(kind: str) -> Callable[[Builder, Any, Any], Value]:
@@ -31,6 +41,11 @@ def _logical(kind: str) -> Callable[[Builder, Value, Value], Value]:
 def _comparison(compare: Callable[[Value, Value], Value]) -> Callable[[Builder, Value, Any], Value]:
     def lower(b: Builder, x: Value, y: Any) -> Value:
         dtype = common_type(x, y)
+        if x.dtype.itemsize < 4 and dtype == working_type(x.dtype):  # a scalar takes on the tensor's type
+            if isinstance(y, int | float):
+                y = torch.tensor(y).to(x.dtype).item()
+            elif isinstance(y, Value) and x.rank and not y.rank:
+                y = b.cast(y, x.dtype)
         if isinstance(y, int) and not x.is_float and not INT32.min <= y <= INT32.max:
             dtype, y = torch.float32, math.copysign(math.inf, y)  # beyond every value that `x` can have
         return compare(b.cast(x, dtype), b.value(y, dtype))
@@ -56,10 +71,10 @@ for _name in (
 ):
     rule(getattr(aten, _name).default)(_unary(_name))
 for _name in ("floor", "ceil", "round"):
-    rule(getattr(aten, _name).default)(_unary(_name, keeps_integers=True))
+    rule(getattr(aten, _name).default)(_rounding(_name))
 for _name in ("and", "or", "xor"):
     _bitwise, _operator = getattr(aten, f"bitwise_{_name}"), getattr(aten, f"__{_name}__")
-    rule(_bitwise.Tensor, _bitwise.Scalar, _operator.Tensor, _operator.Scalar)(_binary(_name))
+    rule(_bitwise.Tensor, _bitwise.Scalar, _bitwise.Scalar_Tensor, _operator.Tensor, _operator.Scalar)(_binary(_name))
     rule(getattr(aten, f"logical_{_name}").default)(_logical(_name))
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "eq": lambda x, y: x.builder.equal(x, y),
@@ -70,7 +85,7 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "le": Value.__le__,
 }
 for _name, _compare in _COMPARISONS.items():
-    rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar)(_comparison(_compare))
+    rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar, moves=True)(_comparison(_compare))
 rule(aten.bitwise_not.default)(_unary("not"))
 rule(aten.mul.Tensor, aten.mul.Scalar)(_binary("mul"))
 rule(aten.maximum.default)(_binary("max"))
@@ -109,17 +124,51 @@ def remainder(b: Builder, x: Any, y: Any) -> Value:
     return b.select(shifted, rest + y, rest)
 
 
+@rule(aten.floor_divide.default)
+def floor_divide(b: Builder, x: Any, y: Any) -> Value:
+    x, y = promoted(b, x, y)
+    rest, shifted = _remainder_and_shift(b, x, y)
+    whole = b.unary("round", b.rounded_quotient(x - rest, y)) if x.is_float else x / y
+    whole = b.select(shifted, whole - 1, whole)
+    return b.select(b.equal(y, 0), x / y, whole) if x.is_float else whole
+
+
 @rule(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode == "floor":
+        return floor_divide(b, x, y)
     x, y = promoted(b, x, y)
     quotient = x / y
-    if rounding_mode is None:
-        return quotient
-    rest, shifted = _remainder_and_shift(b, x, y)
-    whole = b.unary("round", (x - rest) / y) if x.is_float else quotient
-    if rounding_mode == "floor":
-        whole = b.select(shifted, whole - 1, whole)
-    return b.select(b.equal(y, 0), quotient, whole) if x.is_float else whole
+    if x.is_float and quotient is not x:
+        b.notes["quotient", quotient] = x, y
+    return quotient if rounding_mode is None else trunc(b, quotient)
+
+
+def to_last_bit(b: Builder, x: Value) -> Value:
+    """`x` for an op that is not continuous, where a quotient just below a whole number would be off by one."""
+    return b.rounded_quotient(*b.notes["quotient", x]) if ("quotient", x) in b.notes else x
+
+
+def _shift_counts(b: Builder, counts: Value) -> tuple[Value, Value]:
+    """Counts that the targets define, and where they were so. PyTorch shifts everything out for the others."""
+    defined = (counts >= 0) & (counts < INT32.bits)
+    return b.select(defined, counts, INT32.bits - 1), defined
+
+
+@rule(*_shifts("left", "__lshift__"))
+def shift_left(b: Builder, x: Any, counts: Any) -> Value:
+    x, counts = promoted(b, x, counts)
+    known = constant_data(counts)
+    if b.out.dtype == torch.int64 and known is not None and int(known.max()) >= INT32.bits - 1:
+        raise Refusal(f"a shift by {int(known.max())} bits does not fit in 32 bits")
+    counts, defined = _shift_counts(b, counts)
+    return b.select(defined, x << counts, 0)
+
+
+@rule(*_shifts("right", "__rshift__"))
+def shift_right(b: Builder, x: Any, counts: Any) -> Value:
+    x, counts = promoted(b, x, counts)
+    return x >> _shift_counts(b, counts)[0]
 
 
 @rule(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
@@ -148,8 +197,19 @@ def power(b: Builder, x: Any, y: Any) -> Value:
     return b.select((y < 0) & ~b.equal(b.abs(x), 1), 0, result)
 
 
+@rule(aten.round.decimals)
+def round_to_decimals(b: Builder, x: Value, decimals: int) -> Value:
+    unit = b.scalar(10 ** abs(decimals), torch.float32)
+    if not x.is_float:
+        raise Refusal("PyTorch does not round integers to decimals")
+    if decimals < 0:
+        return b.unary("round", b.rounded_quotient(x, unit)) * unit
+    return b.rounded_quotient(b.unary("round", x * unit), unit)
+
+
 @rule(aten.trunc.default)
 def trunc(b: Builder, x: Value) -> Value:
+    x = to_last_bit(b, x)
     return b.select(x < 0, b.unary("ceil", x), b.unary("floor", x)) if x.is_float else x
 
 
@@ -166,6 +226,12 @@ def log2(b: Builder, x: Value) -> Value:
 @rule(aten.log10.default)
 def log10(b: Builder, x: Value) -> Value:
     return b.unary("log", *promoted(b, x)) * math.log10(math.e)
+
+
+@rule(aten.angle.default)
+def angle(b: Builder, x: Value) -> Value:
+    (x,) = promoted(b, x)
+    return b.select(x < 0, math.pi, b.select(x >= 0, 0, x))
 
 
 @rule(aten.isnan.default)
@@ -217,5 +283,6 @@ def clamp(b: Builder, x: Value, low: Any, high: Any) -> Value:
 )
 def convert(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
     dtype = stored_type(b.out.dtype)
+    x = x if dtype.is_floating_point else to_last_bit(b, x)
     wraps = x.is_float and dtype in (torch.uint8, torch.int8, torch.int16)
     return b.cast(b.cast(x, torch.int32) if wraps else x, dtype)

@@ -20,6 +20,10 @@ def wrapped(b: Builder, indices: Value, size: Size) -> Value:
     return b.select(indices < 0, indices + size, indices)
 
 
+def is_mask(index: Value) -> bool:
+    return index.dtype in (torch.bool, torch.uint8)
+
+
 def flat_index(b: Builder, indices: Sequence[Value], sizes: Sequence[Size]) -> Value:
     flat = indices[0]
     for index, size in zip(indices[1:], sizes[1:], strict=True):
@@ -75,7 +79,7 @@ def advanced_index(b: Builder, x: Value, indices: Sequence[Value | None]) -> tup
     """The axes that tensors index, and the position that they pick among those axes flattened."""
     expanded: list[Value | None] = []
     for index in indices:
-        if index is None or index.dtype not in (torch.bool, torch.uint8):
+        if index is None or not is_mask(index):
             expanded.append(index)
         elif (mask := constant_data(index)) is not None:
             expanded.extend(b.const(column.int()) for column in mask.nonzero(as_tuple=True))

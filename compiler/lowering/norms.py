@@ -35,6 +35,36 @@ def layer_norm(
     return native_layer_norm(b, x, shape, weight, bias, eps)[0]
 
 
+@rule(aten.native_group_norm.default)
+def native_group_norm(
+    b: Builder, x: Value, weight: Value | None, bias: Value | None, *sizes_and_eps: Any
+) -> tuple[Value, Value, Value]:
+    """Only the statistics are grouped, so that a channels-last tensor stays so."""
+    (groups, eps), (batch, channels), spatial = sizes_and_eps[-2:], x.shape[:2], range(2, x.rank)
+
+    def group_mean(v: Value) -> Value:
+        return b.mean(b.reshape(b.mean(v, spatial), (batch, groups, channels // groups)), [2])
+
+    def by_channel(v: Value) -> Value:
+        return b.reshape(b.broadcast(v, (batch, groups, channels // groups)), (batch, channels, *[1] * len(spatial)))
+
+    mean = group_mean(x)
+    centered = x - by_channel(mean)
+    scale = b.unary("rsqrt", group_mean(centered * centered) + eps)
+    return _affine(centered * by_channel(scale), *_per_channel(b, x, weight, bias)), mean, scale
+
+
+@rule(aten.group_norm.default)
+def group_norm(
+    b: Builder, x: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, *_: Any
+) -> Value:
+    return native_group_norm(b, x, weight, bias, groups, eps)[0]
+
+
+def _per_channel(b: Builder, x: Value, *vectors: Value | None) -> list[Value | None]:
+    return [None if vector is None else b.along(vector, 1, x.rank) for vector in vectors]
+
+
 @rule(aten.batch_norm.default)
 def batch_norm(
     b: Builder,
@@ -59,7 +89,7 @@ def _batch_statistics(
     b: Builder, x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, eps: float
 ) -> tuple[Value, Value, Value]:
     normal, mean, scale = _standardize(b, x, [0, *range(2, x.rank)], eps)
-    return _affine(normal, *(None if v is None else b.along(v, 1, x.rank) for v in (weight, bias))), mean, scale
+    return _affine(normal, *_per_channel(b, x, weight, bias)), mean, scale
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph.ir import numel
 from compiler.lowering.convolution import per_axis
 from compiler.lowering.registry import rule
 from compiler.targets.builder import Builder, lowest
@@ -109,10 +110,35 @@ def _adaptive_avg_pool(b: Builder, x: Value, sizes: list[int]) -> Value:
     x = b.mean(x, [axis for axis in axes if b.out.shape[axis] == 1])
     for axis in axes:
         size, count = x.shape[axis], b.out.shape[axis]
-        if size != count:
-            bounds = [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
+        if size != count and size % count == 0:
+            last = b.move_axis(b.with_rank(x, len(sizes) + 2), 1, -1)
+            kernel = [size // count if other == axis else 1 for other in axes]
+            pooled = b.move_axis(b.pool("mean", last, kernel, kernel, [(0, 0)] * len(sizes)), -1, 1)
+            x = b.reshape(pooled, pooled.shape[-x.rank :])
+        elif size != count:
+            bounds = _adaptive_windows(size, count)
             x = b.concat([b.mean(b.slice(x, axis, first, end - first), [axis]) for first, end in bounds], axis)
     return x
+
+
+@rule(aten.adaptive_max_pool2d.default, aten.adaptive_max_pool3d.default)
+def adaptive_max_pool(b: Builder, x: Value, sizes: list[int]) -> list[Value]:
+    spatial = x.shape[-len(sizes) :]
+    places = b.broadcast(b.reshape(b.iota(numel(spatial)), spatial), x.shape)
+    for axis in reversed(range(x.rank - len(sizes), x.rank)):
+        size, count, found = x.shape[axis], b.out.shape[axis], []
+        for first, end in _adaptive_windows(size, count):
+            window, at = (b.slice(v, axis, first, end - first) for v in (x, places))
+            best = b.reduce("max", window, [axis])
+            first_best = b.reduce("min", b.select(b.equal(window, best), at, numel(spatial)), [axis])
+            last_nan = b.reduce("max", b.select(b.equal(window, window), -1, at), [axis])
+            found.append((best, b.select(last_nan >= 0, last_nan, first_best)))
+        x, places = (b.concat(parts, axis) for parts in zip(*found, strict=True))
+    return [x, places]
+
+
+def _adaptive_windows(size: int, count: int) -> list[tuple[int, int]]:
+    return [(i * size // count, -(-(i + 1) * size // count)) for i in range(count)]
 
 
 for _rank in (1, 2, 3):

@@ -1,13 +1,16 @@
 """Sums, extremes and running totals."""
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from compiler.graph.ir import numel
+from compiler.graph.problems import Refusal
 from compiler.lowering.registry import rule
 from compiler.lowering.types import promoted, stored_type
-from compiler.targets.builder import Builder
+from compiler.targets.builder import Builder, highest, lowest
 from compiler.targets.layout import replaced
 from compiler.targets.value import Value
 from compiler.torch_internals import aten
@@ -49,6 +52,11 @@ def variance(b: Builder, x: Value, dims: Dims, correction: Any = None, keepdim: 
     count = numel(x.shape[axis] for axis in axes) if x.rank else 1
     freedom = b.maximum(b.scalar(count, x.dtype) - (1 if correction is None else correction), 0)
     return b.reduce("sum", centered * centered, axes) / freedom
+
+
+@rule(aten.var_mean.correction)
+def variance_and_mean(b: Builder, x: Value, dims: Dims, correction: Any = None, keepdim: bool = False) -> list[Value]:
+    return [variance(b, x, dims, correction), b.mean(x, axes_of(x, dims))]
 
 
 @rule(aten.amax.default, aten.max.default)
@@ -102,9 +110,12 @@ def scan(b: Builder, kind: str, x: Value, dim: int, identity: Any) -> Value:
         pairs = b.select(earlier, b.reshape(x, replaced(x.shape, axis, 1, length)), identity)
         return b.reshape(b.reduce({"add": "sum", "mul": "prod"}.get(kind, kind), pairs, [axis + 1]), x.shape)
     while shift < length:
-        before = b.pad(b.slice(x, axis, 0, length - shift), replaced([(0, 0)] * x.rank, axis, (shift, 0)), identity)
-        x, shift = b.binary(kind, x, before), shift * 2
+        x, shift = b.binary(kind, x, _delayed(b, x, axis, shift, identity)), shift * 2
     return x
+
+
+def _delayed(b: Builder, x: Value, axis: int, shift: int, fill: Any) -> Value:
+    return b.pad(b.slice(x, axis, 0, x.shape[axis] - shift), replaced([(0, 0)] * x.rank, axis, (shift, 0)), fill)
 
 
 @rule(aten.cumsum.default)
@@ -115,3 +126,50 @@ def cumsum(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
 @rule(aten.cumprod.default)
 def cumprod(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
     return scan(b, "mul", _accumulated(b, x), dim, 1)
+
+
+def _running_extreme(kind: str, identity: Callable[[torch.dtype], float]) -> Callable[..., list[Value]]:
+    def lower(b: Builder, x: Value, dim: int) -> list[Value]:
+        x = b.with_rank(x, max(x.rank, 1))
+        best, places = scan(b, kind, x, dim, identity(x.dtype)), b.iota(x.shape[dim], dim, x.rank)
+        return [best, scan(b, "max", b.select(b.equal(x, best) | ~b.equal(x, x), places, 0), dim, 0)]
+
+    return lower
+
+
+rule(aten.cummax.default)(_running_extreme("max", lowest))
+rule(aten.cummin.default)(_running_extreme("min", highest))
+
+
+@rule(aten.logcumsumexp.default)
+def log_cumsum_exp(b: Builder, x: Value, dim: int) -> Value:
+    length = x.shape[dim] if x.rank else 1
+    if not isinstance(length, int):
+        raise Refusal("the length that it sums over is symbolic")
+    for step in range((length - 1).bit_length()):
+        before = _delayed(b, x, x.axis(dim), 1 << step, -math.inf)
+        gap = b.select(b.equal(x, before), 0, b.abs(x - before))  # two equal infinities have no difference
+        x = b.maximum(x, before) + b.unary("log1p", b.unary("exp", -gap))
+    return x
+
+
+@rule(aten._cdist_forward.default)
+def distances(b: Builder, x: Value, y: Value, p: float, mode: int | None = None) -> Value:
+    x, y = b.reshape(x, (*x.shape[:-1], 1, x.shape[-1])), b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))
+    return _norm(b, b.abs(x - y), p)
+
+
+@rule(aten._pdist_forward.default)
+def distances_within(b: Builder, x: Value, p: float) -> Value:
+    first, second = (b.take(x, b.const(rows), 0) for rows in torch.triu_indices(x.shape[0], x.shape[0], 1).int())
+    return _norm(b, b.abs(first - second), p)
+
+
+def _norm(b: Builder, sizes: Value, p: float) -> Value:
+    if p == math.inf:
+        return b.maximum(b.reduce("max", sizes, [-1]), 0)
+    if p == 2:
+        return b.unary("sqrt", b.reduce("sum", sizes * sizes, [-1]))
+    if p in (0, 1):
+        return b.reduce("sum", sizes if p else b.minimum(b.unary("ceil", sizes), 1), [-1])
+    return b.binary("pow", b.reduce("sum", b.binary("pow", sizes, p), [-1]), 1 / p)

@@ -14,7 +14,8 @@ class Rule:
     """`lower(builder, *arguments)` gives a value for each result of the op.
 
     Tensors arrive in the type that arithmetic is done in, unless the rule only `moves` data. The walker casts and
-    reshapes each result to what PyTorch gives, so a rule may leave reduced axes in place.
+    reshapes each result to what PyTorch gives, so a rule may leave reduced axes in place. A `Refusal` in
+    place of one result is raised only if something uses that result.
     """
 
     lower: Callable[..., Any]

@@ -1,8 +1,10 @@
 """Views, joins and padding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import sympy
+import torch
 
 from compiler.graph.ir import Size
 from compiler.graph.problems import Refusal
@@ -19,6 +21,7 @@ COPIES = (
     aten.contiguous.default,
     aten.detach.default,
     aten.lift_fresh_copy.default,
+    aten.detach_copy.default,
 )
 RESHAPES = (
     *(aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.flatten.using_ints, aten.unflatten.int),
@@ -35,6 +38,18 @@ def reshape(b: Builder, x: Value, *_: Any) -> Value:
 def dropout(b: Builder, x: Value, probability: float, train: bool) -> Value:
     if train and probability:
         raise Refusal("it draws random numbers")
+    return x
+
+
+@rule(aten.native_dropout.default, moves=True)
+def dropout_with_mask(b: Builder, x: Value, probability: float, train: bool | None) -> list[Value]:
+    return [dropout(b, x, probability, train is not False), b.full(x.shape, True, torch.bool)]
+
+
+@rule(aten.view.dtype, moves=True)
+def reinterpret(b: Builder, x: Value, dtype: torch.dtype) -> Value:
+    if x.dtype != dtype and {x.dtype, dtype} != {torch.int8, torch.uint8}:
+        raise Refusal("it reads the bits of one type as another")
     return x
 
 
@@ -79,15 +94,12 @@ def slice_start(start: Size | None, size: Size) -> Size:
     if isinstance(start, int) and isinstance(size, int):
         return slice(start, None).indices(size)[0]
     start = sympy.sympify(start)
+    if start.is_nonnegative:  # past the end, the slice is empty, and tracing has assumed that it is not
+        return start
     if start.is_negative:
         return sympy.Max(start + size, 0)
-    return (
-        start
-        if start.is_nonnegative
-        else sympy.Max(start, 0)
-        if start.could_extract_minus_sign() is False
-        else sympy.Max(start + size, 0)
-    )
+    from_end = sympy.Min(sympy.Max(-start, 0), 1)  # the sign is known only at run time
+    return sympy.Max(start + from_end * size, 0)
 
 
 @rule(aten.slice.Tensor, moves=True)
@@ -122,6 +134,45 @@ def flip(b: Builder, x: Value, dims: list[int]) -> Value:
 def constant_pad(b: Builder, x: Value, amounts: list[int], fill: Any) -> Value:
     pads = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
     return b.pad(x, [(0, 0)] * (x.rank - len(pads)) + pads, fill)
+
+
+def _padding(source_of: Callable[[Value, Size], Value]) -> Callable[[Builder, Value, list[int]], Value]:
+    """Padding that repeats the tensor's own elements. `source_of` maps positions, which may lie outside, to them."""
+
+    def lower(b: Builder, x: Value, amounts: list[int]) -> Value:
+        for axis, before in zip(range(x.rank - 1, -1, -1), amounts[::2], strict=False):
+            if before or x.shape[axis] != b.out.shape[axis]:
+                x = b.take(x, source_of(b.iota(b.out.shape[axis]) - before, x.shape[axis] - 1), axis)
+        return x
+
+    return lower
+
+
+for _rank in (1, 2, 3):
+    rule(getattr(aten, f"reflection_pad{_rank}d").default, moves=True)(
+        _padding(lambda at, last: last - at.builder.abs(last - at.builder.abs(at)))
+    )
+    rule(getattr(aten, f"replication_pad{_rank}d").default, moves=True)(
+        _padding(lambda at, last: at.builder.minimum(at.builder.maximum(at, 0), last))
+    )
+
+
+@rule(aten.unfold.default, moves=True)
+def unfold(b: Builder, x: Value, dim: int, size: int, step: int) -> Value:
+    if not x.rank:
+        return x
+    axis = x.axis(dim)
+    windows = b.take(x, b.iota(b.out.shape[axis], 0, 2) * step + b.iota(size, 1, 2), axis)
+    return b.move_axis(windows, axis + 1, -1)
+
+
+@rule(aten.diagonal.default, moves=True)
+def diagonal(b: Builder, x: Value, offset: int, first: int, second: int) -> Value:
+    axes = [x.axis(first), x.axis(second)]
+    x = b.transpose(x, [axis for axis in range(x.rank) if axis not in axes] + axes)
+    height, width = x.shape[-2:]
+    places = b.iota(b.out.shape[-1]) * (width + 1) + (offset if offset >= 0 else -offset * width)
+    return b.take(b.reshape(x, (*x.shape[:-2], height * width)), places, -1)
 
 
 def dilate(b: Builder, x: Value, axis: int, step: int) -> Value:

@@ -45,6 +45,8 @@ def result_type(b: Builder) -> torch.dtype:
 
 def promoted(b: Builder, *operands: Any) -> list[Value]:
     """Tensors and numbers in the type of the current op's result."""
+    if b.out.dtype in (torch.uint8, torch.int8, torch.int16):  # a wider operand wraps first
+        operands = tuple(b.cast(b.value(operand, torch.int32), b.out.dtype) for operand in operands)
     return [b.value(operand, result_type(b)) for operand in operands]
 
 

@@ -2,15 +2,22 @@
 
 from typing import Any
 
-from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_refs, numel
+import torch
+
+from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_leaves, map_refs, numel
 from compiler.graph.problems import Problem, Refusal, unsupported
+from compiler.graph.ranges import overflows
+from compiler.lowering.complex_numbers import COMPLEX_RULES, Complex, as_complex
 from compiler.lowering.registry import FUSIONS, RULES
 from compiler.lowering.types import narrow, stored_type, working_type
 from compiler.targets.builder import Builder
 from compiler.targets.dag import settle_views
 from compiler.targets.value import Function, Value
+from compiler.torch_internals import aten
 
 _SYMBOLIC_ERRORS = ("cannot determine truth value", "cannot be interpreted as an integer", "Cannot convert symbols")
+# These move data, but also bring in numbers, which the two parts of a complex tensor must not share.
+_FILLING = (aten.full, aten.full_like, aten.ones, aten.ones_like, aten.new_ones, aten.new_full, aten.scatter)
 
 
 def lower_graph(graph: Graph, b: Builder) -> Function:
@@ -21,7 +28,7 @@ def lower_graph(graph: Graph, b: Builder) -> Function:
 class Walker:
     def __init__(self, b: Builder) -> None:
         self.b = b
-        self.values: dict[Ref, Value] = {}
+        self.values: dict[Ref, Value | Complex | Refusal] = {}
 
     def lower(self, graph: Graph) -> Function:
         b, problems, inputs, outputs = self.b, [], {}, {}
@@ -30,9 +37,12 @@ class Walker:
                 inputs[name] = self.values[ref] = b.input(name, ref.shape, stored_type(ref.dtype))
             except Refusal as refusal:
                 problems.append(Problem(f"input {name}", Origin(), str(refusal)))
+        too_large = overflows(graph)
         for node in graph.nodes:
             b.origin, b.results = node.origin, node.results
             try:
+                if node in too_large:
+                    raise Refusal(f"on valid inputs it reaches {too_large[node]}, which does not fit in 32 bits")
                 self.values.update(self._results(node))
             except Refusal as refusal:
                 problems.append(Problem(str(node.op), node.origin, str(refusal)))
@@ -42,6 +52,7 @@ class Walker:
         for name, ref in graph.outputs.items():
             try:
                 outputs[name] = self.value(ref)
+                stored_type(ref.dtype)
             except Refusal as refusal:
                 problems.append(Problem(f"output {name}", Origin(), str(refusal)))
             except _Skipped:
@@ -51,14 +62,22 @@ class Walker:
         settle_views(outputs.values())
         return Function(inputs, outputs)
 
-    def value(self, ref: Ref) -> Value:
+    def value(self, ref: Ref) -> Any:
         if ref not in self.values:
             if ref.data is None:
                 raise _Skipped
-            self.values[ref] = self.b.const(narrow(ref.data), ref.name)
-        return self.values[ref]
+            if ref.dtype.is_complex:
+                data = ref.data.resolve_conj()
+                self.values[ref] = Complex(*(self.b.const(narrow(part), ref.name) for part in (data.real, data.imag)))
+            else:
+                self.values[ref] = self.b.const(narrow(ref.data), ref.name)
+        if isinstance(value := self.values[ref], Refusal):
+            raise value
+        return value
 
     def apply(self, node: Node) -> Any:
+        if any(ref.dtype.is_complex for ref in (*node.operands, *node.results)):
+            return self._apply_to_complex(node)
         if node.op not in RULES:
             raise Refusal("it has no lowering rule")
         b, rule = self.b, RULES[node.op]
@@ -71,11 +90,29 @@ class Walker:
         fused = FUSIONS[node.op](b, *args, **kwargs) if node.op in FUSIONS else None
         return rule.lower(b, *args, **kwargs) if fused is None else fused
 
-    def _results(self, node: Node) -> dict[Ref, Value]:
-        b = self.b
+    def _apply_to_complex(self, node: Node) -> Any:
+        b, (args, kwargs) = self.b, map_refs(self.value, (node.args, node.kwargs))
+        if node.op in COMPLEX_RULES:
+            return COMPLEX_RULES[node.op](b, *args, **kwargs)
+        fills = node.op.overloadpacket in _FILLING or (node.op is aten.constant_pad_nd.default and args[2] != 0)
+        if node.op not in RULES or not RULES[node.op].moves or fills:
+            raise Refusal("it has no lowering rule for complex numbers")
+        if node.op is aten.cat.default:
+            args = ([as_complex(b, part) for part in args[0]], *args[1:])
+        elif node.op is aten.copy.default:
+            args = (as_complex(b, args[0]), as_complex(b, args[1]))
+        b.results = [Ref(ref.shape, torch.float32) for ref in node.results]
+
+        def moved(part: str) -> list[Value]:
+            parts = map_leaves(lambda leaf: getattr(leaf, part) if isinstance(leaf, Complex) else leaf, args)
+            results = RULES[node.op].lower(b, *parts, **kwargs)
+            return [results] if isinstance(results, Value) else results
+
+        return list(map(Complex, moved("real"), moved("imag")))
+
+    def _results(self, node: Node) -> dict[Ref, Any]:
         if all(0 in ref.shape for ref in node.results):
-            return {ref: b.full(ref.shape, 0, stored_type(ref.dtype)) for ref in node.results}
-        dtypes = [stored_type(ref.dtype) for ref in node.results]
+            return {ref: self._fitted(None, ref) for ref in node.results}
         try:
             lowered = self.apply(node)
         except TypeError as error:
@@ -83,16 +120,22 @@ class Walker:
             if symbolic and any(text in str(error) for text in _SYMBOLIC_ERRORS):
                 raise Refusal("it needs a size that is symbolic here to be a number") from error
             raise
-        results = {}
-        for ref, dtype, value in zip(
-            node.results, dtypes, [lowered] if isinstance(lowered, Value) else lowered, strict=True
-        ):
-            if 0 in ref.shape:
-                value = b.full(ref.shape, 0, dtype)
-            sizes = numel(value.shape), numel(ref.shape)
-            assert sizes[0] == sizes[1] or not is_static(sizes), f"{node.op} gave {value}, not {ref}"
-            results[ref] = b.reshape(b.cast(value, dtype), ref.shape)
-        return results
+        lowered = [lowered] if isinstance(lowered, Value | Complex) else lowered
+        return {ref: self._fitted(value, ref) for ref, value in zip(node.results, lowered, strict=True)}
+
+    def _fitted(self, value: Any, ref: Ref) -> Any:
+        """A rule's result in the shape and type that PyTorch gives."""
+        b = self.b
+        if ref.dtype.is_complex:
+            parts = as_complex(b, 0 if value is None else value)
+            return parts.each(lambda part: self._fitted(part, Ref(ref.shape, torch.float32)))
+        if 0 in ref.shape:
+            return b.full(ref.shape, 0, stored_type(ref.dtype))
+        if isinstance(value, Refusal):
+            return value
+        sizes = numel(value.shape), numel(ref.shape)
+        assert sizes[0] == sizes[1] or not is_static(sizes), f"a rule gave {value}, not {ref}"
+        return b.reshape(b.cast(value, stored_type(ref.dtype)), ref.shape)
 
     def _stand_in(self, results: list[Ref]) -> None:
         """Let the walk go on past a refused op, to find the other ones."""

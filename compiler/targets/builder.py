@@ -18,6 +18,8 @@ from compiler.targets.value import COMPARISONS, VIEWS, Value
 Pads = Sequence[tuple[int, int]]
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0}
 _MOVES = VIEWS | {"broadcast"}
+COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_MAX_PAIRS = 1 << 20
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
 
 
@@ -37,6 +39,11 @@ def highest(dtype: torch.dtype) -> float:
 
 def identity_of(combine: str, dtype: torch.dtype) -> float:
     return {"sum": 0, "prod": 1, "max": lowest(dtype), "min": highest(dtype)}[combine]
+
+
+def compares_all_pairs(pairs: Size) -> bool:
+    """Whether to compare everything with everything: it takes the fewest ops, and works for symbolic sizes."""
+    return not isinstance(pairs, int) or pairs <= _MAX_PAIRS
 
 
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:
@@ -134,6 +141,14 @@ class Builder(LayoutBuilder):
 
     def abs(self, x: Value) -> Value:
         return self.unary("abs", x)
+
+    def is_negative(self, x: Value) -> Value:
+        """The sign bit, which -0.0 has too."""
+        return (x < 0) | (self.unary("reciprocal", x) < 0) if x.is_float else x < 0
+
+    def rounded_quotient(self, a: Value, b: Value) -> Value:
+        """`a / b` to the last bit, for a quotient that is rounded to an integer next. Plain `/` may be a bit off."""
+        return self.elementwise("rounded_div", [a, b], a.dtype)
 
     def select(self, condition: Value, a: Any, b: Any, dtype: torch.dtype | None = None) -> Value:
         """`dtype` is needed only when both choices are numbers."""
@@ -234,9 +249,57 @@ class Builder(LayoutBuilder):
         geometry = {"kernel": tuple(kernel), "strides": tuple(strides), "pads": tuple(map(tuple, pads))}
         return self.node("pool", [x], shape, x.dtype, combine=combine, **geometry)
 
-    def put(self, x: Value, indices: Value, rows: Value) -> Value:
-        """[K, C] with `rows` [W, C] written at `indices` [W], which are int32, in range and distinct."""
-        return x if 0 in rows.shape else self.node("put", [x, indices, rows], x.shape, x.dtype)
+    def take_each(self, x: Value, indices: Value) -> Value:
+        """The rows [N, W, C] of [N, K, C] at `indices`: [N, W], or [1, W] for the same rows of each table."""
+        (tables, length, width), (lists, count) = x.shape, indices.shape
+        if lists == 1:
+            return self.take(x, self.reshape(indices, (count,)), 1)
+        if length == 1:
+            return self.broadcast(x, (lists, count, width))
+        flat = indices + self.iota(tables, 0, 2) * length
+        return self.take(self.reshape(x, (tables * length, width)), flat, 0)
+
+    def put(self, x: Value, indices: Value, rows: Value, combine: str | None = None) -> Value:
+        """[N, K, C] with `rows` [N, W, C] written at `indices`, which are as for `take_each`.
+
+        Of several writes to one row the last wins, unless they and the row `combine` as in `reduce`.
+        """
+        return x if 0 in rows.shape else self.node("put", [x, indices, rows], x.shape, x.dtype, combine=combine)
+
+    def last_writes(self, indices: Value, length: Size) -> Value:
+        """For each number below `length`, its last place in each list of `indices` [N, W], or -1."""
+        lists, count = indices.shape
+        if (data := constant_data(indices)) is not None and isinstance(length, int):
+            places = torch.arange(count, dtype=torch.int32).expand(lists, count)
+            return self.const(places.new_full((lists, length), -1).scatter_reduce(1, data.long(), places, "amax"))
+        turns = self.broadcast(self.iota(count, 1, 3), (lists, count, 1))
+        last = self.put(self.full((lists, length, 1), -1, torch.int32), indices, turns, "max")
+        return self.reshape(last, (lists, length))
+
+    def argsort(self, x: Value, descending: bool = False, count: Size | None = None) -> Value:
+        """The indices of the first `count` elements of each list in [N, L], sorted stably, with NaN as the largest."""
+        shape = (x.shape[0], x.shape[1] if count is None else count)
+        if x.shape[1] == 1:
+            return self.full(shape, 0, torch.int32)
+        return self.node("argsort", [x], shape, torch.int32, descending=descending)
+
+    def count_below(self, ordered: Value, wanted: Value, inclusive: bool) -> Value:
+        """How many elements of the sorted lists [N, L] are below each of `wanted` [N, W]. Either N may be 1."""
+        (tables, length), count = ordered.shape, wanted.shape[1]
+        shape = (*broadcast_shapes((tables,), wanted.shape[:1]), count)
+
+        def below(element: Value, limit: Value) -> Value:
+            return ~(element > limit if inclusive else element >= limit)  # so a NaN comes after everything
+
+        limits = self.reshape(wanted, (*wanted.shape, 1))
+        if compares_all_pairs(numel(shape) * length):
+            pairs = below(self.reshape(ordered, (tables, 1, length)), limits)
+            return self.reshape(self.reduce("sum", self.cast(pairs, torch.int32), [2]), shape)
+        table, found = self.reshape(ordered, (tables, length, 1)), self.full(shape, 0, torch.int32)
+        for step in reversed(range(length.bit_length())):
+            further = self.minimum(found + (1 << step), length)
+            found = self.select(self.reshape(below(self.take_each(table, further - 1), limits), shape), further, found)
+        return found
 
     def requantize(
         self, x: Value, scales: torch.Tensor, zero_point: int, dtype: torch.dtype, input_zero_point: int = 0

@@ -42,7 +42,7 @@ def _take(value: Value, x: Tensor, indices: Tensor) -> Tensor:
 
 _SAME_NAME = ["abs", "neg", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "reciprocal"]
 _SAME_NAME += ["sin", "cos", "tanh", "sigmoid", "erf", "add", "sub", "mul", "pow", "atan2", "eq", "gt", "ge"]
-_OTHER_NAME = {"max": "maximum", "min": "minimum", "rem": "fmod", "select": "where"}
+_OTHER_NAME = {"max": "maximum", "min": "minimum", "rem": "fmod", "select": "where", "rounded_div": "div"}
 _OTHER_NAME |= {"shl": "bitwise_left_shift", "shr": "bitwise_right_shift"}
 _OTHER_NAME |= {name: f"bitwise_{name}" for name in ("and", "or", "xor", "not")}
 
@@ -62,6 +62,7 @@ MEANINGS: dict[str, Callable[..., Tensor]] = {
     "reverse": lambda value, x: x.flip(value.attributes["axis"]),
     "reduce": _reduce,
     "take": _take,
+    "argsort": lambda value, x: x.argsort(stable=True, descending=value.attributes["descending"])[:, : value.shape[1]],
 }
 
 

@@ -17,22 +17,8 @@ UNARY = frozenset(
 )
 COMPARISONS = frozenset({"eq", "gt", "ge"})
 # `div` of integers truncates, `rem` has the dividend's sign, and `shr` keeps the sign.
-BINARY = COMPARISONS | {
-    "add",
-    "sub",
-    "mul",
-    "div",
-    "rem",
-    "pow",
-    "atan2",
-    "max",
-    "min",
-    "and",
-    "or",
-    "xor",
-    "shl",
-    "shr",
-}
+BINARY = COMPARISONS | {"add", "sub", "mul", "div", "rounded_div", "rem", "pow", "atan2", "max", "min"}
+BINARY |= {"and", "or", "xor", "shl", "shr"}
 # `cast` truncates floats and wraps integers; `round_to` rounds floats to the nearest even integer and saturates.
 ELEMENTWISE = UNARY | BINARY | {"select", "clamp", "cast", "round_to", "table"}
 VIEWS = frozenset({"reshape", "transpose", "slice"})

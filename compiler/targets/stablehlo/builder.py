@@ -8,6 +8,7 @@ import torch
 
 from compiler.graph.ir import numel
 from compiler.targets.builder import Builder, Pads, highest, lowest
+from compiler.targets.comparing import are_distinct
 from compiler.targets.value import Value
 
 # Abramowitz and Stegun 7.1.26, highest power first: the error is below 1.5e-7.
@@ -47,6 +48,23 @@ class StablehloBuilder(Builder):
 
     def _argmax(self, value: Value, x: Value, axis: int) -> Value:
         return self.argmax_by_comparing(x, axis)
+
+    def _argsort(self, value: Value, x: Value, descending: bool) -> Value:
+        places = self.broadcast(self.iota(x.shape[1], 1, 2), x.shape)
+        order = self.node("sort", [x, places], x.shape, torch.int32, descending=descending)
+        return self.slice(order, 1, 0, value.shape[1])
+
+    def _put(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Value:
+        (tables, length, width), (lists, count) = x.shape, indices.shape
+        if combine is None and not are_distinct(indices):
+            # The order of a scatter's writes is not defined, so give those that collide the same row.
+            last = self.take_each(self.reshape(self.last_writes(indices, length), (lists, length, 1)), indices)
+            rows = self.take_each(rows, self.reshape(last, indices.shape))
+        if lists != 1:
+            indices = indices + self.iota(lists, 0, 2) * length
+            x, rows = self.reshape(x, (1, tables * length, width)), self.reshape(rows, (1, tables * count, width))
+        operands = [x, self.reshape(indices, (lists * count,)), rows]
+        return self.reshape(self.node("scatter", operands, x.shape, x.dtype, combine=combine), value.shape)
 
     def _pool(self, value: Value, x: Value, combine: str, **geometry: Any) -> Value | None:
         if combine != "mean":

@@ -28,6 +28,7 @@ _ELEMENTWISE = {name: name for name in [*_SAME_NAME, "select"]} | {
     "sub": "subtract",
     "mul": "multiply",
     "div": "divide",
+    "rounded_div": "divide",
     "rem": "remainder",
     "pow": "power",
     "max": "maximum",
@@ -267,6 +268,25 @@ class StablehloEmitter(Emitter):
             return self.hlo("gather", value, x, indices, dimension_numbers=numbers, slice_sizes=sizes)
         return self.hlo("dynamic_gather", value, x, indices, self.sizes(sizes), dimension_numbers=numbers)
 
-    def emit_put(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None = None) -> Any:
-        numbers = stablehlo.ScatterDimensionNumbers.get([1], [0], [], [], [0], 1)
+    def emit_scatter(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Any:
+        numbers = stablehlo.ScatterDimensionNumbers.get([0, 2], [1], [], [], [1], 1)
         return self.with_body("scatter", value, [x, indices, rows], x.dtype, combine, scatter_dimension_numbers=numbers)
+
+    def emit_sort(self, value: Value, x: Value, places: Value, descending: bool) -> Any:
+        op = self.operation("stablehlo.sort", [x, places], [x, places], {"dimension": 1, "is_stable": True}, regions=1)
+        key, place, truth = (self.tensor_type((), dtype) for dtype in (x.dtype, places.dtype, torch.bool))
+        block = op.regions[0].blocks.append(key, key, place, place)
+
+        def compare(direction: str, a: Any, b: Any) -> Any:
+            return self.hlo(
+                "compare", truth, a, b, comparison_direction=stablehlo.ComparisonDirectionAttr.get(direction)
+            )
+
+        low, high = block.arguments[int(descending)], block.arguments[int(not descending)]
+        with ir.InsertionPoint(block):
+            precedes = compare("LT", low, high)
+            if x.is_float:
+                before_nan = self.hlo("and", truth, compare("EQ", low, low), compare("NE", high, high))
+                precedes = self.hlo("or", truth, precedes, before_nan)
+            self.operation("stablehlo.return", [], [precedes], {})
+        return op.results[1]

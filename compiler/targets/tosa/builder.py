@@ -7,7 +7,8 @@ import torch
 
 from compiler.graph.ir import is_static, numel
 from compiler.graph.problems import Refusal
-from compiler.targets.builder import Builder
+from compiler.targets.builder import uniform
+from compiler.targets.comparing import ComparingBuilder, are_distinct
 from compiler.targets.layout import is_pending, replaced
 from compiler.targets.tosa import windows
 from compiler.targets.tosa.fixed_point import multiplier_and_shift
@@ -18,7 +19,7 @@ _MAX_CONCAT = 64
 _HALVES = (torch.float16, torch.bfloat16)
 
 
-class TosaBuilder(Builder):
+class TosaBuilder(ComparingBuilder):
     title = "TOSA"
 
     def legalize(self, value: Value) -> Value | None:
@@ -74,13 +75,32 @@ class TosaBuilder(Builder):
             return a / self.select(self.equal(b, 0), 1, b)
         return None
 
+    def _halves_of(self, x: Value) -> tuple[Value, Value]:
+        """Two floats of 12 bits each that sum to `x`, so that products of such halves are exact (Veltkamp)."""
+        scale = self.select(self.abs(x) > 2**100, 2**-16, 1, x.dtype)
+        spread = x * scale * 4097
+        high = (spread - (spread - x * scale)) / scale
+        return high, x - high
+
+    def _rounded_div(self, value: Value, a: Value, b: Value) -> Value:
+        """TOSA multiplies by a reciprocal, which makes 41 / 41 less than 1. Add what the exact residual says."""
+        rough = a / b
+        (p, q), (r, s), product = self._halves_of(rough), self._halves_of(b), rough * b
+        correction = (a - product - (p * r - product + p * s + q * r + q * s)) / b
+        return self.select(self.abs(correction) < math.inf, rough + correction, rough)
+
     def _rem(self, value: Value, a: Value, b: Value) -> Value:
         if not value.is_float:
             return a - a / b * b
         size, step = self.abs(a), self.abs(b)
-        rest = size - self.unary("floor", size / step) * step
-        # Multiplying by a reciprocal can put the quotient one off.
-        rest = self.select(rest < 0, rest + step, self.select(rest >= step, rest - step, rest))
+        if math.frexp(uniform(step) or 0)[0] == 0.5:  # a power of two divides exactly
+            rest = size - self.unary("floor", size / step) * step
+        else:  # take off ten bits of the quotient at a time, so that nothing is ever rounded
+            rest, (high, low) = size, self._halves_of(step)
+            for bits in range(120, -1, -10):
+                multiple = self.unary("floor", rest / step * 2.0**-bits + 0.5) * 2.0**bits
+                rest = rest - multiple * high - multiple * low
+            rest = self.select(rest < 0, rest + step, rest)
         return self.select(size < step, a, self.select(a < 0, -rest, rest))
 
     def _sqrt(self, value: Value, x: Value) -> Value:
@@ -114,11 +134,8 @@ class TosaBuilder(Builder):
         square = ratio * ratio
         angle = 4 * ratio * (1 - square * (1 / 3 - square * (1 / 5 - square * (1 / 7 - square * (1 / 9)))))
         angle = self.select(self.abs(y) > self.abs(x), math.pi / 2 - angle, angle)
-        angle = self.select(self._sign_bit(x), math.pi - angle, angle)
-        return self.select(self._sign_bit(y), -angle, angle)
-
-    def _sign_bit(self, x: Value) -> Value:
-        return (x < 0) | (self.unary("reciprocal", x) < 0)
+        angle = self.select(self.is_negative(x), math.pi - angle, angle)
+        return self.select(self.is_negative(y), -angle, angle)
 
     def _clamp(self, value: Value, x: Value, low: float, high: float) -> Value | None:
         if x.dtype != torch.int32:
@@ -175,11 +192,10 @@ class TosaBuilder(Builder):
         rows = self.broadcast(self.reshape(indices, (1, count)), (outer, count))
         return self.reshape(self.node("gather", [table, rows], (outer, count, inner), x.dtype), value.shape)
 
-    def _put(self, value: Value, x: Value, indices: Value, rows: Value) -> Value:
-        if x.dtype == torch.bool:
-            return self.cast(self.put(self.cast(x, torch.int8), indices, self.cast(rows, torch.int8)), torch.bool)
-        operands = [self.with_rank(operand, operand.rank + 1) for operand in (x, indices, rows)]
-        return self.reshape(self.node("scatter", operands, (1, *x.shape), x.dtype), x.shape)
+    def _put(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Value:
+        if combine or x.dtype == torch.bool or not are_distinct(indices):  # `tosa.scatter` forbids repeats
+            return super()._put(value, x, indices, rows, combine)
+        return self.node("scatter", [x, self.broadcast(indices, rows.shape[:2]), rows], x.shape, x.dtype)
 
     def _matmul(self, value: Value, a: Value, b: Value) -> Value | None:
         if a.dtype == torch.int32:

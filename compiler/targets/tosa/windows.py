@@ -5,15 +5,21 @@ from collections.abc import Sequence
 import torch
 
 from compiler.graph.ir import Shape, numel
+from compiler.graph.problems import Refusal
 from compiler.targets.builder import Builder, Pads, lowest
 from compiler.targets.layout import replaced
 from compiler.targets.value import Value
+
+# Level 8k's limit on a window's extent, its stride and its padding.
+_MAX_WINDOW = 8192
 
 
 def _fit(
     b: Builder, x: Value, extents: Sequence[int], strides: Sequence[int], pads: Pads, fill: float
 ) -> tuple[Value, Pads, list[int]]:
     """Trim what the last window does not reach. Gives the input, its padding and the output's sizes."""
+    if (largest := max(*extents, *strides, *map(max, pads))) > _MAX_WINDOW:
+        raise Refusal(f"TOSA limits a window, its stride and its padding to {_MAX_WINDOW}, and it needs {largest}")
     fitted, counts = [], []
     for axis, (extent, stride, (before, after)) in enumerate(zip(extents, strides, pads, strict=True), start=1):
         count, unused = divmod(x.shape[axis] + before + after - extent, stride)
@@ -66,6 +72,8 @@ def conv(
 def pool(
     b: Builder, x: Value, shape: Shape, combine: str, kernel: tuple[int, ...], strides: tuple[int, ...], pads: Pads
 ) -> Value:
+    if max(kernel) > _MAX_WINDOW and kernel == x.shape[1:-1] and not any(map(any, pads)):
+        return b.mean(x, range(1, x.rank - 1)) if combine == "mean" else b.reduce("max", x, range(1, x.rank - 1))
     if len(kernel) == 1:
         flat = b.pool(
             combine, b.reshape(x, (x.shape[0], 1, *x.shape[1:])), (1, *kernel), (1, *strides), ((0, 0), *pads)
