@@ -2,7 +2,7 @@
 
     python -m benchmarks.accuracy DATA WORK [--only PATTERN]
 
-DATA holds wikitext-{calibration,evaluation}.txt, sst2-calibration.txt, sst2-evaluation.tsv (sentence, tab, label) and
+DATA holds wikitext-{calibration,evaluation}.txt, sst2-calibration.txt, sst2-evaluation.tsv (text and label, headed) and
 imagenet-{calibration,evaluation}/ (a photo's name starts with its class index). The pipeline sees only the calibration
 files. WORK receives the bundles and the cache, so that a second run converts nothing.
 """
@@ -60,7 +60,7 @@ def examples(model_id: str, task: str, data: Path) -> list[Example]:
         return dict(tokenizer(text, padding="max_length", truncation=True, max_length=LENGTH, return_tensors="pt"))
 
     if task == "text-classification":
-        rows = [line.rsplit("\t", 1) for line in (data / "sst2-evaluation.tsv").read_text().splitlines()]
+        rows = [line.rsplit("\t", 1) for line in (data / "sst2-evaluation.tsv").read_text().splitlines()[1:]]
         return [(encode(text), torch.tensor([int(label)])) for text, label in rows]
     found, generator = [], torch.Generator().manual_seed(0)
     for text in (data / "wikitext-evaluation.txt").read_text().splitlines():

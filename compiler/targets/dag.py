@@ -37,7 +37,8 @@ class Dag:
             if 0 in shape and kind != "input":
                 value = self.literal(torch.empty([size if isinstance(size, int) else 1 for size in shape], dtype=dtype))
             elif _folds(value):
-                value = self.literal(evaluate(value, *(operand.data for operand in operands)))
+                data = evaluate(value, *(operand.data for operand in operands))
+                value = self.literal(data, operands[0].attributes["name"])
             elif (replacement := self.legalize(value)) is not None:
                 value = replacement
             self._values[key] = value

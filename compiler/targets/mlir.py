@@ -1,7 +1,7 @@
 """The MLIR Python bindings. They come from the torch-mlir wheel, and this is the only module that knows it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ ELEMENT_TYPES = {
     torch.float32: "f32",
 }
 _ELIDE_ABOVE = 16
+StandIn = Callable[[torch.Tensor, Any], Any]
 
 
 def new_context() -> Any:
@@ -47,10 +48,12 @@ def write_bytecode(module: Any, path: Path) -> None:
         module.operation.write_bytecode(file)
 
 
-def write_text(module: Any, path: Path) -> None:
+def write_text(module: Any, path: Path, stand_ins: Sequence[Any] = ()) -> None:
     """The program for reading: large constants elided, and each op followed by the module that it came from."""
     elide = {"large_elements_limit": _ELIDE_ABOVE, "large_resource_limit": _ELIDE_ABOVE}
     text = module.operation.get_asm(**elide, enable_debug_info=True, use_local_scope=True)
+    for attribute in stand_ins:
+        text = text.replace(str(attribute), f"dense_resource<__elided__> : {attribute.type}")
     path.write_text(text.replace(" loc(unknown)", ""), encoding="utf-8")
 
 
@@ -79,7 +82,9 @@ class Emitter:
         self._cache: dict[Any, Any] = {}
         self._origin = Origin()
 
-    def module(self) -> Any:
+    def module(self, stand_in: StandIn | None = None) -> Any:
+        """`stand_in` may give another attribute for a constant's data and type."""
+        self._stand_in = stand_in
         arguments = self.function.inputs | self.function.weights
         outputs = self.function.outputs
         with self.context, ir.Location.unknown():
@@ -165,6 +170,8 @@ class Emitter:
 
     def dense(self, data: torch.Tensor) -> Any:
         tensor = self.tensor_type(data.shape, data.dtype)
+        if self._stand_in and (attribute := self._stand_in(data, tensor)) is not None:
+            return attribute
         if data.numel() == 0:
             return ir.Attribute.parse(f"dense<> : {tensor}")
         if data.dtype == torch.bool:

@@ -7,14 +7,22 @@ from compiler.errors import UnsupportedError
 from compiler.targets import mlir
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 from compiler.targets.stablehlo.quantized_types import TypedEmitter
+from compiler.targets.stablehlo.splicing import StandIns, write_spliced
 from compiler.targets.value import Function
 
 
 def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
-    module = (TypedEmitter if section["quantized_types"] else StablehloEmitter)(function).module()
-    mlir.write_text(module, folder / f"{name}.mlir")
+    emitter = TypedEmitter if section["quantized_types"] else StablehloEmitter
+    stand_ins = StandIns()
+    module = emitter(function).module(stand_ins.splat)
     ops = mlir.count_ops(module)
-    (folder / f"{name}.mlirbc").write_bytes(serialize(module, section["version"]))
+    with (folder / f"{name}.mlirbc").open("wb") as file:
+        mlir.write_text(module, folder / f"{name}.mlir", stand_ins.attributes)
+        distinct = stand_ins.are_distinct(module)
+        if not (distinct and write_spliced(serialize(module, section["version"]), stand_ins.weights, file)):
+            module = emitter(function).module()
+            mlir.write_text(module, folder / f"{name}.mlir")
+            file.write(serialize(module, section["version"]))
     return {"file": f"{name}.mlirbc", "mlir": f"{name}.mlirbc", "ops": ops}
 
 
