@@ -59,8 +59,10 @@ def read_inputs(store: Store, options: Options, checkpoint: Checkpoint) -> Input
 
 def stage_keys(options: Options, inputs: Inputs, source: dict[str, Any], module: str = "") -> dict[str, str]:
     """Each key covers the one before it. `source` is what the manifest says of the model's origin."""
+    model = [inputs, _settings(variant.without_target(options))]
     own = {
-        "quantize": [inputs, _settings(variant.without_target(options))],
+        "quantize": None if options.quantize == "none" else model,  # the empty plan is the same for every model
+        "export": model,
         "extract": module,
         "lower": _settings(options),
         "bundle": [options.name, source],

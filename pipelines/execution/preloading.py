@@ -13,10 +13,12 @@ _FOR_EVERY_MODEL = (
     "compiler.stages",
     "torch._dynamo",
     "torch.export._trace",
-    "jax",
+    "torch._inductor.sizevars",
+    "jax.extend.backend",
 )
 _FOR_CHECKPOINTS = (
-    "transformers.modeling_utils",
+    "compiler.models.pretrained",
+    "transformers.modeling_layers",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.processing_auto",
     "transformers.models.auto.tokenization_auto",
@@ -26,9 +28,8 @@ _FOR_CHECKPOINTS = (
 
 def share_cores(workers: int) -> None:
     """Must come before torch is imported."""
-    if workers > 1:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // workers)))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // workers)))
 
 
 @cache

@@ -91,6 +91,7 @@ class Task(luigi.Task):
     @contextmanager
     def running(self) -> Iterator[None]:
         """Around a task's `run`, which Luigi calls in a process of its own when there are several workers."""
+        logging.getLogger("luigi-interface").addFilter(_is_unexplained)
         parent = multiprocessing.parent_process()
         if parent and isinstance(multiprocessing.current_process(), luigi.worker.TaskProcess):
             isolation.die_with_parent(parent.pid or 0)
@@ -102,13 +103,20 @@ class Task(luigi.Task):
             raise Unsuccessful from error
 
 
+@Task.event_handler(luigi.Event.PROCESS_FAILURE)
+def _tell_of_lost_process(task: Task, message: str) -> None:
+    terminal.say(f"warning: {message}", is_error=True)
+
+
 def _absolute(path: str | Path) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
 def _start_command() -> None:
-    preloading.share_cores(luigi.interface.core().workers)
-    logging.getLogger("luigi-interface").addFilter(_is_unexplained)
+    workers = luigi.interface.core().workers
+    if workers > 1:
+        preloading.share_cores(workers)
+        multiprocessing.set_start_method("fork", force=True)  # any other would import torch again for each task
     if sys.excepthook is sys.__excepthook__:
         sys.excepthook = _explain_interrupt
 

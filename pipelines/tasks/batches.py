@@ -137,14 +137,14 @@ class Extract(Batch):
     def bundle_task(self, options: Options) -> Stage:
         return Bundle.of(self, options, self.module_path)
 
-    def run(self) -> Iterator[Stage]:  # type: ignore[override]
+    def run(self) -> Iterator[list[Stage]]:  # type: ignore[override]
         with self.running():
             if not isinstance(self.prepared, list):
                 raise self.prepared
             whole = Lower.of(self, self.origin.options)
             extraction.require_same_program(self.context.store, self.origin, whole.outcome())
         # Only now, so that nothing is published from another program than the bundle's.
-        yield from self.prepared
+        yield self.prepared
         super().run()
 
     def requires(self) -> list[Stage]:

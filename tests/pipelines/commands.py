@@ -18,7 +18,7 @@ import yaml
 
 ROOT = Path(__file__).parents[2]
 LUIGI = Path(sys.executable).with_name("luigi")
-PATIENCE = 600
+PATIENCE = 180
 
 
 @dataclass

@@ -103,7 +103,7 @@ def test_damaged_and_deleted_files_are_rebuilt(project):
             stream.write(b"damage")
 
     def damage_the_export():
-        overwrite(max(project.cache.glob("export/*/*"), key=lambda file: file.stat().st_size))
+        overwrite(max(project.cache.glob("export/*/*.safetensors"), key=lambda file: file.stat().st_size))
         shutil.rmtree(bundle)
 
     project.list(SMALL)

@@ -14,6 +14,7 @@ from tests.pipelines.commands import ROOT
 from tests.pipelines.nets import save_checkpoint
 
 EVERY_STAGE = ["quantize", "export", "lower", "verify", "bundle"]
+FROM_EXPORT = EVERY_STAGE[1:]
 ASSEMBLED = """
 from pathlib import Path
 
@@ -58,7 +59,7 @@ def test_an_edited_checkpoint_is_noticed_even_with_its_old_size_and_time(project
     weights.write_bytes(content[:-4] + np.float32(0.5).tobytes())
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     project.convert()
-    assert outcome(project, "bert/none/tosa") == (EVERY_STAGE, "changed", "checkpoint edited")
+    assert outcome(project, "bert/none/tosa") == (FROM_EXPORT, "changed", "checkpoint edited")
 
 
 def test_a_factory_depends_on_what_it_imports_and_opens(project):
@@ -84,7 +85,7 @@ def test_a_factory_depends_on_what_it_imports_and_opens(project):
     for edit in edits:
         edit()
         project.convert()
-        assert outcome(project, "net/none/tosa") == (EVERY_STAGE, "changed", "factory edited")
+        assert outcome(project, "net/none/tosa") == (FROM_EXPORT, "changed", "factory edited")
 
 
 def test_edited_calibration_data_reruns_only_the_recipe_that_uses_it(project):
