@@ -12,6 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.models import kv_cache
 from compiler.models.checkpoint import Checkpoint
+from compiler.models.closeness import nearly_equal
 from compiler.models.decoding_rules import decoding_rules
 from compiler.models.feed import DECODER_INPUT, GENERATING_TASKS, Feed
 from compiler.models.shapes import BATCH, SEQUENCE
@@ -22,7 +23,6 @@ logger = logging.getLogger("compiler")
 
 STEPS = 3  # of generation, in the samples
 _CHECKED_TOKENS = 320
-_CHECK_TOLERANCE = 1e-3
 
 Run = Callable[..., Outputs]
 
@@ -147,11 +147,6 @@ def _present(outputs: Outputs) -> Inputs:
     return tuple(tensor for name, tensor in outputs.items() if name.startswith("present."))
 
 
-def _close(expected: torch.Tensor, actual: torch.Tensor) -> bool:
-    finite = expected.isfinite()
-    return bool((expected - actual)[finite].norm() <= _CHECK_TOLERANCE * expected[finite].norm())
-
-
 def _require_last_slot(step: Callable[[int], Outputs], length: int) -> None:
     step(0)
     try:
@@ -221,13 +216,13 @@ def _checked_step(model: Any, ids: torch.Tensor, empty: Inputs) -> tuple[Step, b
                 outputs = step(ids[:, part], order[:, part], *past)
                 past = _present(outputs)
                 parts.append(outputs["logits"])
-        if all(map(_close, expected.split([part.shape[1] for part in parts], 1), parts)):
+        if all(map(nearly_equal, expected.split([part.shape[1] for part in parts], 1), parts)):
             few = min(count, 8)
             try:
                 backwards = step(ids[:, :few].flip(1), order[:, :few].flip(1), *empty)["logits"]
             except (IndexError, RuntimeError):
                 return step, False
-            return step, _close(expected[:, :few], backwards.flip(1))
+            return step, nearly_equal(expected[:, :few], backwards.flip(1))
     raise _disagrees(model)
 
 
@@ -272,7 +267,7 @@ def _encoder_decoder(model: Any, feed: Feed, probe: Program, shape: dict[str, in
     for position in range(ids.shape[1]):
         outputs = decode(ids[:, position, None], torch.tensor([[position]]), *fixed, *past)
         past = _present(outputs)
-        if not _close(expected[:, position], outputs["logits"][:, 0]):
+        if not nearly_equal(expected[:, position], outputs["logits"][:, 0]):
             raise _disagrees(model)
 
     decode_names = ["input_ids", "position_ids", *masks, *cross, *cache_names("past", len(empty))]

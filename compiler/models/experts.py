@@ -1,8 +1,11 @@
 """Mixtures of experts with shapes that do not depend on the routing."""
 
+import copy
 from typing import Any
 
 import torch
+
+from compiler.models.closeness import nearly_equal
 
 _NAME = "dense"
 
@@ -10,12 +13,30 @@ _NAME = "dense"
 def use_dense_experts(model: torch.nn.Module) -> None:
     """Selects `dense_experts` for every layer that goes through transformers' experts interface."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "has_post_expert_norm")]
-    if layers:
-        from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+    if not layers:
+        return
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
-        ALL_EXPERTS_FUNCTIONS.register(_NAME, dense_experts)
-        for layer in layers:
-            layer.config._experts_implementation = "batched_mm" if layer.has_post_expert_norm else _NAME
+    ALL_EXPERTS_FUNCTIONS.register(_NAME, dense_experts)
+    for layer in layers:
+        layer.config = copy.deepcopy(layer.config)  # the user's model shares the original
+        layer.config._experts_implementation = "eager"
+        layer.config._experts_implementation = _NAME if _is_faithful(layer) else "batched_mm"
+
+
+def _is_faithful(layer: Any) -> bool:
+    """Verification takes the dense form for the model, so it must first agree with the layer's own loop."""
+    if layer.has_post_expert_norm:
+        return False
+    count, width = layer.down_proj.shape[0], layer.down_proj.shape[2 if layer.is_transposed else 1]
+    generator = torch.Generator().manual_seed(0)
+    weights, chosen = torch.rand(3, count, generator=generator).topk(min(2, count))
+    call = torch.randn(3, width, generator=generator).to(layer.down_proj), chosen, weights.to(layer.down_proj)
+    try:
+        with torch.no_grad():
+            return nearly_equal(layer(*call), dense_experts(layer, *call))
+    except (RuntimeError, TypeError, ValueError):
+        return False
 
 
 def dense_experts(

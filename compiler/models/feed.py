@@ -92,12 +92,6 @@ class Feed:
     def axes(self) -> dict[str, dict[int, str]]:
         return {name: {0: BATCH, 1: SEQUENCE} if name in self.token_names else {0: BATCH} for name in self.names}
 
-    def padding(self) -> dict[str, int]:
-        text = self.sources.get("text", self.decoder)
-        if not isinstance(text, TextSource) or ("text" in self.sources and "attention_mask" not in self.names):
-            return {}
-        return {name: text.pad_id if name.endswith("input_ids") else 0 for name in self.token_names}
-
 
 def numbered_records(number: int, count: int, length: int = 0) -> list[Record]:
     texts = passages()

@@ -26,7 +26,8 @@ def media_records(path: Path, kind: str) -> list[Record]:
     """The "image" or "audio" files under `path`. A label is a sub-folder's name, or a number that starts a name."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder of {kind} files.")
-    records, unreadable = [], []
+    records: list[Record] = []
+    unreadable = []
     for file in _visible_files(path):
         suffix = file.suffix.lower()
         if suffix in _SUFFIXES[kind] and _opens(file, kind):
@@ -45,7 +46,8 @@ def media_records(path: Path, kind: str) -> list[Record]:
 def _visible_files(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    files, folders, seen = [], [path], set()
+    files: list[Path] = []
+    folders, seen = [path], set()
     while folders:
         folder = folders.pop()
         if folder.resolve() in seen:  # a link that leads back

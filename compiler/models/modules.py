@@ -12,6 +12,7 @@ import torch
 
 from compiler.errors import InputError, UnsupportedError
 from compiler.models import jitter, metrics, shapes, tensor_data
+from compiler.models.experts import use_dense_experts
 from compiler.models.replica import eval_replica
 from compiler.models.shapes import BATCH, SEQUENCE, Shape
 from compiler.models.signature import Call, flat_outputs
@@ -55,6 +56,7 @@ def subject_from_module(
             args, kwargs = model.example_inputs
         model = model.module(check_guards=False)
     replica = eval_replica(_plain_module(model))
+    use_dense_experts(replica)
     if _caches_by_default(replica, args):
         kwargs = {"use_cache": False, **kwargs}
     call = Call(replica, args, kwargs)
@@ -153,8 +155,7 @@ def _family(module: FlatModule, call: Call, sizes: Mapping[str, Sizes]) -> shape
     def sample(shape: Shape, index: int) -> Inputs | None:
         return jitter.accepted_variation(module, call.names, example(shape), index)
 
-    padding = dict.fromkeys(call.names, 0) if "attention_mask" in call.names else {}
-    return shapes.Family(module, call.names, axes, example, sample, largest, usual, padding)
+    return shapes.Family(module, call.names, axes, example, sample, largest, usual)
 
 
 def _data(probe: Program, call: Call, options: Options, calibration: Iterable[Any] | None) -> Data:

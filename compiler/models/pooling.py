@@ -56,7 +56,7 @@ def has_pooling(folder: Path) -> bool:
 
 def load_pooling(folder: Path) -> SentenceEmbedding:
     modes: list[str] = []
-    layers = []
+    layers: list[torch.nn.Module] = []
     for kind, path in _steps(folder):
         if kind == "Pooling":
             modes = _pooling_modes(_read_json(path / "config.json"))

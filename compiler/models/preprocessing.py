@@ -45,16 +45,17 @@ class Preprocessors:
 
 def load_preprocessors(folder: Path, trust_remote_code: bool = False) -> Preprocessors:
     """Those that the folder has files for. Without this check transformers makes up a tokenizer with no vocabulary."""
-    source = {"local_files_only": True, "trust_remote_code": trust_remote_code}
+    source: dict[str, Any] = {"local_files_only": True, "trust_remote_code": trust_remote_code}
     found = Preprocessors()
     if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         found.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **source)
-    single, nested = (
-        json.loads(read_text(file)) if file.is_file() else {}
-        for file in (folder / "preprocessor_config.json", folder / "processor_config.json")
-    )
+    single, nested = _settings(folder / "preprocessor_config.json"), _settings(folder / "processor_config.json")
     if "sampling_rate" in single or "feature_extractor" in nested:
         found.audio = transformers.AutoFeatureExtractor.from_pretrained(folder, **source)
     if (single and "sampling_rate" not in single) or "image_processor" in nested:
         found.images = transformers.AutoImageProcessor.from_pretrained(folder, **source)
     return found
+
+
+def _settings(file: Path) -> dict[str, Any]:
+    return json.loads(read_text(file)) if file.is_file() else {}

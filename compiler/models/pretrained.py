@@ -66,7 +66,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject
     if feed.token_names:
         sizes[SEQUENCE] = options.sequence_length
     largest = cache(partial(_largest, checkpoint, feed, module))
-    usual = {BATCH: 1, SEQUENCE: Options().sequence_length[0]}
+    usual = {BATCH: 1, SEQUENCE: int(Options().sequence_length[0])}
     if sizes.get(SEQUENCE) == "dynamic":
         usual[SEQUENCE] = min(usual[SEQUENCE], largest(SEQUENCE))
     family = shapes.Family(
@@ -77,14 +77,12 @@ def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject
         sample=lambda shape, index: feed.numbered(1 + index, shape),
         largest=largest,
         usual=usual,
-        padding=feed.padding(),
+        padding={name: pad_id for name in feed.token_names if name.endswith("input_ids")},
         causal=task == "text-generation",
     )
     if options.kv_cache is not None:
         refuse_cache_conflicts(checkpoint, feed, options)
     programs, probe, bucket_facts = shapes.build_programs(family, sizes)
-    if bucket_facts and getattr(checkpoint.preprocessors.tokenizer, "padding_side", "right") == "left":
-        bucket_facts["buckets"]["side"] = "right" if task == "text-generation" else "left"
     if options.kv_cache is not None:
         programs, facts["generation"] = cached_programs(checkpoint, feed, probe, options, notes)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from compiler.models.closeness import nearly_equal
 from compiler.models.jitter import non_finite_outputs
 from compiler.options import Sizes
 from compiler.subject import Inputs, Program
@@ -38,7 +39,7 @@ class Family:
     # The largest value of each symbol, and the value that it has in the probe when it is dynamic.
     largest: Callable[[str], int]
     usual: Shape
-    # What a shorter input is padded with. Without an entry for each input, sequences cannot be padded.
+    # What a shorter sequence is padded with, where that is not 0.
     padding: dict[str, int] = field(default_factory=dict)
     causal: bool = False
 
@@ -82,7 +83,7 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
 
     def samples() -> list[Inputs]:
         made = _samples(family, [capped(_MIDDLE), smallest, *extremes])
-        if SEQUENCE in dynamic and "attention_mask" in family.padding and not family.causal:
+        if SEQUENCE in dynamic and "attention_mask" in family.input_names and not family.causal:
             # Its outputs hold at any shorter length too, which is how a specialized bundle gets its samples.
             padded = _mostly_padding(family, made[-1])
             made += [padded] if non_finite_outputs(family.module, padded) == 0 else []
@@ -103,7 +104,7 @@ def _mostly_padding(family: Family, inputs: Inputs) -> Inputs:
     padded = tuple(tensor.clone() for tensor in inputs)
     for name, tensor in zip(family.input_names, padded, strict=True):
         if family.axes.get(name, {}).get(1) == SEQUENCE:
-            tensor[:, _REAL_TOKENS:] = family.padding[name]
+            tensor[:, _REAL_TOKENS:] = family.padding.get(name, 0)
     return padded
 
 
@@ -113,33 +114,50 @@ def _samples(family: Family, shapes: list[Shape]) -> list[Inputs]:
 
 
 def _bucket_facts(family: Family, shape: Shape) -> dict[str, Any]:
-    """Which axes follow which symbol. Those of the outputs are found by changing one size at a time."""
+    """Which axes follow which symbol, and along which symbols `run` may pad. Both are found by trying."""
     axes = {name: dict(symbols) for name, symbols in family.axes.items()}
-    paddable = []
-    with torch.no_grad():
-        base = {name: output.shape for name, output in family.module(*family.example(shape)).items()}
-        for symbol, size in shape.items():
-            users = [name for name, symbols in family.axes.items() if symbol in symbols.values()]
-            if symbol == SEQUENCE and not all(name in family.padding for name in users):
-                continue
-            other = size - 1 if size > 1 else 2
-            try:
-                outputs = family.module(*family.example({**shape, symbol: other}))
-            except Exception:  # the model takes only some sizes, so `run` will not pad to them
-                continue
-            changed = [
-                (name, axis, (before, after))
-                for name, output in outputs.items()
-                for axis, (before, after) in enumerate(zip(base[name], output.shape, strict=True))
-                if before != after
-            ]
-            # The padding can be cut off again only where an output axis is the symbol itself.
-            if all(sizes == (size, other) for _, _, sizes in changed):
-                paddable.append(symbol)
-                for name, axis, _ in changed:
+    padded = {}
+    for symbol, size in shape.items():
+        short, long = max(1, size // 2), max(2, size)
+        inputs = family.example({**shape, symbol: short})
+        for side in ("right", "left") if symbol == SEQUENCE else ("right",):
+            if (found := _output_axes(family, inputs, symbol, (short, long), side)) is not None:
+                padded[symbol] = side
+                for name, axis in found:
                     axes.setdefault(name, {})[axis] = symbol
+                break
     return {
         "axes": {name: {str(axis): symbol for axis, symbol in symbols.items()} for name, symbols in axes.items()},
-        "padded": paddable,
+        "padded": padded,
         "padding": family.padding,
     }
+
+
+def _output_axes(
+    family: Family, inputs: Inputs, symbol: str, sizes: tuple[int, int], side: str
+) -> list[tuple[str, int]] | None:
+    """The output axes that grow with the padding, or None if cutting it off does not restore the outputs."""
+    short, long = sizes
+    start = long - short if side == "left" else 0
+    longer = list(inputs)
+    for index, name in enumerate(family.input_names):
+        for axis in (axis for axis, found in family.axes.get(name, {}).items() if found == symbol):
+            source = torch.arange(long) - start
+            longer[index] = longer[index].index_select(axis, source.clamp(0, short - 1))
+            if symbol == SEQUENCE:
+                filler = ((source < 0) | (source >= short)).nonzero()[:, 0]
+                longer[index].index_fill_(axis, filler, family.padding.get(name, 0))
+    try:
+        with torch.no_grad():
+            expected, actual = family.module(*inputs), family.module(*longer)
+    except Exception:  # a model may reject a size with any exception
+        return None
+    axes = []
+    for name, output in actual.items():
+        for axis, pair in enumerate(zip(expected[name].shape, output.shape, strict=False)):
+            if pair == sizes:
+                axes.append((name, axis))
+                output = output.narrow(axis, start, short)
+        if output.shape != expected[name].shape or not nearly_equal(expected[name], output):
+            return None
+    return axes

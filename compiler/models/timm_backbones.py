@@ -28,7 +28,8 @@ def replace_timm_backbone(config: Any) -> dict[str, str] | None:
     if name not in _DEPTHS or getattr(backbone, "output_stride", None) not in (None, 32):
         return None
     basic = name in _BASIC_BLOCKS
-    config.backbone_config = transformers.ResNetConfig(
+    config.backbone_config = transformers.AutoConfig.for_model(
+        "resnet",
         num_channels=getattr(backbone, "num_channels", 3),
         depths=_DEPTHS[name],
         layer_type="basic" if basic else "bottleneck",

@@ -32,13 +32,13 @@ def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.nd
         exact = [symbol for symbol in sizes if symbol not in facts["padded"]]
         raise InputError(
             f"no program fits {_described(sizes)}. The bundle has: {'; '.join(map(_described, buckets.values()))}. "
-            + (f"This model's {' and '.join(exact)} cannot be padded. " if exact else "")
+            + (f"This model's {' and '.join(exact)} cannot be padded without changing its outputs. " if exact else "")
             + "Split the input, or convert with another bucket."
         )
     chosen = min(fitting, key=lambda name: math.prod(buckets[name].values()))
 
     def real_part(symbol: str, padded_size: int) -> slice:
-        on_left = symbol == "sequence" and facts.get("side") == "left"
+        on_left = facts["padded"].get(symbol) == "left"
         return slice(padded_size - sizes[symbol], None) if on_left else slice(0, sizes[symbol])
 
     for name in arrays:
@@ -50,7 +50,7 @@ def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.nd
             if symbol == "batch":  # repeated rows are valid inputs, which rows of zeros need not be
                 arrays[name] = np.pad(arrays[name], widths, mode="edge")
             elif size > sizes[symbol]:
-                arrays[name] = np.pad(arrays[name], widths, constant_values=facts["padding"][name])
+                arrays[name] = np.pad(arrays[name], widths, constant_values=facts["padding"].get(name, 0))
 
     outputs = bundle.program(chosen)(**arrays)
     for name, output in outputs.items():

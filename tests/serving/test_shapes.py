@@ -71,13 +71,24 @@ class Mean(nn.Module):
         return x.mean(1)
 
 
-def test_a_sequence_without_a_mask_is_never_padded(tmp_path):
+def test_padding_that_would_change_the_outputs_is_refused(tmp_path):
     x = torch.randn(2, 4, 3)
     options = Options(target="tosa", sequence_length=(4, 8))
     bundle = written(subject_from_module(Mean(), (x,), None, options), options, tmp_path)
     np.testing.assert_allclose(bundle.run(x=x)["output_0"], x.mean(1), atol=1e-6)
     with pytest.raises(InputError, match="sequence cannot be padded"):
         bundle.run(x=x[:, :3])
+
+
+class Last(nn.Module):
+    def forward(self, x):
+        return x.cumsum(1), x[:, -1]
+
+
+def test_a_model_that_reads_its_last_position_is_padded_on_the_left(tmp_path):
+    x, options = torch.randn(2, 5, 3), Options(target="tosa", sequence_length=(4, 8))
+    outputs = written(subject_from_module(Last(), (x,), None, options), options, tmp_path).run(x=x)
+    torch.testing.assert_close(tuple(map(torch.tensor, outputs.values())), Last()(x))
 
 
 def test_one_symbolic_program_takes_any_shape_within_its_bounds(encoder, symbolic):
