@@ -40,6 +40,11 @@ def is_on_hub(options: Options) -> bool:
     return options.id is not None and not Path(options.id).is_absolute()
 
 
+def is_checkpoint(options: Options) -> bool:
+    """As opposed to a factory or a saved program."""
+    return options.id is not None and not options.id.lower().endswith(".pt2")
+
+
 def changed_fields(options: Options) -> dict[str, Any]:
     """The fields that differ from their defaults, as JSON values."""
     fields = {name: value for name, value in asdict(options).items() if value != getattr(_DEFAULTS, name)}

@@ -154,7 +154,7 @@ class Job:
         stage, store, factory = outcome.stage, self.run.store, self.options.factory
         weight_bytes = self._weight_bytes(outcome)
         files.require_space(out, self._space_needed(stage, weight_bytes))
-        preloading.preload(self.options.id is not None)
+        preloading.preload(variant.is_checkpoint(self.options))
 
         def work() -> list[str]:
             if not factory or stage not in _LOADS_THE_MODEL:

@@ -61,7 +61,7 @@ class Batch(Task):
                 pending.append(task.job.options)
         if pending:
             terminal.say(f"converting {len(pending)} of {len(bundles)} bundles")
-            preloading.preload(any(options.id for options in pending))
+            preloading.preload(any(map(variant.is_checkpoint, pending)))
 
     def complete(self) -> bool:
         return False
