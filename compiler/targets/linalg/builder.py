@@ -1,5 +1,7 @@
 """StableHLO without the ops that its conversion to linalg leaves behind."""
 
+import torch
+
 from compiler.graph.ir import is_static
 from compiler.graph.problems import Refusal
 from compiler.targets.comparing import ComparingBuilder
@@ -16,3 +18,8 @@ class LinalgBuilder(ComparingBuilder, StablehloBuilder):
         if not is_static(value.shape):
             raise Refusal("linalg programs have no symbolic sizes")
         return super().legalize(value)
+
+    def _cast(self, value: Value, x: Value) -> Value | None:
+        if x.dtype != torch.uint8:
+            return None
+        return self.cast(self.node("cast_signed", [x], x.shape, torch.int32) & 255, value.dtype)

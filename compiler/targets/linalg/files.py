@@ -4,19 +4,30 @@ import re
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Origin
 from compiler.graph.problems import Problem, unsupported
 from compiler.targets import mlir
 from compiler.targets.stablehlo.emitter import StablehloEmitter
-from compiler.targets.value import Function
+from compiler.targets.value import Function, Value
 
 DIALECTS = ("linalg", "tensor", "arith", "math", "scf")
-_PASSES = ["stablehlo-legalize-to-linalg", "reconcile-unrealized-casts", "canonicalize", "cse"]
+_PASSES = ["stablehlo-legalize-to-linalg", "canonicalize", "cse"]
+
+
+class _SignlessEmitter(StablehloEmitter):
+    """Linalg has no unsigned types, so uint8 is held in an i8."""
+
+    element_types = mlir.ELEMENT_TYPES | {torch.uint8: "i8"}
+
+    def emit_cast_signed(self, value: Value, x: Value) -> Any:
+        return self.hlo("convert", value, x)
 
 
 def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
-    module = StablehloEmitter(function).module()
+    module = _SignlessEmitter(function).module()
     try:
         mlir.run_passes(module, _PASSES)
     except mlir.ir.MLIRError as error:

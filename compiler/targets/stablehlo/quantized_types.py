@@ -4,6 +4,7 @@ Values keep their storage type while the program is built. The emitter gives the
 `quantize` or a `dequantize`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +26,10 @@ class QuantizedType:
     scales: tuple[float, ...]
     zeros: tuple[int, ...]
     axis: int | None
+
+    def suits(self, x: Value) -> bool:
+        """The passes that remove quantized types for XLA fail on scales along any axis but the last."""
+        return self.axis in (None, x.rank - 1)
 
     def __str__(self) -> str:
         grids = ",".join(f"{scale:.17e}:{zero}" for scale, zero in zip(self.scales, self.zeros, strict=True))
@@ -48,16 +53,24 @@ class TypedBuilder(StablehloBuilder):
     title = "StableHLO with quantized types"
 
     def quantize(self, x: Value, kind: QuantizedType) -> Value:
-        if x.kind in _VIEWS and (inner := _through(x, kind, backwards=True)):
-            return self._viewed(self.quantize(x.source, inner), x)
+        if not kind.suits(x):
+            return self._with_axis_last(self.quantize, x, kind)
+        if x.kind in _VIEWS and kind.axis is None:
+            return self._viewed(self.quantize(x.source, kind), x)
         if x.kind == "dequantize" and x.attributes["type"] == kind:
             return x.source
         return self.node("quantize", [x], x.shape, kind.storage, type=kind)
 
     def dequantize(self, x: Value, kind: QuantizedType) -> Value:
-        if x.kind in _VIEWS and not x.fixed and (inner := _through(x, kind, backwards=True)):
-            return self._viewed(self.dequantize(x.source, inner), x)
+        if not kind.suits(x):
+            return self._with_axis_last(self.dequantize, x, kind)
+        if x.kind in _VIEWS and kind.axis is None and not x.fixed:
+            return self._viewed(self.dequantize(x.source, kind), x)
         return self.node("dequantize", [x], x.shape, torch.float32, type=kind)
+
+    def _with_axis_last(self, convert: Callable[..., Value], x: Value, kind: QuantizedType) -> Value:
+        assert kind.axis is not None
+        return self.move_axis(convert(self.move_axis(x, kind.axis, -1), replace(kind, axis=x.rank - 1)), -1, kind.axis)
 
     def legalize(self, value: Value) -> Value | None:
         if value.kind in ("matmul", "convolution", "pool"):
@@ -71,7 +84,8 @@ class TypedBuilder(StablehloBuilder):
         if x.kind not in _VIEWS:
             return x
         source = self._dequantized_last(x.source)
-        if source.kind != "dequantize" or (kind := _through(x, source.attributes["type"])) is None:
+        kind = _through(x, source.attributes["type"]) if source.kind == "dequantize" else None
+        if kind is None or not kind.suits(x):
             return x
         return self.node("dequantize", [self._viewed(source.source, x)], x.shape, x.dtype, type=kind)
 
