@@ -14,7 +14,7 @@ from pipelines.cache.store import Store
 from pipelines.execution.run import Outcome
 from pipelines.results.publishing import MANIFEST
 
-_NEEDS_THE_LIST = ("calibration", "evaluation", "trust_remote_code")
+_NEEDS_THE_LIST = ("calibration", "evaluation", "trust_remote_code", "config")
 
 
 @dataclass
@@ -59,7 +59,9 @@ def _from_manifest(name: str, source: dict[str, Any]) -> Options:
     fields = source["options"]
     is_on_hub = isinstance(source.get("commit"), str) and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", str(source.get("id")))
     if not is_on_hub or any(key in fields for key in (*_NEEDS_THE_LIST, "id", "factory", "name")):
-        raise InputError("this cache does not know the bundle, which needs local files or code; add --config LIST")
+        raise InputError(
+            "this cache does not know the bundle, which needs local files, code or a config; add --config LIST"
+        )
     try:
         options = replace(variant.from_fields(fields), name=name, id=source["id"])
         model_list.select(source["id"], options.quantize, options.target, "")  # refuses what a list would

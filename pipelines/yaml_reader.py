@@ -42,6 +42,7 @@ def read_yaml(file: Path) -> Any:
         lines = text.split("\n")
         line = min(mark.line if mark else 0, len(lines) - 1)
         hint = "; indent with spaces, not tabs" if "\t" in lines[line] else ""
+        hint += "; remove the lines of backticks" if lines[line].startswith("```") else ""
         problem = " ".join(filter(None, [error.context, error.problem]))
         raise InputError(f"line {line + 1} is not valid YAML: {problem}{hint}: {lines[line][:80]!r}") from None
     except (yaml.YAMLError, UnicodeError) as error:

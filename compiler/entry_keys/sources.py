@@ -31,6 +31,10 @@ def name(value: Any) -> str:
         raise InputError(f"{values.shown(typed)} must be one folder's name, with no slash and no leading dot")
     if typed.casefold() in RESERVED_NAMES:
         raise InputError(f"{typed!r} is a name that the artifacts directory itself uses; choose another")
+    try:
+        os.fsencode(typed)
+    except UnicodeEncodeError:
+        raise InputError(f"{values.shown(typed)} cannot be a folder's name in this locale; set PYTHONUTF8=1") from None
     if len(typed.encode()) > MAX_NAME_BYTES:
         raise InputError(f"{values.shown(typed)} is over the limit of {MAX_NAME_BYTES} bytes")
     return typed

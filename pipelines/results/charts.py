@@ -8,8 +8,8 @@ from typing import Any
 from pipelines import files
 from pipelines.results.summary import Summary
 
-WIDTH, HEIGHT = 520, 220
-LEFT, RIGHT, TOP, BOTTOM = 56, 508, 14, 184
+WIDTH, HEIGHT = 420, 220
+LEFT, RIGHT, TOP, BOTTOM = 64, 408, 14, 184
 _LINE_HEIGHT = 13
 _CHARACTER_WIDTH = 6.5
 
@@ -31,6 +31,7 @@ class Chart:
     marks: list[Mark]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    x_title: str
 
 
 def size_against_loss(recipes: Sequence[Summary]) -> Chart | None:
@@ -57,8 +58,9 @@ def size_against_loss(recipes: Sequence[Summary]) -> Chart | None:
         marks.append(Mark(x, y, recipe, tip, summary.entry["status"], max(label_y, 10), span))
     return Chart(
         marks,
-        [(_scale(size, sizes, LEFT, RIGHT), f"{size / unit:g} {_unit_name(unit)}") for size in sizes],
+        [(_scale(size, sizes, LEFT, RIGHT), f"{size / unit:g}") for size in sizes],
         [(_scale(loss, losses, BOTTOM, TOP), f"{loss * 100:g}%") for loss in losses],
+        f"program size in {files.readable_size(unit).split()[1]}",
     )
 
 
@@ -83,11 +85,7 @@ def error_by_layer(summary: Summary) -> Chart | None:
         for position, (layer, error) in enumerate(zip(layers, errors, strict=True))
     ]
     y_ticks = [(_scale(tick, ticks, BOTTOM, TOP), f"{tick * 100:g}%") for tick in ticks]
-    return Chart(marks, [], y_ticks)
-
-
-def _unit_name(unit: int) -> str:
-    return files.readable_size(unit).split()[1]
+    return Chart(marks, [], y_ticks, "layers, first to last" + ("; raised ones in amber" if raised else ""))
 
 
 def _is_finite(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,9 @@ def _entry(artifacts: Path, options: Options, outcome: Outcome, before: Entry) -
     else:
         if before.get("log") == log:
             (artifacts / log).unlink(missing_ok=True)
+            with suppress(OSError):  # they stay while they hold other logs
+                (artifacts / log).parent.rmdir()
+                (artifacts / LOGS).rmdir()
         inputs = keys.fingerprint(options, outcome.inputs)
         entry |= published | _change(last, published["program_sha256"], inputs) | {"inputs": inputs}
     entry |= {"seconds": outcome.seconds, "ran": outcome.ran}

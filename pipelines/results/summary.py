@@ -37,8 +37,10 @@ class Summary:
     def accuracy(self) -> str:
         if not self.quality:
             return self.agreement
+        if None in (self.quality["value"], self.quality["loss"]):  # JSON has no infinity
+            return f"{self.quality['metric']} not finite"
         caveat = ", synthetic data" if self.quality.get("data") == "synthetic" else ""
-        return f"{self.quality['metric']} {self.quality['value']:.4g} (loss {self.quality['loss']:.2%}{caveat})"
+        return f"{self.quality['metric']} {self.quality['value']:#.5g} (loss {self.quality['loss']:.2%}{caveat})"
 
     @property
     def change(self) -> str:

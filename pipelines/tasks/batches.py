@@ -67,7 +67,8 @@ class Batch(Task):
         return False
 
     def requires(self) -> list[Stage]:
-        return self.prepared if isinstance(self.prepared, list) and not self.changes_nothing else []
+        # Luigi starts with the last.
+        return self.prepared[::-1] if isinstance(self.prepared, list) and not self.changes_nothing else []
 
     def run(self) -> None:
         with self.running():

@@ -40,11 +40,6 @@ class Stage(Task):
     def upstream(self) -> "Stage | None":
         return None
 
-    @property
-    def priority(self) -> int:  # type: ignore[override]
-        """Later stages first, so that bundles are finished one by one instead of all at the end."""
-        return ("download", "quantize", "export", "extract", "lower", "verify", "bundle").index(self.stage)
-
     @cached_property
     def job(self) -> Job:
         options = self._asked_for() if self.is_command else variant.from_fields(json.loads(self.fields))

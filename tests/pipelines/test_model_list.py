@@ -150,6 +150,7 @@ REFUSALS = {
     "models: [https://huggingface.co/datasets/a/b]": "address of a model",
     "models: [!!python/object/apply:os.getcwd []]": "is not allowed",
     "models:\n\t- a/b": "spaces, not tabs",
+    "```yaml\nmodels: [a/b]\n```": "remove the lines of backticks",
     "models: &loop [*loop]": "nested deeper",
     "models: " + "[" * 50_000: "nest",
     BOMB: "aliases expanded",
