@@ -10,6 +10,7 @@ from compiler.lowering import (  # noqa: F401
     matmul,
     norms,
     pooling,
+    primitives,
     quantized,
     reductions,
     resizing,

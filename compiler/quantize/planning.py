@@ -64,7 +64,7 @@ def require_real_calibration(data: Data, options: Options) -> None:
 def _tune(graph: Graph, sites: list[Site], data: Data, options: Options) -> tuple[Drafter, list[Step]]:
     recipe, budget = options.quantize, options.max_loss
     searches = budget is not None and data.calibration_source != "synthetic"
-    fitting, held_out = _split(data, sites, searches)
+    fitting, held_out = split_calibration(data, sites, searches)
 
     @cache
     def statistics() -> dict[str, Statistics]:
@@ -95,7 +95,7 @@ def _tune(graph: Graph, sites: list[Site], data: Data, options: Options) -> tupl
     return drafter, search(drafter, loss_with, loss, budget)
 
 
-def _split(data: Data, sites: list[Site], searches: bool) -> tuple[Sequence[Batch], Sequence[Batch]]:
+def split_calibration(data: Data, sites: list[Site], searches: bool) -> tuple[Sequence[Batch], Sequence[Batch]]:
     """Batches to fit scales on, and others for the search to measure on, where there are enough for both."""
     work = _CALIBRATION_WORK if data.calibration_source == "user" else _BUILT_IN_WORK
     indices: Any = range(len(data.calibration))

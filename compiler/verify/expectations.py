@@ -57,16 +57,27 @@ def require_faithful(graph: Graph, sample: Sample) -> None:
             raise VerificationError(f"the captured graph is not the model: its output {name} {reason}")
 
 
+def program_inputs(graph: Graph, inputs: Sequence[torch.Tensor]) -> Outputs:
+    """The inputs by name, with floats quantized where the graph takes integers in their place."""
+    named = dict(zip(graph.inputs, inputs, strict=True))
+    for name, ref in graph.inputs.items():
+        if "scale" in (grid := graph.annotations.get(name, {})):
+            steps = (named[name].float() / grid["scale"]).round() + grid["zero_point"]
+            named[name] = steps.clamp(torch.iinfo(ref.dtype).min, torch.iinfo(ref.dtype).max).to(ref.dtype)
+    return named
+
+
 def quantized_samples(graph: Graph, eager: Sequence[Sample]) -> list[Sample]:
     """The same calls, expecting what the quantized graph gives."""
     keeps_original, samples = bool(_rounding_nodes(graph)), []
     for sample in eager:
-        expected = run(graph, list(sample.inputs.values()))
+        inputs = program_inputs(graph, list(sample.inputs.values()))
+        expected = run(graph, list(inputs.values()))
         if spoiled := [name for name, tensor in expected.items() if tensor.isnan().any()]:
             raise VerificationError(
                 f"the quantized model gives NaN in {', '.join(spoiled)}. Use `keep_float` or a wider recipe."
             )
-        samples.append(Sample(sample.inputs, expected, sample.expected if keeps_original else {}))
+        samples.append(Sample(inputs, expected, sample.expected if keeps_original else {}))
     return samples
 
 

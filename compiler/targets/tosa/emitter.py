@@ -96,6 +96,8 @@ class TosaEmitter(Emitter):
     def emit_mul(self, value: Value, a: Value, b: Value, shift: int = 0) -> Any:
         return self.op("tosa.mul", value, a, b, self.numbers([shift], torch.int8))
 
+    emit_scaled_mul = emit_mul
+
     def emit_neg(self, value: Value, x: Value) -> Any:
         return self.op("tosa.negate", value, x, *[self.numbers([0], x.dtype)] * 2)
 
@@ -144,6 +146,8 @@ class TosaEmitter(Emitter):
 
     def emit_matmul(self, value: Value, a: Value, b: Value, zero_points: Sequence[int] = (0, 0)) -> Any:
         return self.op("tosa.matmul", value, a, b, *(self.numbers([zero], a.dtype) for zero in zero_points))
+
+    emit_offset_matmul = emit_matmul
 
     def emit_dense_conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Any:
         depthwise = "depthwise_" if value.kind == "depthwise_conv" else ""

@@ -14,7 +14,7 @@ from compiler.options import Options
 from compiler.targets import mlir
 from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
-from compiler.targets.value import Function, in_order
+from compiler.targets.value import Function, Value, in_order
 
 VERSION, LEVEL = "1.0", "8k"
 
@@ -24,7 +24,7 @@ def requirements(functions: Sequence[Function], options: Options) -> dict[str, A
     values = [
         value for function in functions for value in (*function.inputs.values(), *in_order(function.outputs.values()))
     ]
-    extensions = sorted({"bf16" for value in values if value.dtype == torch.bfloat16})
+    extensions = sorted({name for value in values for name in _extensions_of(value)})
     if options.tosa_extensions is not None and (lacking := set(extensions) - set(options.tosa_extensions)):
         raise UnsupportedError(
             f"the program needs the TOSA extension {', '.join(sorted(lacking))}, which `tosa.extensions` does not "
@@ -32,6 +32,12 @@ def requirements(functions: Sequence[Function], options: Options) -> dict[str, A
         )
     profiles = ["pro_int", "pro_fp"] if any(value.is_float for value in values) else ["pro_int"]
     return {"version": VERSION, "profiles": profiles, "level": LEVEL, "extensions": extensions}
+
+
+def _extensions_of(value: Value) -> list[str]:
+    if value.kind in ("table", "clamp", "pool2d") and value.source.dtype == torch.int16:
+        return ["int16"]
+    return ["bf16"] if value.dtype == torch.bfloat16 else []
 
 
 def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:

@@ -1,10 +1,18 @@
-"""The arithmetic of TOSA's `rescale`, as pure functions."""
+"""The arithmetic of TOSA's `rescale`, `mul` and `table`, as pure functions."""
 
 import math
+from collections.abc import Sequence
+
+import torch
 
 from compiler.graph.problems import Refusal
 
+Tensor = torch.Tensor
+
 MIN_SHIFT, MAX_SHIFT = 2, 62
+# `rescale` is defined wherever its result is smaller than this, whatever the multiplier.
+RESCALE_LIMIT = 2**29
+TABLE_FRACTION_BITS = 7
 
 
 def multiplier_and_shift(scale: float, bits: int = 32) -> tuple[int, int]:
@@ -18,3 +26,46 @@ def multiplier_and_shift(scale: float, bits: int = 32) -> tuple[int, int]:
     if shift < MIN_SHIFT or scale < 0:
         raise Refusal(f"a ratio of scales of {scale:g} is beyond what `rescale` can apply")
     return multiplier, shift
+
+
+def rescale(
+    x: Tensor, multipliers: Sequence[int], shifts: Sequence[int], input_zero: int, zero: int, dtype: torch.dtype
+) -> Tensor:
+    """With one multiplier and shift, or one for each index of the last axis. Ties round up, and results saturate."""
+    multiplier, shift = torch.tensor(multipliers), torch.tensor(shifts)
+    offset = (1 << (shift - 1)) - input_zero * multiplier
+    result = x.to(torch.int64, copy=True).mul_(multiplier).add_(offset).bitwise_right_shift_(shift)
+    return (
+        result.clamp_(torch.iinfo(dtype).min - zero, torch.iinfo(dtype).max - zero).to(torch.int32).add_(zero).to(dtype)
+    )
+
+
+def scaled_product(a: Tensor, b: Tensor, shift: int) -> Tensor:
+    """`mul` with a shift above zero: the 64-bit product, rounded."""
+    return (a.long() * b.long()).add_(1 << (shift - 1)).bitwise_right_shift_(shift).int()
+
+
+def leading_zeros(x: Tensor) -> Tensor:
+    return torch.where(x < 0, 0, 32 - torch.frexp(x.double()).exponent).int()
+
+
+def table_points() -> Tensor:
+    """The int16 inputs at which a table has its entries."""
+    return torch.arange(513, dtype=torch.float64) * 2**TABLE_FRACTION_BITS - 32768
+
+
+def table_entries(values: Tensor) -> Tensor:
+    """The nearest legal table: int16, with neighbours no further apart than an int16 can say."""
+    entries = values.nan_to_num(0).round().clamp(-32767, 32767).long().tolist()
+    for index in range(1, len(entries)):
+        entries[index] = min(max(entries[index], entries[index - 1] - 32767), entries[index - 1] + 32767)
+    return torch.tensor(entries, dtype=torch.int16)
+
+
+def table(x: Tensor, entries: Tensor) -> Tensor:
+    """A lookup for int8. For int16, an interpolation whose int32 result has 7 more bits than the entries."""
+    if x.dtype == torch.int8:
+        return entries[x.int() + 128]
+    x, entries = x.int(), entries.int()
+    index = (x + 32768) >> TABLE_FRACTION_BITS
+    return (entries << TABLE_FRACTION_BITS)[index] + entries.diff()[index] * (x & (2**TABLE_FRACTION_BITS - 1))

@@ -1,0 +1,1 @@
+"""The recipe `int8-integer`: programs without a float tensor, and their bit-exact simulation."""

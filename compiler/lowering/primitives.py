@@ -1,0 +1,15 @@
+"""The op that an integer program is made of: one of the builder's own primitives."""
+
+import torch
+
+from compiler.integer.simulation import parsed, primitive
+from compiler.lowering.registry import rule
+from compiler.targets.builder import Builder
+from compiler.targets.value import Value
+
+
+@rule(primitive, moves=True)
+def replay(
+    b: Builder, operands: list[Value], kind: str, shape: list[int], dtype: torch.dtype, attributes: str
+) -> Value:
+    return b.node(kind, operands, shape, dtype, **parsed(attributes))
