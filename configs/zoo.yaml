@@ -6,7 +6,8 @@ models:
   - microsoft/resnet-50
   - google/vit-base-patch16-224
   - facebook/dinov2-small
-  - facebook/detr-resnet-50
+  - id: facebook/detr-resnet-50
+    image_size: [384, 512]  # its processor's size takes minutes for each sample on the reference model
   - google-t5/t5-small
   - openai/whisper-tiny
   - facebook/wav2vec2-base-960h
