@@ -3,7 +3,8 @@
 import difflib
 import logging
 import tempfile
-from functools import partial
+from collections.abc import Callable
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,12 @@ from compiler.quantize.applying import apply_plan
 from compiler.quantize.imported import capture_as_given
 from compiler.quantize.plan import Plan
 from compiler.quantize.planning import make_plan
+from compiler.serving.generation import verify_steps
 from compiler.subject import Outputs, Program, Subject
 from compiler.verify import expectations
 from compiler.verify.checking import Mismatch, check_programs
 from compiler.verify.locating import locate
-from compiler.verify.runtimes import open_program
+from compiler.verify.runtimes import Runtime, open_program
 
 log = logging.getLogger("compiler")
 
@@ -101,26 +103,32 @@ def _suggest_module(whole: Exported, module: str) -> str:
 def verify(
     exported: Exported, lowered: dict[str, Any], folder: Path, options: Options, reproducer: Path
 ) -> dict[str, Any]:
+    programs = {program["name"]: program for program in described_programs(exported, lowered)}
+    generates = "decode" in programs
+
+    # Generation needs its programs together. Any other is dropped after use, since each holds the weights.
+    @lru_cache(maxsize=None if generates else 0)
+    def runtime(name: str) -> Runtime:
+        return open_program(folder, lowered, programs[name])
+
     try:
-        verification = check_programs(exported, lowered, folder)
+        verification = check_programs(exported, lowered, folder, runtime)
     except Mismatch as miss:
         log.info("looking for the op that diverges")
         place = locate(exported.graphs[miss.program], exported.samples[miss.program][miss.sample], options, reproducer)
         raise VerificationError(f"{miss}.\n{place}") from None
-    if "decode" in exported.graphs:
-        verification["generation"] = _verify_generation(exported, lowered, folder)
+    if generates:
+        verification["generation"] = _verify_generation(exported, list(programs.values()), runtime)
     for warning in verification["warnings"]:
         log.warning(warning)
     return verification
 
 
-def _verify_generation(exported: Exported, lowered: dict[str, Any], folder: Path) -> dict[str, Any] | None:
-    from compiler.serving.generation import verify_steps
-
-    programs = described_programs(exported, lowered)
-    runtimes = {program["name"]: open_program(folder, lowered, program) for program in programs}
+def _verify_generation(
+    exported: Exported, programs: list[dict[str, Any]], runtime: Callable[[str], Runtime]
+) -> dict[str, Any] | None:
     with tempfile.TemporaryDirectory() as scratch:
         write_samples(exported, Path(scratch))
         return verify_steps(
-            lambda name, arrays: runtimes[name](arrays), programs, exported.sections["model"], Path(scratch)
+            lambda name, arrays: runtime(name)(arrays), programs, exported.sections["model"], Path(scratch)
         )

@@ -1,7 +1,8 @@
 """Is the lowering right? Run the files that ship, and compare every output with PyTorch's."""
 
+import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from compiler.lowering.types import narrow
 from compiler.targets.tosa.files import validate
 from compiler.verify.agreement import decibels, powers, shortfall, sqnr
 from compiler.verify.expectations import as_array
-from compiler.verify.runtimes import RUNTIME_NAMES, Runtime, open_program
+from compiler.verify.runtimes import RUNTIME_NAMES, Runtime
+
+log = logging.getLogger("compiler")
 
 _WEAK_FLOOR_DB = 10
 
@@ -36,7 +39,9 @@ def program_array(name: str, tensor: torch.Tensor) -> np.ndarray:
         raise VerificationError(f"{name} cannot be narrowed, since programs have no 64-bit types: {refusal}") from None
 
 
-def check_programs(exported: Exported, lowered: dict[str, Any], folder: Path) -> dict[str, Any]:
+def check_programs(
+    exported: Exported, lowered: dict[str, Any], folder: Path, runtime: Callable[[str], Runtime]
+) -> dict[str, Any]:
     """The manifest's "verification" section. Any miss raises."""
     figures, warnings = {}, []
     for program in lowered["programs"]:
@@ -44,7 +49,8 @@ def check_programs(exported: Exported, lowered: dict[str, Any], folder: Path) ->
         if lowered["target"] == "tosa":
             validate(folder / program["mlir"], lowered["tosa"])
         samples, tolerances = exported.samples[name], exported.tolerances[name]
-        figures[name] = check_program(name, open_program(folder, lowered, program), samples, tolerances)
+        log.info("running %s on %s", name, RUNTIME_NAMES[lowered["target"]])
+        figures[name] = check_program(name, runtime(name), samples, tolerances)
         for output, tolerance in tolerances.items():
             first, *others = (sample.expected[output] for sample in samples)
             if others and all(torch.equal(first, other) for other in others):
@@ -54,8 +60,12 @@ def check_programs(exported: Exported, lowered: dict[str, Any], folder: Path) ->
     found = [
         each["sqnr_db"] for outputs in figures.values() for each in outputs.values() if each["sqnr_db"] is not None
     ]
-    runtime = RUNTIME_NAMES[lowered["target"]]
-    return {"runtime": runtime, "min_sqnr_db": min(found, default=None), "programs": figures, "warnings": warnings}
+    return {
+        "runtime": RUNTIME_NAMES[lowered["target"]],
+        "min_sqnr_db": min(found, default=None),
+        "programs": figures,
+        "warnings": warnings,
+    }
 
 
 def check_program(
