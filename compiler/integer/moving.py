@@ -16,7 +16,13 @@ from compiler.targets.value import Value
 from compiler.torch_internals import aten
 
 _COPIES = {op.overloadpacket for op in shapes.COPIES} | {aten.dropout}
-_VIEWS = {op.overloadpacket for op in shapes.RESHAPES} | {aten.permute, aten.transpose, aten.t, aten.take}
+_VIEWS = {op.overloadpacket for op in shapes.RESHAPES} | {
+    aten.permute,
+    aten.transpose,
+    aten.t,
+    aten.take,
+    aten._unsafe_index,
+}
 _NEAREST = [
     getattr(aten, f"{kind}{rank}d") for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
 ]
@@ -31,17 +37,17 @@ def moved(b: IntegerBuilder, x: Fixed, move: Callable[[Value], Value]) -> Fixed:
     return replace(source, values=move(source.values), hidden=hidden, narrowing=narrowing)
 
 
-def by_rule(b: IntegerBuilder, *args: Any, index: int = 0, **kwargs: Any) -> Callable[[Value], Value]:
-    """The current op's ordinary rule, as a function of its first operand that can be called later."""
+def by_rule(b: IntegerBuilder, *args: Any, index: int = 0, **kwargs: Any) -> Callable[..., Value]:
+    """The current op's ordinary rule, as a function of its first operands that can be called later."""
     op, results = b.op, b.results
 
-    def lower(x: Value) -> Value:
+    def lower(x: Value, *first: Any) -> Value:
         current, b.results = (
             b.results,
             [replace(ref, dtype=x.dtype) if ref.dtype.is_floating_point else ref for ref in results],
         )
         try:
-            lowered = RULES[op].lower(b, x, *args, **kwargs)
+            lowered = RULES[op].lower(b, x, *first, *args, **kwargs)
         finally:
             b.results = current
         return b.reshape(lowered if isinstance(lowered, Value) else lowered[index], results[index].shape)
@@ -117,10 +123,18 @@ def pad(b: IntegerBuilder, x: Fixed, amounts: list[int], fill: float) -> Fixed:
     )
 
 
+@integer_rule(aten.index_put, aten._unsafe_index_put)
+def index_put(b: IntegerBuilder, x: Any, indices: Any, source: Any, accumulate: bool) -> Fixed:
+    if accumulate:
+        raise Refusal("its sums have no bound")
+    lower = by_rule(b)
+    return joined(b, [x, source], lambda values: lower(values[0], indices, values[1], False))
+
+
 @integer_rule(aten.slice_scatter, aten.select_scatter)
 def scatter(b: IntegerBuilder, x: Any, source: Any, *args: Any) -> Fixed:
-    op = b.op
-    return joined(b, [x, source], lambda values: RULES[op].lower(b, *values, *args))
+    lower = by_rule(b)
+    return joined(b, [x, source], lambda values: lower(*values, *args))
 
 
 @integer_rule(aten.copy)

@@ -24,6 +24,7 @@ from compiler.integer.fixed import (
     widened,
 )
 from compiler.integer.functions import exponential, inverse_root, logarithm
+from compiler.integer.moving import moved
 from compiler.integer.registry import integer_rule
 from compiler.torch_internals import aten
 
@@ -96,6 +97,25 @@ def rms_norm(b: IntegerBuilder, x: Any, shape: list[int], weight: Any, eps: floa
     return _affine(b, standardized(b, as_fixed(b, x), list(range(-len(shape), 0)), eps, False), weight, None)
 
 
+@integer_rule(aten.native_group_norm)
+def native_group_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, *sizes_and_eps: Any) -> Fixed:
+    return group_norm(b, x, sizes_and_eps[-2], weight, bias, sizes_and_eps[-1])
+
+
+@integer_rule(aten.group_norm)
+def group_norm(b: IntegerBuilder, x: Fixed, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Fixed:
+    shape = x.values.shape
+    grouped = moved(b, x, lambda v: b.reshape(v, (shape[0], groups, math.prod(shape[1:]) // groups)))
+    normal = moved(b, standardized(b, grouped, [2], eps, True), lambda v: b.reshape(v, shape))
+    return _affine(b, normal, *_per_channel(x, weight, bias))
+
+
+def _per_channel(x: Fixed, *vectors: Any) -> list[Tensor | None]:
+    if any(isinstance(vector, Fixed) for vector in vectors):
+        raise Refusal("its weights are not constants")
+    return [None if vector is None else vector.reshape(-1, *[1] * (x.values.rank - 2)) for vector in vectors]
+
+
 @integer_rule(aten.batch_norm, aten._native_batch_norm_legit_no_training)
 def batch_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Fixed:
     training, _, eps = rest[:3] if len(rest) > 2 else (False, *rest)
@@ -103,4 +123,4 @@ def batch_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, mean: Any, v
         raise Refusal("its statistics are not constants")
     scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - mean * scale
-    return _affine(b, x, *(part.reshape(-1, *[1] * (x.values.rank - 2)) for part in (scale, shift)))
+    return _affine(b, x, *_per_channel(x, scale, shift))

@@ -3,6 +3,8 @@
 from collections import Counter
 from typing import Any
 
+import torch
+
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.slicing import fixed_refs
@@ -10,6 +12,7 @@ from compiler.quantize import layers
 from compiler.torch_internals import aten
 
 _UNCHANGING = (aten._to_copy, aten.to, aten.type_as, aten.clone, aten.alias)
+_SHAPED_LIKE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones)
 
 
 def is_quantized(graph: Graph) -> bool:
@@ -39,10 +42,16 @@ def tensor_keys(graph: Graph) -> dict[Ref, str]:
 
 def _with_constants_folded(graph: Graph) -> Graph:
     """Capture leaves some weights to be dequantized or expanded at run time. Here each is rounded anew anyway."""
+    graph = graph.copy()
+    for node in graph.nodes:
+        if node.op.overloadpacket in _SHAPED_LIKE:
+            node.args = (
+                Ref.constant(torch.zeros((), dtype=node.args[0].dtype).expand(node.args[0].shape)),
+                *node.args[1:],
+            )
     fixed = list(fixed_refs(graph))
     weights = Graph({}, {str(index): ref for index, ref in enumerate(fixed)}, graph.nodes)
     weights.prune()
-    graph = graph.copy()
     graph.substitute({ref: Ref.constant(data) for ref, data in zip(fixed, run(weights, []).values(), strict=True)})
     graph.prune()
     return graph

@@ -91,7 +91,7 @@ def _layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[
 def _convolved(
     b: IntegerBuilder, inputs: list[Fixed], weight: Any, bias: Any, convolve: Callable[..., Value], trailing: int
 ) -> Fixed:
-    """`convolve(x, weight, bias, zero_point)` is one integer product, whose channels have `trailing` axes after them."""
+    """`convolve(x, weight, bias, zero_point)` is one integer product, with `trailing` axes after its channels."""
     kernels = [weight.weight] if isinstance(weight, Planned) else stored(weight)
     offset = bias.double() if isinstance(bias, Tensor) else torch.zeros((), dtype=torch.float64)
     if isinstance(weight, Planned) and weight.layer.correction is not None:

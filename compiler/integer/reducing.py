@@ -11,11 +11,13 @@ from compiler.graph.problems import Refusal
 from compiler.integer.builder import IntegerBuilder
 from compiler.integer.fixed import (
     HEADROOM,
+    WIDE,
     Fixed,
     Tensor,
     add,
     as_fixed,
     centered,
+    fitted,
     fixed,
     multiply,
     per_tensor,
@@ -30,9 +32,12 @@ from compiler.integer.products import bytes_of
 from compiler.integer.registry import integer_rule
 from compiler.lowering.fusing import MAX_POOLS, window_divisors, window_sums
 from compiler.lowering.pooling import Windows
-from compiler.lowering.reductions import axes_of
+from compiler.lowering.reductions import axes_of, scan
 from compiler.targets.value import Value
 from compiler.torch_internals import aten
+
+# Enough that no axis is resized to nothing.
+_LINE_WIDTH = 16
 
 
 @integer_rule(aten.sum)
@@ -61,6 +66,19 @@ def variance(b: IntegerBuilder, x: Fixed, dims: Any, correction: Any = None, kee
     return times(b, result, 1 / max(count - (1 if correction is None else correction), 1))
 
 
+@integer_rule(aten.var_mean)
+def variance_and_mean(b: IntegerBuilder, x: Fixed, dims: Any, **how: Any) -> list[Fixed]:
+    return [variance(b, x, dims, **how), mean(b, x, dims)]
+
+
+@integer_rule(aten.cumsum)
+def running_sum(b: IntegerBuilder, x: Any, dim: int, **_: Any) -> Fixed:
+    x = visible(as_fixed(b, x))
+    count = x.values.shape[dim] if x.values.rank else 1
+    x = fitted(b, x, WIDE / count)
+    return fixed(scan(b, "add", x.values, dim, 0), x.scale, x.limit * count)
+
+
 @integer_rule(aten.linalg_vector_norm)
 def vector_norm(b: IntegerBuilder, x: Fixed, order: float, dims: Any, *_: Any, **__: Any) -> Fixed:
     if order != 2:
@@ -69,9 +87,11 @@ def vector_norm(b: IntegerBuilder, x: Fixed, order: float, dims: Any, *_: Any, *
 
 
 @integer_rule(aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin)
-def extreme(b: IntegerBuilder, x: Fixed, *args: Any) -> list[Any]:
+@integer_rule(aten.topk, aten.sort, aten.kthvalue, aten.median, aten.cummax, aten.cummin)
+@integer_rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def by_order(b: IntegerBuilder, x: Fixed, *args: Any, **kwargs: Any) -> list[Any]:
     x = per_tensor(b, visible(x))
-    results = [by_rule(b, *args, index=index)(centered(b, x)) for index in range(len(b.results))]
+    results = [by_rule(b, *args, index=index, **kwargs)(centered(b, x)) for index in range(len(b.results))]
     return [
         fixed(v, x.scale, x.limit) if r.dtype.is_floating_point else v for v, r in zip(results, b.results, strict=True)
     ]
@@ -127,6 +147,28 @@ def adaptive_average_pool(b: IntegerBuilder, x: Fixed, sizes: list[int]) -> Fixe
             bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
             parts = [mean(b, _sliced(b, x, axis, first, end - first), [axis]) for first, end in bounds]
             x = replace(joined(b, parts, functools.partial(b.concat, axis=axis)), seen=x.seen)
+    return x
+
+
+@integer_rule(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d)
+def interpolate(b: IntegerBuilder, x: Fixed, *args: Any) -> Fixed:
+    """One axis at a time, with the weights that PyTorch's own op gives to a single bright line."""
+    rank = x.values.rank
+    for axis in range(2, rank):
+        length = x.values.shape[axis]
+        lines = torch.eye(length).reshape(length, 1, *(length if other == axis else 1 for other in range(2, rank)))
+        lines = lines.expand(-1, -1, *(-1 if other == axis else _LINE_WIDTH for other in range(2, rank)))
+        matrix = b.op(lines.contiguous(), *args).movedim(axis, 1).flatten(2)[..., 0]
+        places = matrix.abs().topk(int(matrix.count_nonzero(0).max()), 0).indices
+        terms = [
+            multiply(
+                b,
+                moved(b, x, functools.partial(b.take, indices=b.const(at.int()), axis=axis)),
+                weights.reshape(-1, *[1] * (rank - 1 - axis)),
+            )
+            for at, weights in zip(places, matrix.gather(0, places), strict=True)
+        ]
+        x = replace(functools.reduce(functools.partial(add, b), terms), seen=x.seen)
     return x
 
 

@@ -1,0 +1,83 @@
+"""int8-integer on real models: quality against float, bit-exactness on the reference model, and Vela's NPU share.
+
+    python benchmarks/integer.py DATA_FOLDER [resnet|minilm|distilbert ...] [--out FOLDER] [--max-loss X]
+
+DATA_FOLDER holds imagenet-calibration/ and imagenet-evaluation/ (each name starts with its class index),
+sst2-calibration.txt, sst2-evaluation.tsv, wikitext-calibration.txt and wikitext-evaluation.txt.
+"""
+
+import argparse
+import json
+import logging
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from compiler import stages
+from compiler.options import RECIPES, Options
+
+MODELS = {
+    "resnet": ("microsoft/resnet-50", "imagenet-calibration", "imagenet-evaluation"),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "wikitext-calibration.txt", "wikitext-evaluation.txt"),
+    "distilbert": (
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
+        "sst2-calibration.txt",
+        "sst2-evaluation.tsv",
+    ),
+}
+
+
+def convert(options: Options, folder: Path) -> Path:
+    assert options.id is not None
+    snapshot = Path(snapshot_download(options.id, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]))
+    plan, exported, lowered, verified, bundle = folders = [
+        folder / name for name in ("plan", "exported", "lowered", "verified", "bundle")
+    ]
+    for each in folders:
+        each.mkdir(parents=True)
+    stages.quantize(snapshot, options, plan)
+    stages.export(snapshot, options, plan, exported)
+    stages.lower(exported, options, lowered)
+    stages.verify(exported, lowered, options, verified, folder / "reproducer")
+    stages.bundle(exported, lowered, verified, options, {"id": options.id}, bundle)
+    return bundle
+
+
+def vela(program: Path, folder: Path) -> str:
+    command = [Path(sys.executable).with_name("vela"), program, "--accelerator-config", "ethos-u85-256"]
+    done = subprocess.run([*command, "--output-dir", folder], capture_output=True, text=True, check=False)
+    return (
+        "; ".join(re.findall(r"[CN]PU operators = .*", done.stdout)) or f"failed: {(done.stdout + done.stderr)[-600:]}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("models", nargs="*", help=", ".join(MODELS))
+    parser.add_argument("--out", type=Path, help="keep the bundles in this new folder")
+    parser.add_argument("--max-loss", type=float, default=RECIPES["int8-integer"])
+    arguments = parser.parse_args()
+    logging.basicConfig(format="  %(message)s")
+    logging.getLogger("compiler").setLevel(logging.INFO)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.models or MODELS:
+            model, calibration, evaluation = MODELS[name]
+            data = {"calibration": arguments.data / calibration, "evaluation": arguments.data / evaluation}
+            options = Options(name, model, quantize="int8-integer", target="tosa", max_loss=arguments.max_loss, **data)
+            folder, start = (arguments.out or Path(scratch)) / name, time.process_time()
+            bundle = convert(options, folder)
+            manifest = json.loads((bundle / "manifest.json").read_text())
+            report = manifest["quantization"]
+            print(f"{model}: {manifest['status']} in {time.process_time() - start:.0f} CPU-seconds, {manifest['tosa']}")
+            print(f"  {report['quality']}\n  widened {len(report['raised'])} of {len(report['layers'])} layers")
+            print(f"  Vela: {vela(bundle / 'main.tosa', folder / 'vela')}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
