@@ -5,7 +5,7 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -31,8 +31,7 @@ def own_file(factory: str) -> Path | None:
 
 def memo_key(factory: str) -> str:
     file = own_file(factory)
-    # The working folder decides what a relative path in the factory opens.
-    return files.digest([factory, file, file and files.sha256(file), os.getcwd()])
+    return files.digest([factory, file, file and files.sha256(file)])
 
 
 def known(store: Store, factory: str) -> list[str]:
@@ -50,14 +49,20 @@ def watching(factory: str, ignored: list[Path]) -> Iterator[list[str]]:
     """Fills its list on leaving. Only for a process that ends afterwards, since the hooks stay."""
     read: set[str] = set()
     written: set[str] = set()
+    start = os.getcwd()
+
+    def note(file: Any, names: set[str] = read) -> None:
+        # A relative path stays so, since a run from another folder would open another file.
+        name = os.fsdecode(file)
+        names.add(name if os.getcwd() == start else os.path.abspath(name))
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):
             is_write = arguments[2] & (os.O_WRONLY | os.O_RDWR)
-            (written if is_write else read).add(os.path.abspath(os.fsdecode(arguments[0])))
+            note(arguments[0], written if is_write else read)
 
     sys.addaudithook(audit)
-    _watch_safetensors(read)
+    _watch_safetensors(note)
     # Python trusts bytecode by the second, so after a quick edit it could run the old code.
     sys.dont_write_bytecode = True
     found: list[str] = []
@@ -73,7 +78,7 @@ def watching(factory: str, ignored: list[Path]) -> Iterator[list[str]]:
     for name in sorted(read - written):
         with suppress(ValueError):
             name = importlib.util.source_from_cache(name)
-        path = Path(name)
+        path = Path(start, name)
         is_foreign = any(path.is_relative_to(place) and not (home and _between(place, home, path)) for place in others)
         is_ours = any(path.is_relative_to(place) for place in (*project, *ignored))
         is_metadata = path.parent.name.endswith((".egg-info", ".dist-info"))
@@ -85,14 +90,14 @@ def _between(outer: Path, middle: Path, inner: Path) -> bool:
     return middle.is_relative_to(outer) and inner.is_relative_to(middle)
 
 
-def _watch_safetensors(read: set[str]) -> None:
+def _watch_safetensors(note: Callable[[Any], None]) -> None:
     """safetensors opens its files natively, where Python's audit events do not see it."""
     import safetensors
 
     original = safetensors.safe_open
 
     def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
-        read.add(os.path.abspath(filename))
+        note(filename)
         return original(filename, *args, **kwargs)
 
     for module in list(sys.modules.values()):

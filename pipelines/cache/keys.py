@@ -95,7 +95,9 @@ def _settings(options: Options) -> dict[str, Any]:
 def _factory_inputs(store: Store, factory: str) -> Inputs:
     inputs = {"factory": factory_reads.memo_key(factory), "libraries": files.digest(software.installed())}
     for name in factory_reads.known(store, factory):
-        inputs[f"factory reads {name}"] = files.digest(_of_file(store, Path(name)) if os.path.isfile(name) else None)
+        inputs[f"factory reads {name}"] = files.digest(
+            _of_file(store, Path(name).absolute()) if os.path.isfile(name) else None
+        )
     return inputs
 
 

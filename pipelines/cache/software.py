@@ -10,9 +10,9 @@ from pipelines.cache import code_use
 
 _MODEL_LIBRARIES = (
     "torch", "transformers", "tokenizers", "sentencepiece", "safetensors", "numpy", "scipy", "pillow", "soundfile",
-    "sympy", "timm", "torchvision", "charset_normalizer",
+    "sympy", "timm", "torchvision",
 )  # fmt: skip
-_TARGET_LIBRARIES = ("torch", "numpy", "ml_dtypes", "torch_mlir", "tosa_tools")
+_TARGET_LIBRARIES = ("torch", "numpy", "ml_dtypes", "torch_mlir", "tosa_tools", "flatbuffers")
 _LIBRARIES = {
     "quantize": _MODEL_LIBRARIES,
     "export": _MODEL_LIBRARIES,

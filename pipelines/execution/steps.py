@@ -144,7 +144,7 @@ class Job:
         """A result must never be filed under the digest of content other than that which it was made from."""
         inputs = keys.read_inputs(self.run.store, self.options, Checkpoint(**outcome.checkpoint))
         for label, before in outcome.inputs.items():
-            if inputs.get(label) != before:
+            if label != "libraries" and inputs.get(label) != before:  # which may differ between machines
                 what = label.replace("factory reads ", "file ")
                 raise ConversionError(f"the {what} changed while the model was being converted; run again")
         outcome.inputs = inputs

@@ -53,6 +53,16 @@ def test_a_stopped_run_leaves_no_process_and_the_next_one_resumes(project, fault
     assert not list(project.cache.rglob("*.building"))
 
 
+def test_a_task_whose_process_dies_is_run_again(project):
+    project.list(STALLS)
+    started = project.start(*CONVERT, "--workers", "2")
+    stage, _ = stalled_processes(project)
+    stage.parent().kill()
+    ended = started.wait()
+    assert ended.status == 0, ended.output
+    assert "died unexpectedly" in ended.output
+
+
 def test_a_stage_past_its_timeout_is_stopped_with_all_that_it_started(project):
     project.list(STALLS)
     started = project.start(*CONVERT, "--stage-timeout", "4")

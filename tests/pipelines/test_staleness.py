@@ -27,7 +27,7 @@ import sizes
 def build():
     layer = torch.nn.Linear(4, 4)
     layer.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
-    layer.weight.data *= sizes.GAIN * float(Path(__file__).with_name("gain.txt").read_text())
+    layer.weight.data *= sizes.GAIN * float(Path("gain.txt").read_text())
     return layer, (torch.arange(8.0).reshape(2, 4),)
 """
 
