@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import UnsupportedError
+from compiler.graph.batch_norms import without_batch_norms
 from compiler.graph.ir import Graph
 from compiler.lowering.fusing import FusingWalker
 from compiler.lowering.typed import TypedWalker
@@ -45,6 +46,7 @@ def write_programs(graphs: dict[str, Graph], options: Options, folder: Path) -> 
 
 
 def _lower(graph: Graph, options: Options) -> Function:
+    graph = without_batch_norms(graph)
     if options.target == "tosa":
         return FusingWalker(TosaBuilder(), has_tables=True).lower(graph)
     if options.target == "linalg":

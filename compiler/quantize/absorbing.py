@@ -2,8 +2,8 @@
 
 import torch
 
+from compiler.graph.batch_norms import CONVOLUTIONS
 from compiler.graph.ir import Graph, Node, Ref
-from compiler.quantize.layers import CONVOLUTIONS
 from compiler.torch_internals import aten, quantized
 
 # A positive factor for each channel can be applied before these as well as after.

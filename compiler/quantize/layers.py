@@ -8,13 +8,12 @@ from fnmatch import fnmatchcase
 import torch
 
 from compiler.errors import InputError
+from compiler.graph.batch_norms import is_plain_convolution, without_batch_norms
 from compiler.graph.ir import Graph, Node, Ref, tensor_identity
 from compiler.graph.slicing import fixed_refs
 from compiler.torch_internals import aten
 
-CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.convolution.default)
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.matmul.default)
-_BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)
 _BANK_USERS = (*_PRODUCTS, aten.index.Tensor, aten.index_select.default, aten.convolution.default)
 
 
@@ -82,8 +81,7 @@ def prepared(graph: Graph) -> Graph:
     graph = graph.copy()
     for node in graph.nodes:
         _as_linear(node)
-    _fold_batch_norms(graph)
-    return graph
+    return without_batch_norms(graph)
 
 
 def find_sites(graph: Graph) -> dict[str, Site]:
@@ -136,7 +134,7 @@ def _is_weight(ref: object, ranks: Sequence[int]) -> bool:
 def _classify(node: Node, fixed: set[Ref]) -> tuple[str, int | None] | None:
     if node.op is aten.linear.default and _is_weight(node.args[1], [2]):
         return "linear", 1
-    if _is_plain_convolution(node) and _is_weight(node.args[1], [3, 4, 5]):
+    if is_plain_convolution(node) and _is_weight(node.args[1], [3, 4, 5]):
         return "conv", 1
     if node.op is aten.embedding.default and _is_weight(node.args[0], [2]):
         return "embedding", 0
@@ -149,10 +147,6 @@ def _classify(node: Node, fixed: set[Ref]) -> tuple[str, int | None] | None:
         # An outer product is how rotary angles are made, and those need every bit.
         return ("attention", None) if varies and node.args[0].shape[-1] != 1 else None
     return None
-
-
-def _is_plain_convolution(node: Node) -> bool:
-    return node.op in CONVOLUTIONS and not (node.op is aten.convolution.default and node.args[6])
 
 
 def _as_linear(node: Node) -> None:
@@ -171,29 +165,3 @@ def _as_linear(node: Node) -> None:
     if all(size == 1 or stride == 0 for size, stride in batch) and x.shape[:-1] == node.results[0].shape[:-1]:
         matrix = data[(0,) * (data.dim() - 2)].t()
         node.op, node.args, node.kwargs = aten.linear.default, (x, Ref.constant(matrix, weight.name), bias), {}
-
-
-def _fold_batch_norms(graph: Graph) -> None:
-    producers, users, replacements = graph.producers(), graph.users(), {}
-    for node in graph.nodes:
-        if node.op not in _BATCH_NORMS or (node.op is aten.batch_norm.default and node.args[5]):
-            continue
-        x, *statistics = node.args[:5]
-        layer = producers.get(x)
-        if layer is None or len(users[x]) > 1 or x in graph.outputs.values():
-            continue
-        convolves = _is_plain_convolution(layer) and len(x.shape) == len(layer.args[1].shape)
-        if not (convolves or (layer.op is aten.linear.default and len(x.shape) == 2)):
-            continue
-        weight, bias = layer.args[1:3]
-        if any(ref is not None and ref.data is None for ref in (weight, bias, *statistics)):
-            continue
-        gamma, beta, mean, variance = (None if ref is None else ref.data for ref in statistics)
-        eps = node.args[7 if node.op is aten.batch_norm.default else 6]
-        scale = torch.rsqrt(variance + eps) * (1 if gamma is None else gamma)
-        shift = ((0 if bias is None else bias.data) - mean) * scale + (0 if beta is None else beta)
-        scaled = weight.data * scale.reshape(-1, *[1] * (weight.data.dim() - 1))
-        layer.args = (layer.args[0], Ref.constant(scaled, weight.name), Ref.constant(shift), *layer.args[3:])
-        replacements[node.results[0]] = x
-    graph.substitute(replacements)
-    graph.prune()

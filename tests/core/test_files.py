@@ -11,7 +11,7 @@ from torch import nn
 import compiler
 from compiler.targets.stablehlo import files, splicing
 from compiler.targets.tosa.files import validate
-from tests.support import Function, assert_matches, converts, disturbed
+from tests.support import Function, assert_matches, converts, disturbed, op_counts
 
 
 def wide_net():
@@ -65,3 +65,11 @@ def test_names_like_the_serializers_own_stay_apart(tmp_path):
     model = Function(lambda x: {"layer_0": x + 1, "layer_1": x * 3 + 2, "same": x})
     example = (torch.randn(3),)
     assert_matches(compiler.convert(model, example, target="tosa", out_dir=tmp_path), model, example)
+
+
+def test_batch_norm_is_folded_unless_that_would_copy_a_weight(tmp_path):
+    conv, example = nn.Conv2d(4, 4, 3, padding=1, bias=False), (torch.randn(2, 4, 5, 5),)
+    once = disturbed(nn.Sequential(conv, nn.BatchNorm2d(4)))
+    assert op_counts(converts(once, example, "tosa", tmp_path))["tosa.mul"] == 0
+    twice = disturbed(nn.Sequential(conv, nn.BatchNorm2d(4), conv, nn.BatchNorm2d(4)))
+    assert op_counts(converts(twice, example, "tosa", tmp_path))["tosa.mul"] == 2
