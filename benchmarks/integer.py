@@ -16,9 +16,13 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from huggingface_hub import snapshot_download
 
 from compiler import stages
+from compiler.exported import Exported
+from compiler.integer.applying import simulate
+from compiler.models.loading import load_subject
 from compiler.options import RECIPES, Options
 
 MODELS = {
@@ -32,9 +36,7 @@ MODELS = {
 }
 
 
-def convert(options: Options, folder: Path) -> Path:
-    assert options.id is not None
-    snapshot = Path(snapshot_download(options.id, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]))
+def convert(snapshot: Path, options: Options, folder: Path) -> Path:
     plan, exported, lowered, verified, bundle = folders = [
         folder / name for name in ("plan", "exported", "lowered", "verified", "bundle")
     ]
@@ -46,6 +48,17 @@ def convert(options: Options, folder: Path) -> Path:
     stages.verify(exported, lowered, options, verified, folder / "reproducer")
     stages.bundle(exported, lowered, verified, options, {"id": options.id}, bundle)
     return bundle
+
+
+def token_cosine(snapshot: Path, options: Options, folder: Path) -> float:
+    """The manifest's cosine is of whole samples. This one is of each token, between the simulation and the model."""
+    subject, graph = load_subject(snapshot, options), Exported.load(folder / "exported").graphs["main"]
+    cosines = []
+    with torch.no_grad():
+        for batch in subject.data().evaluation:
+            pair = subject.probe.module(*batch.inputs), simulate(graph, batch.inputs)
+            cosines.append(torch.cosine_similarity(*(each["last_hidden_state"][batch.masks[0]] for each in pair)))
+    return float(torch.cat(cosines).mean())
 
 
 def vela(program: Path, folder: Path) -> str:
@@ -71,11 +84,14 @@ def main() -> None:
             data = {"calibration": arguments.data / calibration, "evaluation": arguments.data / evaluation}
             options = Options(name, model, quantize="int8-integer", target="tosa", max_loss=arguments.max_loss, **data)
             folder, start = (arguments.out or Path(scratch)) / name, time.process_time()
-            bundle = convert(options, folder)
+            snapshot = Path(snapshot_download(model, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]))
+            bundle = convert(snapshot, options, folder)
             manifest = json.loads((bundle / "manifest.json").read_text())
             report = manifest["quantization"]
             print(f"{model}: {manifest['status']} in {time.process_time() - start:.0f} CPU-seconds, {manifest['tosa']}")
             print(f"  {report['quality']}\n  widened {len(report['raised'])} of {len(report['layers'])} layers")
+            if name == "minilm":
+                print(f"  mean cosine over real tokens: {token_cosine(snapshot, options, folder):.4f}")
             print(f"  Vela: {vela(bundle / 'main.tosa', folder / 'vela')}", flush=True)
 
 

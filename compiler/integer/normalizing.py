@@ -110,6 +110,12 @@ def group_norm(b: IntegerBuilder, x: Fixed, groups: int, weight: Any, bias: Any,
     return _affine(b, normal, *_per_channel(x, weight, bias))
 
 
+@integer_rule(aten._native_batch_norm_legit)
+def instance_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, training: bool, _: float, eps: float) -> Fixed:
+    normal = standardized(b, x, [0, *range(2, x.values.rank)], eps, True)
+    return _affine(b, normal, *_per_channel(x, weight, bias))
+
+
 def _per_channel(x: Fixed, *vectors: Any) -> list[Tensor | None]:
     if any(isinstance(vector, Fixed) for vector in vectors):
         raise Refusal("its weights are not constants")
