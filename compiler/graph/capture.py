@@ -96,6 +96,8 @@ class _Importer:
         graph.prune()
         if problems := [self.problems[node] for node in graph.nodes if node in self.problems]:
             lacking = [n for n in graph.nodes if n not in self.problems and n.op not in self.lowered]
+            # Ops on complex tensors have rules of their own, which only lowering knows.
+            lacking = [n for n in lacking if not any(ref.dtype.is_complex for ref in (*n.operands, *n.results))]
             problems += [Problem(str(n.op), n.origin, "it has no lowering rule") for n in lacking]
             raise unsupported(problems, "cannot be converted")
         return graph

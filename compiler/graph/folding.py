@@ -10,6 +10,8 @@ from compiler.torch_internals import Op, aten
 
 _ALWAYS_WORTH_BYTES = 1 << 20
 _CASTS = (aten._to_copy, aten.to, aten.type_as)
+_UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted)
+_UNINITIALIZED += (aten.new_empty, aten.new_empty_strided)  # type: ignore[assignment]
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _NARROW = (torch.float16, torch.bfloat16, torch.int8, torch.uint8)
 
@@ -21,6 +23,8 @@ def fold(node: Node, lowered: Collection[Op]) -> bool:
         return False
     with torch.no_grad():
         results = call(node, *map_refs(lambda ref: ref.data, (node.args, node.kwargs)))
+    if node.op.overloadpacket in _UNINITIALIZED:  # or the program would hold whatever was in memory
+        results = [torch.zeros_like(result) for result in results]
     shared = {operand.data.untyped_storage().data_ptr() for operand in operands if operand.data is not None}
     results = [r if r.untyped_storage().data_ptr() in shared else _compress(r) for r in results]
     before = sum(stored_bytes(operand.data) for operand in operands if operand.data is not None)

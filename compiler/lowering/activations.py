@@ -32,6 +32,13 @@ def silu(b: Builder, x: Value) -> Value:
     return x * b.unary("sigmoid", x)
 
 
+@rule(aten.mish.default)
+def mish(b: Builder, x: Value) -> Value:
+    growth = b.unary("exp", b.clamp(x, high=20))
+    above = growth * (growth + 2)  # tanh(softplus(x)), multiplied out
+    return x * (above / (above + 2))
+
+
 @rule(aten.gelu.default)
 def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":

@@ -22,7 +22,7 @@ def _unary(kind: str) -> Callable[[Builder, Value], Value]:
 
 
 def _rounding(kind: str) -> Callable[[Builder, Value], Value]:
-    return lambda b, x: b.unary(kind, to_last_bit(b, x)) if x.is_float else x
+    return lambda b, x: b.unary(kind, b.to_last_bit(x)) if x.is_float else x
 
 
 def _shifts(direction: str, operator: str) -> list[Op]:
@@ -48,7 +48,7 @@ def _comparison(compare: Callable[[Value, Value], Value]) -> Callable[[Builder, 
                 y = b.cast(y, x.dtype)
         if isinstance(y, int) and not x.is_float and not INT32.min <= y <= INT32.max:
             dtype, y = torch.float32, math.copysign(math.inf, y)  # beyond every value that `x` can have
-        return compare(b.cast(x, dtype), b.value(y, dtype))
+        return compare(*(b.to_last_bit(b.value(v, dtype)) for v in (x, y)))
 
     return lower
 
@@ -139,14 +139,7 @@ def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
         return floor_divide(b, x, y)
     x, y = promoted(b, x, y)
     quotient = x / y
-    if x.is_float and quotient is not x:
-        b.notes["quotient", quotient] = x, y
     return quotient if rounding_mode is None else trunc(b, quotient)
-
-
-def to_last_bit(b: Builder, x: Value) -> Value:
-    """`x` for an op that is not continuous, where a quotient just below a whole number would be off by one."""
-    return b.rounded_quotient(*b.notes["quotient", x]) if ("quotient", x) in b.notes else x
 
 
 def _shift_counts(b: Builder, counts: Value) -> tuple[Value, Value]:
@@ -209,7 +202,7 @@ def round_to_decimals(b: Builder, x: Value, decimals: int) -> Value:
 
 @rule(aten.trunc.default)
 def trunc(b: Builder, x: Value) -> Value:
-    x = to_last_bit(b, x)
+    x = b.to_last_bit(x)
     return b.select(x < 0, b.unary("ceil", x), b.unary("floor", x)) if x.is_float else x
 
 
@@ -283,6 +276,6 @@ def clamp(b: Builder, x: Value, low: Any, high: Any) -> Value:
 )
 def convert(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
     dtype = stored_type(b.out.dtype)
-    x = x if dtype.is_floating_point else to_last_bit(b, x)
+    x = x if dtype.is_floating_point else b.to_last_bit(x)
     wraps = x.is_float and dtype in (torch.uint8, torch.int8, torch.int16)
     return b.cast(b.cast(x, torch.int32) if wraps else x, dtype)

@@ -62,7 +62,8 @@ def cosh(b: Builder, x: Value) -> Value:
 
 @_function(aten.sinh.default)
 def sinh(b: Builder, x: Value) -> Value:
-    return b.unary("tanh", x) * cosh(b, x)
+    near_zero = (b.unary("expm1", x) - b.unary("expm1", -x)) * 0.5
+    return b.select(b.abs(x) < 10, near_zero, _odd(b, x, cosh(b, x)))
 
 
 @_function(aten.asinh.default)

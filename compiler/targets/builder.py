@@ -4,6 +4,7 @@ Arithmetic is in int32 and float32, and logic in bool. Narrower types are for st
 `conv` and `max_pool`. Operands broadcast as in NumPy, and a Python number or a symbolic size stands for a scalar.
 """
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -18,6 +19,8 @@ from compiler.targets.value import COMPARISONS, VIEWS, Value
 Pads = Sequence[tuple[int, int]]
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0}
 _MOVES = VIEWS | {"broadcast"}
+# Primitives that give the same bits on every target.
+_EXACT = _MOVES | {"add", "sub", "mul", "neg", "abs", "max", "min", "clamp", "bound"}
 COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
 _MAX_PAIRS = 1 << 20
 _ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
@@ -64,6 +67,11 @@ def uniform(x: Value) -> Any:
         return None
     first = data[(0,) * data.dim()]
     return first.item() if data.numel() == 1 or (data.numel() <= 65536 and bool((data == first).all())) else None
+
+
+def is_power_of_two(x: Value) -> bool:
+    """Dividing by such a constant never rounds."""
+    return abs(math.frexp(uniform(x) or 0)[0]) == 0.5
 
 
 class Builder(LayoutBuilder):
@@ -150,6 +158,15 @@ class Builder(LayoutBuilder):
         """`a / b` to the last bit, for a quotient that is rounded to an integer next. Plain `/` may be a bit off."""
         return self.elementwise("rounded_div", [a, b], a.dtype)
 
+    def to_last_bit(self, x: Value, depth: int = 6) -> Value:
+        """`x` for an op that is not continuous: a quotient just below a whole number would floor to one less."""
+        if ("quotient", x) in self.notes:
+            return self.rounded_quotient(*self.notes["quotient", x])
+        if not (depth and x.is_float and x.kind in _EXACT) or x.fixed:
+            return x
+        operands = tuple(self.to_last_bit(operand, depth - 1) for operand in x.operands)
+        return x if operands == x.operands else self.node(x.kind, operands, x.shape, x.dtype, **x.attributes)
+
     def select(self, condition: Value, a: Any, b: Any, dtype: torch.dtype | None = None) -> Value:
         """`dtype` is needed only when both choices are numbers."""
         dtype = dtype or (a if isinstance(a, Value) else b).dtype
@@ -234,6 +251,16 @@ class Builder(LayoutBuilder):
             return self.broadcast(bias, shape)
         geometry = {"strides": tuple(strides), "pads": tuple(map(tuple, pads)), "dilations": tuple(dilations)}
         return self.node("conv", [x, weight, bias], shape, dtype, **geometry, groups=groups, zero_point=zero_point)
+
+    def patches(
+        self, x: Value, kernel: Sequence[int], counts: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
+    ) -> Value:
+        """The windows over [N, *spatial, C], each flattened: [N, *counts, kernel * C]."""
+        taps = []
+        for offsets in itertools.product(*map(range, kernel)):
+            starts = [offset * dilation for offset, dilation in zip(offsets, dilations, strict=True)]
+            taps.append(self.window(x, (0, *starts, 0), (x.shape[0], *counts, x.shape[-1]), (1, *strides, 1)))
+        return self.concat(taps, -1)
 
     def weight_sums(self, weight: Value, axes: Iterable[int]) -> Value:
         """An integer weight summed over the axes, which are dropped. A zero point shifts a product by this."""

@@ -1,13 +1,12 @@
 """Primitives that StableHLO lacks, in terms of those that it has."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from compiler.graph.ir import numel
-from compiler.targets.builder import Builder, Pads, highest, lowest
+from compiler.targets.builder import Builder, Pads, highest, is_power_of_two, lowest
 from compiler.targets.comparing import are_distinct
 from compiler.targets.value import Value
 
@@ -25,6 +24,14 @@ class StablehloBuilder(Builder):
 
     def _reciprocal(self, value: Value, x: Value) -> Value:
         return 1 / x
+
+    def _div(self, value: Value, a: Value, b: Value) -> None:
+        if value.is_float and not is_power_of_two(b) and (b.fixed or b.shape != value.shape):
+            self.notes["quotient", value] = a, b
+
+    def _rounded_div(self, value: Value, a: Value, b: Value) -> Value:
+        """XLA multiplies by the reciprocal of a constant or broadcast divisor, so hide that it is one."""
+        return a / self.select(self.equal(a, a), b, a)
 
     def _erf(self, value: Value, x: Value) -> Value:
         t = 1 / (self.abs(x) * _ERF_P + 1)
@@ -99,9 +106,5 @@ class StablehloBuilder(Builder):
         dilations: Sequence[int],
     ) -> Value:
         """XLA's integer convolution is over ten times slower than its integer matmul."""
-        x = self.pad(x, [(0, 0), *pads, (0, 0)])
-        taps = []
-        for offsets in itertools.product(*map(range, kernel.shape[:-2])):
-            starts = [offset * dilation for offset, dilation in zip(offsets, dilations, strict=True)]
-            taps.append(self.window(x, (0, *starts, 0), (*shape[:-1], x.shape[-1]), (1, *strides, 1)))
-        return self.matmul(self.concat(taps, -1), self.reshape(kernel, (numel(kernel.shape[:-1]), kernel.shape[-1])))
+        patches = self.patches(self.pad(x, [(0, 0), *pads, (0, 0)]), kernel.shape[:-2], shape[1:-1], strides, dilations)
+        return self.matmul(patches, self.reshape(kernel, (numel(kernel.shape[:-1]), kernel.shape[-1])))

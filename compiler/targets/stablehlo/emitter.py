@@ -28,7 +28,6 @@ _ELEMENTWISE = {name: name for name in [*_SAME_NAME, "select"]} | {
     "sub": "subtract",
     "mul": "multiply",
     "div": "divide",
-    "rounded_div": "divide",
     "rem": "remainder",
     "pow": "power",
     "max": "maximum",

@@ -7,7 +7,7 @@ import torch
 
 from compiler.graph.ir import is_static, numel
 from compiler.graph.problems import Refusal
-from compiler.targets.builder import uniform
+from compiler.targets.builder import is_power_of_two
 from compiler.targets.comparing import ComparingBuilder, are_distinct
 from compiler.targets.layout import is_pending, replaced
 from compiler.targets.tosa import windows
@@ -69,7 +69,10 @@ class TosaBuilder(ComparingBuilder):
 
     def _div(self, value: Value, a: Value, b: Value) -> Value | None:
         if value.is_float:
-            return a * self.unary("reciprocal", b)
+            product = a * self.unary("reciprocal", b)
+            if not is_power_of_two(b):
+                self.notes["quotient", product] = a, b
+            return product
         # Dividing by zero kills the reference model; PyTorch raises there, so any value will do.
         if b.data is None and not (b.kind == "select" and b.source.kind == "eq"):
             return a / self.select(self.equal(b, 0), 1, b)
@@ -93,7 +96,7 @@ class TosaBuilder(ComparingBuilder):
         if not value.is_float:
             return a - a / b * b
         size, step = self.abs(a), self.abs(b)
-        if math.frexp(uniform(step) or 0)[0] == 0.5:  # a power of two divides exactly
+        if is_power_of_two(step):
             rest = size - self.unary("floor", size / step) * step
         else:  # take off ten bits of the quotient at a time, so that nothing is ever rounded
             rest, (high, low) = size, self._halves_of(step)
@@ -124,7 +127,8 @@ class TosaBuilder(ComparingBuilder):
         whole = self.equal(self.unary("floor", y), y)
         odd = whole & ~self.equal(self.unary("floor", y * 0.5) * 2, y)
         negative = self.select(odd, -result, self.select(whole | self.equal(size, math.inf), result, math.nan))
-        return self.select(self.equal(y, 0) | self.equal(x, 1), 1, self.select(x < 0, negative, result))
+        is_one = self.equal(y, 0) | self.equal(x, 1) | (self.equal(x, -1) & self.equal(self.abs(y), math.inf))
+        return self.select(is_one, 1, self.select((x < 0) | (odd & self.is_negative(x)), negative, result))
 
     def _atan2(self, value: Value, y: Value, x: Value) -> Value:
         low, high = self.minimum(self.abs(x), self.abs(y)), self.maximum(self.abs(x), self.abs(y))

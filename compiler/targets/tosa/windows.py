@@ -47,7 +47,7 @@ def conv(
         x, weight = (b.reshape(v, (v.shape[0], 1, *v.shape[1:])) for v in (x, weight))
         strides, pads, dilations = (1, *strides), ((0, 0), *pads), (1, *dilations)
     outputs, *kernel, inputs = weight.shape
-    depthwise = groups > 1 and inputs == 1 and x.rank == 4
+    depthwise = groups > 1 and inputs == 1 and x.rank == 4 and x.dtype != torch.int32
     if groups > 1 and not depthwise:
         each, bias = outputs // groups, b.broadcast(bias, (outputs,))
         parts = [
@@ -58,6 +58,10 @@ def conv(
 
     extents = [dilation * (size - 1) + 1 for size, dilation in zip(kernel, dilations, strict=True)]
     x, pads, counts = _fit(b, x, extents, strides, pads, zero_point)
+    if x.dtype == torch.int32:  # TOSA convolves no integers this wide
+        x = b.pad(x, [(0, 0), *pads, (0, 0)])
+        patches = b.patches(x, kernel, counts, strides, dilations)
+        return b.matmul(patches, b.transpose(b.reshape(weight, (outputs, patches.shape[-1])), (1, 0))) + bias
     if depthwise:
         weight = b.reshape(b.transpose(weight, (1, 2, 0, 3)), (*kernel, groups, outputs // groups))
     kind, shape = "depthwise_conv" if depthwise else "dense_conv", (x.shape[0], *counts, outputs)
