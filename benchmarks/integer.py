@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -34,6 +35,7 @@ MODELS = {
         "sst2-evaluation.tsv",
     ),
 }
+SST2_TOKENS = 64  # more than the longest sentence has
 
 
 def convert(snapshot: Path, options: Options, folder: Path) -> Path:
@@ -83,6 +85,8 @@ def main() -> None:
             model, calibration, evaluation = MODELS[name]
             data = {"calibration": arguments.data / calibration, "evaluation": arguments.data / evaluation}
             options = Options(name, model, quantize="int8-integer", target="tosa", max_loss=arguments.max_loss, **data)
+            if name == "distilbert":
+                options = replace(options, sequence_length=(SST2_TOKENS,))
             folder, start = (arguments.out or Path(scratch)) / name, time.process_time()
             snapshot = Path(snapshot_download(model, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]))
             bundle = convert(snapshot, options, folder)

@@ -23,8 +23,9 @@ Narrowing = Callable[[Tensor, int, torch.dtype], Value | None]
 WIDE = RESCALE_LIMIT // 2
 # How far beyond what calibration saw a value may go before it saturates.
 HEADROOM = {torch.int16: 4, torch.int32: 8}
-# A constant this low is a mask's stand-in for minus infinity.
+# A constant this low stands for minus infinity, where it is used as a mask is.
 MASK_LEVEL = -9999.0
+_SURELY_A_MASK = -1e8
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def as_fixed(b: IntegerBuilder, x: Any, scale: float | None = None) -> Fixed:
         return fixed(b.clamp(x, -(2**20), 2**20), 1, 2**20)
     whole = number(x.data if isinstance(x, Value) else x) if not isinstance(x, Tensor) else x
     data = without_repeats(whole).double()
-    masked = (data <= MASK_LEVEL) & (data.min() < -1e8 or data.max() == 0 or data.numel() == 1)
+    masked = (data <= MASK_LEVEL) & (data.min() < _SURELY_A_MASK or data.max() == 0)
     data = data.masked_fill(masked, 0)
     if not data.isfinite().all():
         raise Refusal("integers cannot hold its infinite constant")

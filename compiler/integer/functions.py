@@ -62,8 +62,8 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
         errors.append((float((table(points) - wanted).square().mean().sqrt()) / spread, table))
         if errors[-1][0] < _GOOD_ERROR:
             break
-    error, table = min(errors, key=lambda pair: pair[0], default=(math.inf, None))
-    if table is None or error > _WORST_ERROR:
+    error, best = min(errors, key=lambda pair: pair[0], default=(math.inf, None))
+    if best is None or error > _WORST_ERROR:
         raise Refusal(f"no table follows it closely between {low:.3g} and {high:.3g}")
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
@@ -72,7 +72,7 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
         real = _sampled(curve, (torch.arange(-128, 128) - x.zero) * x.scale).nan_to_num(0)
         return lookup(b, x.values, ((real / scale).round() + zero).clamp(-128, 127).to(dtype))
 
-    return replace(_applied(b, x, table), narrowing=narrowing)
+    return replace(_applied(b, x, best), narrowing=narrowing)
 
 
 def _candidates(curve: Curve, low: float, high: float, ceiling: float, is_calibrated: bool) -> Iterator[_Table]:

@@ -1,13 +1,15 @@
 """Views, joins and selections, which keep their operands' numbers."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
+from compiler.graph.problems import Refusal
 from compiler.integer.builder import IntegerBuilder
-from compiler.integer.fixed import Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled
+from compiler.integer.fixed import MASK_LEVEL, Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled
 from compiler.integer.registry import integer_rule
 from compiler.lowering import shapes
 from compiler.lowering.fusing import SELECTIONS
@@ -100,9 +102,14 @@ def cat(b: IntegerBuilder, parts: list[Any], dim: int) -> Fixed:
     return joined(b, parts, lambda values: b.concat(values, dim))
 
 
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float) or (isinstance(x, Tensor) and x.numel() == 1)
+
+
 @integer_rule(aten.where)
 def where(b: IntegerBuilder, condition: Value, x: Any, y: Any) -> Fixed:
-    return joined(b, [x, y], lambda values: b.select(b.cast(condition, torch.bool), *values))
+    choices = [-math.inf if _is_number(part) and part <= MASK_LEVEL else part for part in (x, y)]
+    return joined(b, choices, lambda values: b.select(b.cast(condition, torch.bool), values[0], values[1]))
 
 
 @integer_rule(aten.masked_fill)

@@ -145,6 +145,11 @@ def compare(b: IntegerBuilder, x: Any, y: Any) -> Value:
     return RULES[b.op].lower(b, x.values, y.values)
 
 
+@integer_rule(aten.isnan, aten.isinf)
+def is_not_finite(b: IntegerBuilder, x: Fixed) -> Value:
+    return b.full(visible(x).values.shape, False, torch.bool)
+
+
 @integer_rule(aten._to_copy, aten.to, aten.type_as)
 def convert(b: IntegerBuilder, x: Any, *_: Any, **__: Any) -> Any:
     if b.out.dtype.is_floating_point:

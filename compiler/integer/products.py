@@ -110,7 +110,8 @@ def _convolved(
             limit = values.flatten(1).short().abs_().sum(1) * x.limit + steps.abs()
             _require_room(float(limit.max()))
             sums = convolve(x.values, b.const(values, getattr(weight, "name", "")), b.const(steps.int()), x.zero)
-            terms.append(fixed(sums, *(part.reshape(-1, *[1] * trailing) for part in (scales, limit))))
+            channels = (-1, *[1] * trailing)
+            terms.append(fixed(sums, scales.reshape(channels), limit.reshape(channels)))
             offset = offset - steps * scales
     if isinstance(bias, Fixed):
         terms.append(moved(b, bias, lambda v: b.reshape(v, (*v.shape, *[1] * trailing))))

@@ -7,6 +7,7 @@ import torch
 
 from compiler.graph.ir import Graph, Node, Origin, Ref, map_refs
 from compiler.graph.problems import Problem, Refusal, unsupported
+from compiler.graph.ranges import overflows
 from compiler.integer import reducing  # noqa: F401  (with its imports, this registers every rule)
 from compiler.integer.builder import IntegerBuilder
 from compiler.integer.fixed import HEADROOM, Fixed, as_fixed, fixed, per_tensor, power_of_two_above, rescaled, visible
@@ -58,9 +59,15 @@ class IntegerWalker(Walker):
                     self._stand_in([ref])
 
         each_end("input", self.graph.inputs, self._input, ends[0])
+        too_large = overflows(self.graph)
         for node in self.graph.nodes:
+            if any(ref.dtype.is_complex for ref in (*node.operands, *node.results)):
+                problems.append(Problem(str(node.op), node.origin, "complex numbers have no integer form"))
+                raise unsupported(problems, f"cannot be lowered to {self.b.title}")
             self.b.origin, self.b.results, self.b.op = node.origin, node.results, node.op
             try:
+                if node in too_large:
+                    raise Refusal(f"on valid inputs it reaches {too_large[node]}, which does not fit in 32 bits")
                 self._lower(node)
             except Refusal as refusal:
                 problems.append(Problem(str(node.op), node.origin, str(refusal)))
@@ -84,8 +91,8 @@ class IntegerWalker(Walker):
 
     def _input(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:
-            self.values[ref] = self.b.input(name, ref.shape, stored_type(ref.dtype))
-            return self.values[ref]
+            value = self.values[ref] = self.b.input(name, ref.shape, stored_type(ref.dtype))
+            return value
         wanted, seen = self._wanted_grids(ref), self.seen.get(ref)
         if len(wanted) == 1 and (grid := wanted.pop()):
             x = fixed(self.b.input(name, ref.shape, torch.int8), grid[0], zero=grid[1])
@@ -142,6 +149,8 @@ class IntegerWalker(Walker):
             if isinstance(result, Value):
                 self.values[ref] = self.b.reshape(result, ref.shape)
                 continue
+            if not ref.dtype.is_floating_point:
+                raise Refusal("it reads the bits of a float")
             if result.values.shape != ref.shape:
                 result = moved(self.b, result, lambda values, shape=ref.shape: self.b.reshape(values, shape))  # type: ignore[misc]
             self.reals[ref] = replace(result, seen=self.seen.get(ref) if result.hidden is None else None)

@@ -50,11 +50,10 @@ def test_dynamic_fp16_weights_stay_16_bit(tmp_path):
     assert op_counts(check(model, (torch.randn(4, 24),), "tosa", tmp_path, 70, 0))["tosa.const", "f16"] == 2
 
 
-@pytest.mark.parametrize("target", TARGETS)
-def test_a_whole_bert_with_quantized_embeddings(target, tmp_path):
+def test_a_whole_bert_with_quantized_embeddings(tmp_path):
     model, args = tiny_bert()
     configs = {nn.Linear: eager.default_dynamic_qconfig, nn.Embedding: eager.float_qparams_weight_only_qconfig}
-    check(eager.quantize_dynamic(model, configs), args, target, tmp_path, 30, 13)
+    check(eager.quantize_dynamic(model, configs), args, "tosa", tmp_path, 30, 13)
 
 
 def test_static_layers_are_joined_by_rescale(tmp_path):

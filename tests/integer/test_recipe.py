@@ -20,11 +20,14 @@ from compiler.targets.tosa import fixed_point
 from compiler.targets.tosa.files import validate
 from tests.imported import test_eager_ops
 from tests.imported.models import QuantLinear, mnist_net, pt2e, tiny_bert
+from tests.imported.test_ways import trained_with_fake_quantization
 from tests.integer.support import convert, distance
 from tests.support import Function, disturbed, op_counts, run_by_position
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
 INTEGER = {"target": "tosa", "quantize": "int8-integer"}
+QUICK = ("conv_bn_relu", "transposed", "add_relu", "mul", "cat", "matmul", "avg_pool", "views", "hardswish")
+QUICK += ("relu6", "layer_norm", "instance_norm")
 SIZES = {"vocab_size": 99, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODERS = {
     "gpt2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config(**SIZES, attn_implementation="eager")),
@@ -66,7 +69,9 @@ def test_a_statically_quantized_net_converts_on_its_own_scales(tmp_path):
     assert_all_on_the_npu(bundle, tmp_path)
 
 
-@pytest.mark.parametrize("name", test_eager_ops.CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in test_eager_ops.CASES]
+)
 def test_an_eager_quantized_op_is_within_one_step(name, tmp_path):
     model, args, expected, step = test_eager_ops.build(name)
     bundle = compiler.convert(model, args, out_dir=tmp_path, **INTEGER)
@@ -77,6 +82,13 @@ def test_pt2e_and_fake_quantized_models_need_no_calibration(tmp_path):
     args = (torch.randn(2, 3, 8, 8),)
     for model in (pt2e(nn.Sequential(nn.Conv2d(3, 8, 3), nn.Sigmoid()), args, is_per_channel=True), QuantLinear(8, 8)):
         assert distance(compiler.convert(model, args, out_dir=tmp_path, **INTEGER), model, args) > 45
+
+
+def test_a_model_from_quantization_aware_training_keeps_its_scales(tmp_path):
+    model, args = trained_with_fake_quantization(), (torch.randn(2, 3, 8, 8) * 3,)
+    bundle = compiler.convert(model, args, out_dir=tmp_path, **INTEGER)
+    assert bundle.manifest["programs"][0]["inputs"][0]["scale"] == model[0].activation_post_process.scale.item()
+    assert distance(bundle, model.apply(eager.disable_observer), args) > 35
 
 
 def test_bert_with_and_without_the_int16_extension(tmp_path):

@@ -24,7 +24,7 @@ def causal():
 
 # 16-bit inputs and outputs alone limit these to about 70 dB.
 WIDE = {
-    "arithmetic": lambda x, y: (x + y, x - 2 * y, 3 - x, x * y, -x / 7, x * torch.arange(8.0), x.abs()),
+    "arithmetic": lambda x, y: (x + y, x - 2 * y, 3 - x, x * y, -x / 7, x * torch.arange(8.0), x.abs(), x - 32768),
     "clamps": lambda x, y: (x.relu(), F.relu6(x), x.clamp(-1, 0.5), x.clamp(min=1), torch.maximum(x, y)),
     "quotients": lambda x, y: (x / (y.abs() + 0.5), (y * y + 1).rsqrt(), 1 / (-1 - y.abs())),
     "roots_and_logs": lambda x, y: ((x * x + 0.1).sqrt(), (x.abs() + 0.1).log(), F.normalize(x, dim=-1)),
@@ -36,6 +36,7 @@ WIDE = {
     "masks": lambda x, y: (
         x.masked_fill(~causal(), -math.inf).softmax(-1),
         (x + torch.where(causal(), 0, LOWEST)).softmax(-1),
+        torch.where(causal(), x, -1e4).softmax(-1),
         (x + (1 - (y[:, :1, :1] > -1).float()) * -10000).softmax(-1),
     ),
     "norms": lambda x, y: (F.layer_norm(x, (6, 8)), rms_norm(x), F.rms_norm(x, (8,)), F.group_norm(x, 2)),

@@ -70,6 +70,10 @@ def _static(function: Callable[..., Tensor], position: int) -> Kernel:
     return kernel
 
 
+def _on_same_grid(function: Callable[..., Tensor]) -> Kernel:
+    return lambda grid, *args: (function(*args), grid)
+
+
 def _dynamic(function: Callable[[Tensor, Unpacked], Tensor]) -> Kernel:
     """One scale and zero point for the whole input, from its extremes."""
 
@@ -113,24 +117,18 @@ def _embedding(grid: None, packed: Unpacked, indices: Tensor, pruned_weights: bo
     return F.embedding(indices, packed.real_weight()), None
 
 
-def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return F.elu(x, alpha)
-
-
 # By their names under `torch.ops.quantized`.
 KERNELS: dict[str, Kernel] = {
     "linear_leaky_relu": _static(lambda x, packed, slope: F.leaky_relu(_linear(x, packed), slope), 2),
     "linear_tanh": _static(_then(_linear, torch.tanh), 2),
-    "linear_dynamic_fp16": lambda grid, x, packed: (_linear(x, packed), None),
-    "linear_relu_dynamic_fp16": lambda grid, x, packed: (_linear(x, packed).relu(), None),
     "embedding_byte": _embedding,
     "matmul": _static(torch.matmul, 2),
     "add_scalar": _add_scalar,
     "mul_scalar": _mul_scalar,
-    "relu6": lambda grid, x, inplace=False: (x.clamp(0, 6), grid),
+    "relu6": _on_same_grid(lambda x, inplace=False: x.clamp(0, 6)),
     "hardswish": _static(F.hardswish, 1),
     "sigmoid": _static(torch.sigmoid, 1),
-    "elu": _static(_elu, 1),
+    "elu": _static(F.elu, 1),
     "leaky_relu": _static(lambda x, slope, inplace: F.leaky_relu(x, slope), 3),
     "softmax": _static(torch.softmax, 2),
     "layer_norm": _static(F.layer_norm, 5),
@@ -141,6 +139,7 @@ _ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {"": lambda x: x, "_relu": tor
 for _ending, _after in _ENDINGS.items():
     KERNELS[f"linear{_ending}"] = _static(_then(_linear, _after), 2)
     KERNELS[f"linear{_ending}_dynamic"] = _dynamic(_then(_linear, _after))
+    KERNELS[f"linear{_ending}_dynamic_fp16"] = _on_same_grid(_then(_linear, _after))
     KERNELS[f"add{_ending}"] = _binary(torch.add, _add_scalar, _after)
     KERNELS[f"mul{_ending}"] = _binary(torch.mul, _mul_scalar, _after)
     KERNELS[f"cat{_ending}"] = _static(_then(torch.cat, _after), 2)

@@ -13,6 +13,8 @@ MIN_SHIFT, MAX_SHIFT = 2, 62
 # `rescale` is defined wherever its result is smaller than this, whatever the multiplier.
 RESCALE_LIMIT = 2**29
 TABLE_FRACTION_BITS = 7
+# 64-bit arithmetic is much faster on as many values as stay in the processor's cache.
+_CACHED_VALUES = 32768
 
 
 def multiplier_and_shift(scale: float, bits: int = 32) -> tuple[int, int]:
@@ -34,10 +36,12 @@ def rescale(
     """With one multiplier and shift, or one for each index of the last axis. Ties round up, and results saturate."""
     multiplier, shift = torch.tensor(multipliers), torch.tensor(shifts)
     offset = (1 << (shift - 1)) - input_zero * multiplier
-    result = x.to(torch.int64, copy=True).mul_(multiplier).add_(offset).bitwise_right_shift_(shift)
-    return (
-        result.clamp_(torch.iinfo(dtype).min - zero, torch.iinfo(dtype).max - zero).to(torch.int32).add_(zero).to(dtype)
-    )
+    rows, limits = x.reshape(-1, x.shape[-1] if len(shifts) > 1 else 1), torch.iinfo(dtype)
+    result, count = torch.empty(rows.shape, dtype=dtype), max(_CACHED_VALUES // rows.shape[1], 1)
+    for part, out in zip(rows.split(count), result.split(count), strict=True):
+        wide = torch.addcmul(offset, part.long(), multiplier).bitwise_right_shift_(shift)
+        out.copy_((wide.add_(zero) if zero else wide).clamp_(limits.min, limits.max))
+    return result.reshape(x.shape)
 
 
 def scaled_product(a: Tensor, b: Tensor, shift: int) -> Tensor:
@@ -64,8 +68,7 @@ def table_entries(values: Tensor) -> Tensor:
 
 def table(x: Tensor, entries: Tensor) -> Tensor:
     """A lookup for int8. For int16, an interpolation whose int32 result has 7 more bits than the entries."""
-    if x.dtype == torch.int8:
-        return entries[x.int() + 128]
-    x, entries = x.int(), entries.int()
-    index = (x + 32768) >> TABLE_FRACTION_BITS
-    return (entries << TABLE_FRACTION_BITS)[index] + entries.diff()[index] * (x & (2**TABLE_FRACTION_BITS - 1))
+    if x.dtype == torch.int16:
+        base = entries.int()[:, None]
+        entries = (base[:-1] << TABLE_FRACTION_BITS) + base.diff(dim=0) * torch.arange(2**TABLE_FRACTION_BITS).int()
+    return entries.flatten().index_select(0, x.flatten().int().sub_(torch.iinfo(x.dtype).min)).reshape(x.shape)
