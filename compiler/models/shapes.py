@@ -20,7 +20,6 @@ MAX_DYNAMIC_SEQUENCE = 1024
 # Export specializes sizes 0 and 1, and would take two axes of one size for the same.
 _TRACED = {BATCH: 3, SEQUENCE: 11}
 _MIDDLE = {BATCH: 2, SEQUENCE: 23}
-_REAL_TOKENS = 2
 
 Shape = Mapping[str, int]
 
@@ -35,6 +34,7 @@ class Family:
     axes: dict[str, dict[int, str]]
     example: Callable[[Shape], Inputs]
     # The verification sample of a shape with the given index, or None if the model rejects it.
+    # Text is padded at even indices, and fills the shape at odd ones.
     sample: Callable[[Shape, int], Inputs | None]
     # The largest value of each symbol, and the value that it has in the probe when it is dynamic.
     largest: Callable[[str], int]
@@ -62,7 +62,7 @@ def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Pro
 
 
 def _static(family: Family, name: str, shape: Shape) -> Program:
-    samples = cache(partial(_samples, family, [shape, shape]))
+    samples = cache(partial(_samples, family, {0: shape, 1: shape}))
     return Program(name, family.module, family.input_names, family.example(shape), samples)
 
 
@@ -74,7 +74,8 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
 
     smallest = capped(dict.fromkeys(dynamic, 1))
     # One axis at its largest at a time: all at once would make samples of gigabytes.
-    extremes = [{**capped({BATCH: 1, SEQUENCE: 4}), symbol: largest[symbol]} for symbol in dynamic]
+    small = capped({BATCH: 1, SEQUENCE: 4})
+    extremes = {2 if symbol == BATCH else 3: {**small, symbol: largest[symbol]} for symbol in dynamic}
     axes = {
         input_name: kept
         for input_name, symbols in family.axes.items()
@@ -82,7 +83,7 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
     }
 
     def samples() -> list[Inputs]:
-        made = _samples(family, [capped(_MIDDLE), smallest, *extremes])
+        made = _samples(family, {0: capped(_MIDDLE), 1: smallest, **extremes})
         if SEQUENCE in dynamic and "attention_mask" in family.input_names and not family.causal:
             # Its outputs hold at any shorter length too, which is how a specialized bundle gets its samples.
             padded = _mostly_padding(family, made[-1])
@@ -101,16 +102,20 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
 
 
 def _mostly_padding(family: Family, inputs: Inputs) -> Inputs:
+    """Only the first and the last token are kept, which for most tokenizers is a well-formed empty text."""
     padded = tuple(tensor.clone() for tensor in inputs)
     for name, tensor in zip(family.input_names, padded, strict=True):
-        if family.axes.get(name, {}).get(1) == SEQUENCE:
-            tensor[:, _REAL_TOKENS:] = family.padding.get(name, 0)
+        if family.axes.get(name, {}).get(1) == SEQUENCE and tensor.shape[1] > 2:
+            tensor[:, 1] = tensor[:, -1]
+            tensor[:, 2:] = family.padding.get(name, 0)
+            if name == "attention_mask":
+                tensor[:, :2] = 1
     return padded
 
 
-def _samples(family: Family, shapes: list[Shape]) -> list[Inputs]:
-    made = (family.sample(shape, index) for index, shape in enumerate(shapes))
-    return [family.example(shape) if sample is None else sample for shape, sample in zip(shapes, made, strict=True)]
+def _samples(family: Family, shapes: Mapping[int, Shape]) -> list[Inputs]:
+    made = ((family.sample(shape, index), shape) for index, shape in shapes.items())
+    return [family.example(shape) if sample is None else sample for sample, shape in made]
 
 
 def _bucket_facts(family: Family, shape: Shape) -> dict[str, Any]:
