@@ -35,7 +35,7 @@ MODELS = {
         "sst2-evaluation.tsv",
     ),
 }
-SST2_TOKENS = 64  # more than the longest sentence has
+SST2_TOKENS = 56  # the longest sentence has 54
 
 
 def convert(snapshot: Path, options: Options, folder: Path) -> Path:
