@@ -1,0 +1,116 @@
+"""python -m benchmarks.sweep [MODEL_TYPE ...] [--retry STATUS ...] [--fresh]"""
+
+import argparse
+import gc
+import importlib
+import itertools
+import json
+import logging
+import math
+import multiprocessing
+import os
+import resource
+import sys
+import time
+import warnings
+import zlib
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a checkpoint; the Hub reads this when it is imported
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # each program runs only twice
+
+import psutil
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+from benchmarks.sweep import report, trial
+from compiler import conversion
+from compiler.models.modules import subject_from_module
+from compiler.options import Options
+
+ROOT = Path(__file__).parents[2]
+_CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES = 90, 900, 3 << 30
+_SHARED_IMPORTS = ["jax.extend.backend", "tosa_tools.tosa_reference_model", "transformers.backbone_utils"]
+_SHARED_IMPORTS += [f"transformers.{name}" for name in ("modeling_layers", "masking_utils", "generation.utils")]
+
+
+def _child(model_type: str, pipe: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    for outcome in trial.outcomes(model_type):
+        pipe.send(outcome | {"cpu_seconds": round(sum(os.times()[:4]), 1)})
+
+
+def run_isolated(model_type: str) -> trial.Outcome:
+    """In a process of its own, which is ended if it takes too much."""
+    context = multiprocessing.get_context("fork")
+    reader, writer = context.Pipe(duplex=False)
+    child = context.Process(target=_child, args=(model_type, writer), daemon=True)
+    child.start()
+    writer.close()
+    outcome, deadline = {"status": trial.FAILED, "reason": "its process died"}, time.monotonic() + _WALL_SECONDS
+    try:
+        while time.monotonic() < deadline and psutil.Process(child.pid).memory_info().rss < _MEMORY_BYTES:
+            if reader.poll(0.2):
+                outcome = reader.recv()
+    except EOFError:
+        pass
+    child.kill()
+    child.join()
+    return outcome
+
+
+def _warm_up() -> None:
+    """Pay once for the imports that every child needs. Forking is safe: one thread, and XLA has not run."""
+    torch.set_num_threads(1)
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(logging.CRITICAL)
+    logging.getLogger("compiler").setLevel(logging.ERROR)
+    for name in _SHARED_IMPORTS:
+        importlib.import_module(name)
+    subject = subject_from_module(torch.nn.GLU(), (torch.ones(2, 2),), None, Options())
+    conversion.capture_program(subject.probe)
+    gc.freeze()
+
+
+def main() -> int:
+    statuses = (trial.FAILED, trial.NOT_STATIC, trial.NOT_BUILT)
+    parser = argparse.ArgumentParser(description="Without arguments, goes on from where the last run stopped.")
+    parser.add_argument("model_types", nargs="*", help="run these, even if they have a result")
+    parser.add_argument("--retry", nargs="+", default=[], choices=statuses, help="also run those that ended so")
+    parser.add_argument("--fresh", action="store_true", help="forget earlier results")
+    parser.add_argument("--minutes", type=float, default=math.inf, help="start no model after this long")
+    parser.add_argument("--results", type=Path, default=ROOT / "build" / "sweep.jsonl")
+    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "architectures.md")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.model_types) - set(MODEL_MAPPING_NAMES):
+        parser.error(f"transformers has no model type {', '.join(sorted(unknown))}")
+
+    def saved() -> dict[str, trial.Outcome]:
+        rows = map(json.loads, arguments.results.read_text().splitlines())
+        return {row["model_type"]: row for row in rows if row["model_type"] in MODEL_MAPPING_NAMES}
+
+    arguments.results.parent.mkdir(parents=True, exist_ok=True)
+    arguments.results.open("w" if arguments.fresh else "a").close()
+    done = {name for name, outcome in saved().items() if outcome["status"] not in arguments.retry}
+    _warm_up()
+    # In a scrambled order, so that a run that stops early is a fair sample.
+    waiting = sorted(set(MODEL_MAPPING_NAMES) - done, key=lambda name: zlib.crc32(name.encode()))
+    end = time.monotonic() + 60 * arguments.minutes
+    for name in itertools.takewhile(lambda _: time.monotonic() < end, arguments.model_types or waiting):
+        outcome = {"model_type": name, **run_isolated(name)}
+        with arguments.results.open("a") as file:
+            print(json.dumps(outcome), file=file)
+        print(f"{name}: {outcome['status']} {outcome['reason']}", flush=True)
+
+    results = saved()
+    print(report.summary(results))
+    if not arguments.model_types or set(results) == set(MODEL_MAPPING_NAMES):  # a few must not replace the table
+        arguments.page.write_text(report.page(results), encoding="utf-8")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

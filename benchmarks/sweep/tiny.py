@@ -1,0 +1,152 @@
+"""Tiny models from default configs. Settings are recognized by name, never by architecture."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+
+MAX_PARAMETERS = 40_000_000
+_VOCABULARY, _NARROW, _HEADS, _EXPERTS = 256, 64, 2, 4
+
+_DEPTH = re.compile(r"(^|_)(n|num)_\w*(layers?|blocks)$|coder_layers$|^(depth|layers)$")
+_NOT_DEPTH = re.compile(r"conv|feat_extract|shared|dense|nextn|window|mtp")
+_LEADING_LAYERS = re.compile(r"first_k_dense|num_dense_layers|layer_start_index|_layer_offset$")
+_LAYER_PERIOD = re.compile(
+    r"_layer_period$|attention_interval$|every_n_layers$|sparse_step$|layer_step$|layer_interval$"
+)
+_LAYER_CHOICE = re.compile(r"feature_layer$|select_layer$")
+_HEAD_COUNT = re.compile(r"(^|_)(n|num)_\w*heads?$|attention_heads$")
+_HIDDEN = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim", "emb_dim")
+_STAGE_WIDTHS = ("hidden_sizes", "embed_dims", "embed_dim", "embedding_size", "hidden_size")
+_WIDTH = re.compile(r"size|dim|width|channels|^d_|embd")
+_NOT_WIDTH = re.compile(r"image|patch|vocab|window|chunk|kernel|block|head_|_head|codebook|position|d_kv|state")
+_FEED_FORWARD = re.compile(r"intermediate|ffn_(hidden_size|dim)|^d_ff$|^dff$|_inner$|mlp_dim|feedforward|ff_dim")
+_TOKEN = re.compile(r"token_(id|index)$|^(pad|padding|bos|eos|unk|mask)_(index|idx)$")
+
+
+def configs_in(config: Any) -> Iterator[Any]:
+    yield config
+    for value in vars(config).values():
+        if isinstance(value, transformers.PreTrainedConfig):
+            yield from configs_in(value)
+
+
+def _numbers(config: Any, pattern: re.Pattern[str] | str) -> dict[str, int]:
+    return {key: value for key, value in vars(config).items() if type(value) is int and re.search(pattern, key)}
+
+
+def _cap(config: Any, pattern: re.Pattern[str] | str, limit: int) -> None:
+    vars(config).update({key: min(value, limit) for key, value in _numbers(config, pattern).items()})
+
+
+def _fewer_layers(config: Any) -> None:
+    """One layer of each kind that the config names."""
+    settings = vars(config)
+    mixed = any(_numbers(config, _LEADING_LAYERS).values()) or any(
+        period > 1 for period in _numbers(config, _LAYER_PERIOD).values()
+    )
+    _cap(config, _LEADING_LAYERS, 1)
+    _cap(config, _LAYER_PERIOD, 2)
+    _cap(config, "kv_shared_layers", 0)
+    settings.update(dict.fromkeys(_numbers(config, _LAYER_CHOICE), -1))
+    staged = [key for key in ("depths", "num_block_repeats") if isinstance(settings.get(key), list | tuple)]
+    for key in staged:
+        settings[key] = [
+            min(n, 1 if stage else 2) if isinstance(n, int) else n for stage, n in enumerate(settings[key])
+        ]
+    tapped = any(isinstance(settings.get(key), list) for key in ("_out_indices", "backbone_out_indices"))
+    depths = {key: n for key, n in _numbers(config, _DEPTH).items() if not (_NOT_DEPTH.search(key) or staged or tapped)}
+    for depth in set(depths.values()):
+        per_layer = {key: v for key, v in settings.items() if isinstance(v, list | tuple) and len(v) == depth > 2}
+        per_layer = {key: values for key, values in per_layer.items() if not key.startswith("conv_")}
+        kinds = [str([v[i] for v in per_layer.values() if isinstance(v[i], str)]) for i in range(depth)]
+        kept = sorted({kinds.index(kind) for kind in kinds} | ({depth - 1} if mixed else set()))
+        settings.update({key: [values[i] for i in kept] for key, values in per_layer.items()})
+        settings.update({key: len(kept) for key in depths if depths[key] == depth})
+
+
+def _fewer_tokens_and_experts(config: Any) -> None:
+    _cap(config, "vocab_size", _VOCABULARY)
+    for key, token in _numbers(config, _TOKEN).items():
+        vars(config)[key] = token if token < _VOCABULARY else _VOCABULARY - 1 - token % 61
+    for key, tokens in vars(config).items():
+        if _TOKEN.search(key) and isinstance(tokens, list):
+            vars(config)[key] = [token % _VOCABULARY for token in tokens]
+    _cap(config, r"(num|n)_(local_|routed_)?experts$", _EXPERTS)
+    _cap(config, r"experts_per_tok|moe_top_?k|^moe_k$|top_k_experts|selected_experts", 2)
+    _cap(config, r"^(n_group|topk_group)$", 1)
+    _cap(config, r"max_position_embeddings|^n_positions$|max_seq_len", 4096)
+
+
+def _narrower(configs: list[Any]) -> None:
+    """Two heads of the original size, so that what depends on that size still fits. Equal widths stay equal."""
+    widths: dict[int, int] = {}
+    for config in configs:
+        settings = vars(config)
+        hidden = next((settings[key] for key in _HIDDEN if type(settings.get(key)) is int), 0)
+        heads = max(_numbers(config, _HEAD_COUNT).values(), default=0)
+        if any(isinstance(settings.get(key), list | tuple) for key in ("depths", "hidden_sizes")):
+            stages = {key: np.array(settings[key]) for key in _STAGE_WIDTHS if settings.get(key)}
+            if not any((sizes % 16).any() for sizes in stages.values()):
+                settings.update({key: (sizes // 4).tolist() for key, sizes in stages.items()})
+        elif hidden > 2 * _NARROW:
+            widths.setdefault(hidden, _HEADS * (hidden // heads) if heads and hidden % (2 * heads) == 0 else _NARROW)
+            counts = _numbers(config, _HEAD_COUNT)
+            settings.update(
+                {
+                    key: min(n, 1 if n < heads and re.search("key_value|kv", key) else _HEADS)
+                    for key, n in counts.items()
+                }
+            )
+    for config in configs:
+        sizes = {key: size for key, size in _numbers(config, _WIDTH).items() if not _NOT_WIDTH.search(key)}
+        vars(config).update({key: min(widths.get(size, size), size) for key, size in sizes.items()})
+        _cap(config, _FEED_FORWARD, _NARROW)
+
+
+def _smaller_inputs(config: Any) -> None:
+    """And windows that are short enough to matter on so few tokens."""
+    patch = getattr(config, "patch_size", None)
+    _cap(config, "^image_size$", 4 * patch if isinstance(patch, int) and patch > 7 else 64)
+    _cap(config, "^num_frames$", 4)
+    _cap(config, "^max_source_positions$", 50)
+    _cap(config, "^(sliding_window|local_attention)$|chunk_size$", 8)
+
+
+def candidates(model_type: str) -> Iterator[Any]:
+    """Ever less shrunken configs, since a shrunken one may no longer be consistent."""
+    for narrow, small_inputs, shallow in ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 0), (0, 0, 0)):
+        config = transformers.AutoConfig.for_model(model_type)
+        parts = list(configs_in(config))
+        for part in parts:
+            _fewer_tokens_and_experts(part)
+            if shallow:
+                _fewer_layers(part)
+            if small_inputs:
+                _smaller_inputs(part)
+        if narrow:
+            _narrower(parts)
+        yield config
+
+
+def random_model(config: Any) -> Any:
+    """With every parameter and norm statistic random: zero biases would hide a lowering that drops them."""
+    with torch.device("meta"):
+        count = sum(parameter.numel() for parameter in transformers.AutoModel.from_config(config).parameters())
+    if count > MAX_PARAMETERS:
+        raise ValueError(f"the shrunken config still has {count // 10**6} million parameters")
+    torch.manual_seed(0)
+    model = transformers.AutoModel.from_config(config).float().eval()
+    with torch.no_grad():
+        for parameter in filter(torch.is_floating_point, model.parameters()):
+            inputs = parameter[0].numel() if parameter.dim() > 1 and len(parameter) else 1
+            parameter.add_(torch.randn_like(parameter), alpha=min(0.1, 0.5 / max(inputs, 1) ** 0.5))
+        for name, buffer in model.named_buffers():
+            if name.endswith("running_mean"):
+                buffer.normal_(0, 0.2)
+            elif name.endswith("running_var"):
+                buffer.uniform_(0.5, 1.5)
+    return model

@@ -1,0 +1,98 @@
+"""What cannot match PyTorch is refused, with a message that leads to the cause."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import compiler
+from compiler.errors import UnsupportedError
+from tests.support import TARGETS, Function, converts
+
+
+def refusal(model, args, folder, target="tosa"):
+    model = model if isinstance(model, nn.Module) else Function(model)
+    with pytest.raises(UnsupportedError) as caught:
+        compiler.convert(model, args, target=target, out_dir=folder / "bundle", verify=False)
+    assert not (folder / "bundle").exists()
+    return str(caught.value)
+
+
+def line_of(function, offset=0):
+    return f"test_refusals.py:{function.__code__.co_firstlineno + offset}"
+
+
+class Special(nn.Module):
+    def forward(self, x):
+        return x.digamma().digamma()
+
+
+class Router(nn.Module):
+    def forward(self, x):
+        return x.nonzero().sum() + torch.rand_like(x)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_error_lists_every_op(target, tmp_path):
+    model = nn.Sequential(nn.Sequential(nn.ReLU(), Special()), Router())
+    message = refusal(model, (torch.rand(3),), tmp_path, target)
+    assert message.startswith("3 ops")
+    assert f"aten.digamma.default x2 in 0.1 ({line_of(Special.forward, 1)}): it has no lowering rule" in message
+    assert (
+        f"aten.nonzero.default x1 in 1 ({line_of(Router.forward, 1)}): its output size depends on the data" in message
+    )
+    assert re.search(r"aten.rand\S* x1 in 1 .*: it draws random numbers", message)
+
+
+def test_the_error_does_not_blame_ops_that_convert(tmp_path):
+    message = refusal(lambda x: (torch.fft.rfft(x).abs(), x.nonzero()), (torch.rand(4),), tmp_path)
+    assert message.startswith("1 op ")
+
+
+class Branching(nn.Module):
+    def forward(self, x):
+        return x if x.sum() > 0 else -x
+
+
+def test_a_failed_export_names_the_module_and_the_line(tmp_path):
+    message = refusal(nn.Sequential(nn.ReLU(), Branching()), (torch.rand(3),), tmp_path)
+    assert f"torch.export cannot capture 1 ({line_of(Branching.forward, 1)})" in message
+    assert "depends on a tensor's values" in message
+
+
+TABLE = torch.randn(50000, 2)
+BEYOND_32_BITS = {
+    "a fill": lambda i: i.masked_fill(i > 1, torch.iinfo(torch.int64).min).amax(),
+    "a factor": lambda i: i * 2654435761 % 7,
+    "a table": lambda i: torch.tensor([1, 2, 2**40])[i] % 7,
+    "a shift": lambda i: (i << 32) >> 32,
+    "a hash of valid tokens": lambda i: F.embedding(i, TABLE) * ((i + 1) * 1000003 % 7)[:, None],
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_32_BITS)
+def test_int64_is_not_narrowed_where_that_changes_a_result(name, tmp_path):
+    assert "does not fit in 32 bits" in refusal(BEYOND_32_BITS[name], (torch.tensor([0, 1, 2]),), tmp_path)
+
+
+def test_a_hash_that_fits_is_converted(tmp_path):
+    converts(
+        lambda i: F.embedding(i, TABLE) * ((i + 1) * 40009 % 7)[:, None], (torch.tensor([0, 49999]),), "tosa", tmp_path
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: F.avg_pool1d(x, 8200, 100), "TOSA limits a window"),
+        (lambda x: x.view(torch.int32), "reads the bits"),
+        (lambda x: torch.fft.rfft(x).abs(), "Fourier transform"),
+        (lambda x: torch.complex(x, x), "no complex64 tensors"),
+        (lambda x: x[..., :0], "at least one element"),
+        (lambda x: x.reshape(1, 1, 1, 1, 1, 1, -1), "at most 6 axes"),
+    ],
+)
+def test_limits_of_tosa(function, reason, tmp_path):
+    assert reason in refusal(function, (torch.rand(1, 1, 9000),), tmp_path)
