@@ -47,7 +47,7 @@ def quietly() -> Iterator[None]:
 
 def trace(program: Program) -> ExportedProgram:
     example = tuple(tensor.clone() for tensor in program.example)  # one tensor given twice would be traced as one
-    shapes = None
+    shapes: Any = None
     if program.symbolic_axes:
         shapes = torch.export.ShapesCollection()
         for name, tensor in zip(program.input_names, example, strict=True):
@@ -87,7 +87,7 @@ def _place(frames: list[tuple[Any, int]], program: Program) -> Origin:
 def _specializer(program: Program) -> str:
     """Export reports a fixed size only at the end, so trace again and watch for the op at which it happens."""
     places: list[Origin] = []
-    sizes: list[torch.SymInt] = []
+    sizes: list[Any] = []
 
     def check() -> None:
         if not places and any(size_expression(size).is_number for size in sizes):

@@ -244,7 +244,8 @@ def logical_not(b: Builder, x: Value) -> Value:
 
 @rule(aten.where.self, aten.where.ScalarOther, aten.where.ScalarSelf, aten.where.Scalar)
 def where(b: Builder, condition: Value, x: Any, y: Any) -> Value:
-    return b.select(b.cast(condition, torch.bool), *promoted(b, x, y))
+    x, y = promoted(b, x, y)
+    return b.select(b.cast(condition, torch.bool), x, y)
 
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)

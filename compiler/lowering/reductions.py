@@ -42,7 +42,7 @@ def product(b: Builder, x: Value, dim: Dims = None, keepdim: bool = False, dtype
 
 @rule(aten.mean.dim, aten.mean.default)
 def mean(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return b.mean(*promoted(b, x), axes_of(x, dims))
+    return b.mean(promoted(b, x)[0], axes_of(x, dims))
 
 
 @rule(aten.var.correction)

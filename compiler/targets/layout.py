@@ -38,7 +38,7 @@ class LayoutBuilder(Dag):
         if data.numel() == 0:
             return self.literal(data)
         compact = without_repeats(data)
-        order = sorted(range(compact.dim()), key=lambda axis: -compact.stride(axis))
+        order = sorted(range(compact.dim()), key=lambda axis: -compact.stride()[axis])
         dense = compact.permute(order)
         if compact.numel() <= SMALL or not dense.is_contiguous():
             return self.broadcast(self.literal(compact, name), data.shape)

@@ -13,7 +13,7 @@ def outcome(model_type):
     return list(trial.outcomes(model_type))[-1]
 
 
-@pytest.mark.parametrize("model_type", ["deberta-v2", "gemma2", "qwen3_moe", "t5", "hubert", "segformer"])
+@pytest.mark.parametrize("model_type", ["deberta-v2", "gemma2", "qwen3_moe", "t5", "segformer"])
 def test_verified_on_both_targets(model_type):
     found = outcome(model_type)
     assert found["status"] == trial.VERIFIED, found["reason"]

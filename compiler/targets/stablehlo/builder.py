@@ -78,7 +78,8 @@ class StablehloBuilder(Builder):
             return None
         total = self.node("pool", [x], value.shape, x.dtype, combine="sum", **geometry)
         counts = torch.ones(())
-        axes = zip(x.shape[1:-1], value.shape[1:-1], *map(geometry.get, ("kernel", "strides", "pads")), strict=True)  # type: ignore[call-overload]
+        kernels, strides, pads = geometry["kernel"], geometry["strides"], geometry["pads"]
+        axes = zip(x.shape[1:-1], value.shape[1:-1], kernels, strides, pads, strict=True)
         for size, count, kernel, stride, (before, _) in axes:
             starts = torch.arange(count) * stride - before
             counts = counts[..., None] * ((starts + kernel).clamp(max=size) - starts.clamp(min=0))
