@@ -132,7 +132,6 @@ print(*keys.stage_keys(Options(), {}, {}).values())
     [
         ("compiler/models/task_names.py", "quantize"),
         ("compiler/models/passages.txt", "quantize"),
-        ("compiler/verify/expectations.py", "export"),
         ("compiler/targets/tosa/files.py", "lower"),
         ("compiler/verify/runtimes.py", "verify"),
         ("pipelines/results/page.py", None),
