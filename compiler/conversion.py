@@ -87,7 +87,7 @@ def extract(whole: Exported, module: str) -> Exported:
         part.bounds = {}
         annotate_index_ranges(part)
         model = {"module": module, "license": whole.sections["model"].get("license")}
-        sections = {"model": model, "quantization": None, "warnings": []}
+        sections: dict[str, Any] = {"model": model, "quantization": None, "warnings": []}
         tolerances = {"main": expectations.tolerances(part, samples)}
         return Exported({"main": part}, {"main": samples}, tolerances, sections, lambda folder: None)
     raise InputError(f"no op comes from the module {module!r}. {_suggest_module(whole, module)}")

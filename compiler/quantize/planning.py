@@ -98,11 +98,11 @@ def _tune(graph: Graph, sites: list[Site], data: Data, options: Options) -> tupl
 def split_calibration(data: Data, sites: list[Site], searches: bool) -> tuple[Sequence[Batch], Sequence[Batch]]:
     """Batches to fit scales on, and others for the search to measure on, where there are enough for both."""
     work = _CALIBRATION_WORK if data.calibration_source == "user" else _BUILT_IN_WORK
-    indices: Any = range(len(data.calibration))
+    indices: Sequence[int] = range(len(data.calibration))
     held_out = indices[3::4] if searches and len(indices) >= 8 else indices
     held_out = quality.affordable(held_out[:_MAX_SEARCH_BATCHES], sites, _SEARCH_WORK, 3)
-    fitting = [index for index in indices if index not in held_out or not searches or len(indices) < 8]
-    fitting = quality.affordable(fitting, sites, work, 6)[:_MAX_CALIBRATION_BATCHES]  # type: ignore[assignment]
+    others = [index for index in indices if index not in held_out or not searches or len(indices) < 8]
+    fitting = quality.affordable(others, sites, work, 6)[:_MAX_CALIBRATION_BATCHES]
     return [data.calibration[index] for index in fitting], [data.calibration[index] for index in held_out]
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,6 +18,7 @@ from compiler.verify.agreement import sqnr
 
 log = logging.getLogger("compiler")
 
+Item = TypeVar("Item")
 Model = Callable[[Inputs], Outputs]
 
 
@@ -35,7 +36,7 @@ def runnable(graph: Graph) -> Model:
     return lambda inputs: run(graph, inputs)
 
 
-def affordable(batches: Sequence[Batch], sites: Sequence[Site], multiplications: float, least: int) -> Sequence[Batch]:
+def affordable(batches: Sequence[Item], sites: Sequence[Site], multiplications: float, least: int) -> Sequence[Item]:
     """As many batches as a fixed amount of arithmetic allows. A limit in seconds would not be repeatable."""
     count = max(int(multiplications / max(sum(site.multiplications() for site in sites), 1)), least)
     return batches if count >= len(batches) else [batches[index * len(batches) // count] for index in range(count)]
