@@ -13,7 +13,6 @@ import json
 import math
 import subprocess
 import sys
-import time
 import warnings
 from collections.abc import Callable
 from fnmatch import fnmatch
@@ -113,18 +112,21 @@ def eager_scores(model_id: str, task: str, cases: list[Example], work: Path) -> 
 
 
 def convert(model_id: str, task: str, recipe: str, data: Path, work: Path) -> tuple[Path, float]:
-    """The bundle's folder, and the seconds that the whole run took."""
+    """The bundle's folder, and the seconds that its quantization took."""
     entry = {"id": model_id, "task": task, "quantize": recipe, "targets": "stablehlo"}
     entry["calibration"] = str(data / TASKS[task][1])
     (work / "list.yaml").write_text(json.dumps({"models": [entry]}))
     luigi = [sys.executable, "-m", "luigi", "--module", "pipelines", "ConvertAll", "--config", str(work / "list.yaml")]
-    started = time.monotonic()
     subprocess.run(
         [*luigi, "--artifacts-dir", str(work / "artifacts"), "--cache-dir", str(work / "cache")],
         stdout=sys.stderr,
         check=False,
     )
-    return work / "artifacts" / model_id.replace("/", "--") / recipe / "stablehlo", time.monotonic() - started
+    name, index = model_id.replace("/", "--"), json.loads((work / "artifacts" / "index.json").read_text())
+    result = next(each for each in index["bundles"] if (each["name"], each["quantize"]) == (name, recipe))
+    if result["status"] == "failed":
+        sys.exit(f"{model_id} {recipe} failed: {result['error']}")
+    return work / "artifacts" / result["path"], result["seconds"]["quantize"]
 
 
 def main() -> None:
@@ -138,9 +140,7 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
 
-    print(
-        "| Model | Recipe | Status | Float | hf2mlir | `quantize_dynamic` | Layers as asked | Size | Whole conversion |"
-    )
+    print("| Model | Recipe | Status | Float | hf2mlir | `quantize_dynamic` | Layers as asked | Size | Quantizing |")
     print("|---|---|---|---|---|---|---|---|---|", flush=True)
     for model_id, (task, recipes) in CASES.items():
         for recipe in (recipe for recipe in recipes if fnmatch(f"{model_id} {recipe}", arguments.only)):
