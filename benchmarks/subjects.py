@@ -50,9 +50,12 @@ def load(name: str, layers: int | None = None) -> tuple[Any, tuple[Any, ...]]:
 
 def peer_files(model: Any, args: tuple[Any, ...], target: str, folder: Path) -> Any:
     """What torch-mlir makes: bytecode, and for TOSA the flatbuffer too."""
-    from torch_mlir import fx
+    from torch_mlir import fx, passmanager
 
     module = fx.export_and_import(model, *args, output_type=target)
+    if target == "tosa":  # its layer norms are in f64, on which the serializer aborts. This takes milliseconds.
+        narrow = "builtin.module(func.func(tosa-narrow-f64-to-f32{aggressive-rewrite=1}))"
+        passmanager.PassManager.parse(narrow, module.context).run(module.operation)
     with (folder / "peer.mlirbc").open("wb") as file:
         module.operation.write_bytecode(file)
     if target != "tosa":
