@@ -1,9 +1,11 @@
 """`compiler.convert`: one model in memory to one bundle."""
 
+import contextlib
+import gc
 import os
 import tempfile
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,7 @@ def convert(
     options = options_for_call(target, quantize, entry_keys)
     reproducer = Path(tempfile.gettempdir()) / f"hf2mlir-mismatch-{uuid.uuid4().hex[:8]}"
     try:
-        with new_bundle(Path(out_dir)) as folder:
+        with _older_objects_frozen(), new_bundle(Path(out_dir)) as folder:
             subject = subject_from_module(model, args, kwargs, options, calibration)
             exported = conversion.export(subject, conversion.quantize(subject, options), thorough=verify)
             lowered = write_programs(exported.graphs, options, folder)
@@ -52,3 +54,16 @@ def convert(
     except Exception as error:
         raise ConversionError(f"the conversion failed with {type(error).__name__}: {error}") from error
     return load_bundle(out_dir)
+
+
+@contextlib.contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Tracing sets off full collections, each of which would walk every object of torch and transformers."""
+    if gc.get_freeze_count():  # the caller manages this
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

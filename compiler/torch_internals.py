@@ -30,6 +30,8 @@ def mutates(op: Op) -> bool:
 
 def may_alias(op: Op) -> bool:
     """Whether a result can share memory with an operand. Composite ops do so without declaring it."""
+    if op is aten.batch_norm.default:  # tagged only because training updates its statistics
+        return False
     undeclared = torch.Tag.maybe_aliasing_or_mutating in op.tags or op.overloadpacket in _HIDDEN_VIEWS
     return undeclared or any(result.alias_info is not None for result in op._schema.returns)
 

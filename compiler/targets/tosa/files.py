@@ -3,6 +3,7 @@
 import os
 import subprocess
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -45,21 +46,34 @@ def write(function: Function, name: str, folder: Path, section: dict[str, Any]) 
     module = emitter.module()
     mlir.write_text(module, folder / f"{name}.mlir")
     ops = mlir.count_ops(module)
-    mlir.write_bytecode(module, folder / f"{name}.mlirbc")
-
-    for index, (result, _) in enumerate(emitter.resources):
-        marker = mlir.ir.DenseResourceElementsAttr.get_from_buffer(
-            flatbuffer.marker(index), f"marker_{index}", result.type, 8, context=module.context
-        )
-        result.owner.attributes["values"] = marker
     skeleton = folder / f"{name}.skeleton"
-    mlir.write_bytecode(module, skeleton)
+    _write_skeleton(module, [result for result, _ in emitter.resources], skeleton)
+    with ThreadPoolExecutor(1) as pool:  # both files hold every weight, so they are written side by side
+        serialized = pool.submit(_serialize, skeleton, [words for _, words in emitter.resources], section)
+        mlir.write_bytecode(module, folder / f"{name}.mlirbc")
+        serialized.result()
+    return {"file": f"{name}.tosa", "mlir": f"{name}.mlirbc", "ops": ops}
+
+
+def _write_skeleton(module: Any, weights: Sequence[Any], path: Path) -> None:
+    """The module with a marker in the place of each weight."""
+    originals = [weight.owner.attributes["values"] for weight in weights]
+    for index, weight in enumerate(weights):
+        weight.owner.attributes["values"] = mlir.ir.DenseResourceElementsAttr.get_from_buffer(
+            flatbuffer.marker(index), f"marker_{index}", weight.type, 8, context=module.context
+        )
+    mlir.write_bytecode(module, path)
+    for weight, original in zip(weights, originals, strict=True):
+        weight.owner.attributes["values"] = original
+
+
+def _serialize(skeleton: Path, weights: Sequence[Any], section: dict[str, Any]) -> None:
+    path = skeleton.with_suffix(".tosa")
     validate(
-        skeleton, section, f'--tosa-serialize=tosa-flatbuffer-filename="{name}.tosa" retain-graph-input-output-names'
+        skeleton, section, f'--tosa-serialize=tosa-flatbuffer-filename="{path.name}" retain-graph-input-output-names'
     )
     skeleton.unlink()
-    flatbuffer.append_weights(folder / f"{name}.tosa", [words for _, words in emitter.resources])
-    return {"file": f"{name}.tosa", "mlir": f"{name}.mlirbc", "ops": ops}
+    flatbuffer.append_weights(path, weights)
 
 
 def validate(bytecode: Path, section: dict[str, Any], *more_passes: str) -> None:
