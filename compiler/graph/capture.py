@@ -165,7 +165,8 @@ class _Importer:
     def _size(self, size: Any) -> Any:
         if not isinstance(size, _SCALARS):
             return size
-        expression = size_expression(size).subs(self.symbols, simultaneous=True)
+        # Not `subs`, which fails where the thing replaced is a whole condition.
+        expression = size_expression(size).xreplace({key: sympy.sympify(value) for key, value in self.symbols.items()})
         if isinstance(size, torch.SymBool):
             return bool(expression) if expression in (True, False) else expression
         if isinstance(size, torch.SymFloat) and expression.is_number:

@@ -232,3 +232,24 @@ def test_in_place_ops_change_only_what_they_change_in_pytorch():
     functions = [through_a_view, through_a_cast_that_copies_nothing, lambda x: (x + 1).gt_(0.5) + 1]
     for function in functions:  # apart, because one that needs the second trace would bring it on the others
         assert_all_pass([exact(function.__name__, function, torch.randn(3, 4))], ["tosa"])
+
+
+def test_a_residual_added_in_place_after_batch_norm_leaves_the_skip_alone():
+    norm = torch.nn.BatchNorm2d(3).eval()
+    norm.running_mean.normal_()
+
+    def block(x):
+        y = norm(x)
+        y += x
+        return y.relu_(), x
+
+    assert_all_pass([close("residual", block, torch.randn(2, 3, 4, 4))], ["tosa"])
+
+
+def test_a_number_may_be_chosen_by_a_constant_condition():
+    sizes = torch.tensor([3, 4])
+
+    def scale(x):
+        return [x * torch.sym_ite((sizes.prod() == area).item(), 2, 3) for area in (12, 13)]
+
+    assert_all_pass([exact("condition", scale, torch.randn(6))], ["tosa"])
