@@ -121,6 +121,17 @@ def remove_tree(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
+@contextmanager
+def scratch_folder(folder: Path) -> Iterator[Path]:
+    """`folder`, emptied first and removed afterwards."""
+    remove_tree(folder)
+    folder.mkdir()
+    try:
+        yield folder
+    finally:
+        remove_tree(folder)
+
+
 def require_space(folder: Path, needed: int) -> None:
     existing = next(place for place in (folder, *folder.parents) if place.exists())
     free = shutil.disk_usage(existing).free

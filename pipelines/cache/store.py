@@ -52,14 +52,9 @@ class Store:
     @contextmanager
     def building(self, stage: str, key: str) -> Iterator[Path]:
         """An empty folder, which one process at a time holds. What a killed one left there is removed."""
-        scratch = self.root / stage / f"{key}.building"
-        with files.locked(self.root / stage / f"{key}.lock"):
-            files.remove_tree(scratch)
-            scratch.mkdir()
-            try:
-                yield scratch
-            finally:
-                files.remove_tree(scratch)
+        folder = self.root / stage
+        with files.locked(folder / f"{key}.lock"), files.scratch_folder(folder / f"{key}.building") as scratch:
+            yield scratch
 
     def add(
         self, stage: str, key: str, scratch: Path, built_from: list[str], seconds: float, warnings: list[str]

@@ -34,15 +34,10 @@ def building(store: Store, destination: Path) -> Iterator[Path]:
     """An empty folder beside `destination`, which one process at a time holds."""
     if destination.is_symlink() or destination.is_file():
         raise InputError(f"{destination} is in the way of the bundle's folder; move it, or choose another `name`")
-    scratch = _beside(destination, "building")
     with files.locked(_beside(destination, "lock")):
         _retire_replaced(store, destination)
-        files.remove_tree(scratch)
-        scratch.mkdir()
-        try:
+        with files.scratch_folder(_beside(destination, "building")) as scratch:
             yield scratch
-        finally:
-            files.remove_tree(scratch)
 
 
 def publish(store: Store, scratch: Path, destination: Path, receipt: dict[str, Any]) -> None:
