@@ -55,12 +55,13 @@ def examples(model_id: str, task: str, data: Path) -> list[Example]:
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_id)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
 
-    def encode(text: str) -> dict[str, torch.Tensor]:
-        return dict(tokenizer(text, padding="max_length", truncation=True, max_length=LENGTH, return_tensors="pt"))
+    def encode(text: str, **keys: bool) -> dict[str, torch.Tensor]:
+        shape = {"padding": "max_length", "truncation": True, "max_length": LENGTH}
+        return dict(tokenizer(text, **shape, **keys, return_tensors="pt"))
 
     if task == "text-classification":
         rows = [line.rsplit("\t", 1) for line in (data / "sst2-evaluation.tsv").read_text().splitlines()[1:]]
-        return [(encode(text), torch.tensor([int(label)])) for text, label in rows]
+        return [(encode(text, return_token_type_ids=False), torch.tensor([int(label)])) for text, label in rows]
     found, generator = [], torch.Generator().manual_seed(0)
     for text in (data / "wikitext-evaluation.txt").read_text().splitlines():
         inputs = encode(text.strip())

@@ -146,8 +146,7 @@ def _draft(drafter: Drafter, sites: Sequence[Site], extras: dict[str, Any], wide
         if site.kind == "attention":
             plan.layers[site.key] = Layer(None, WIDENED if site.key in widened else "static")
         elif site.key in widened:
-            smoothing = drafter.smoothing[site.key]
-            peak = float((drafter.statistics[site.key].peak / (1 if smoothing is None else smoothing)).max()) or 1
+            peak = max(map(abs, drafter.statistics[site.key].reach(drafter.smoothing[site.key]))) or 1
             scale = peak * HEADROOM[torch.int16] / 32767
             plan.layers[site.key] = replace(plan.layers[site.key], activations=WIDENED, scale=scale, zero_point=0)
     return plan

@@ -52,10 +52,9 @@ def weight_cost(site: Site, statistics: Statistics, form: str, smoothing: torch.
 
 def static_range(statistics: Sequence[Statistics], smoothing: torch.Tensor | None) -> tuple[float, float, list[float]]:
     """The best range for an input that these layers share, and what it costs each of them."""
-    divisors = 1.0 if smoothing is None else smoothing
-    pools = [histogram.pooled(each.histogram, smoothing) for each in statistics if each.histogram is not None]
-    low, high = float((statistics[0].low / divisors).min()), float((statistics[0].high / divisors).max())
-    low, high = histogram.best_range(torch.stack(pools).sum(0), low, high)
+    counts = [each.histogram + each.surprises for each in statistics if each.histogram is not None]
+    pools = [histogram.pooled(each, smoothing) for each in counts]
+    low, high = histogram.best_range(torch.stack(pools).sum(0), *statistics[0].reach(smoothing))
     return low, high, [float(histogram.range_error(pool, torch.tensor(low), torch.tensor(high))) for pool in pools]
 
 

@@ -19,6 +19,12 @@ def add(histogram: torch.Tensor, rows: torch.Tensor, weights: torch.Tensor) -> N
     histogram.view(-1).scatter_add_(0, bins.reshape(-1).long(), (weights * (rows != 0)).reshape(-1))
 
 
+def extremes(histogram: torch.Tensor) -> tuple[float, float]:
+    """The lowest and the highest value counted, zero included."""
+    values = CENTERS * (histogram > 0)
+    return min(float(values.min()), 0.0), max(float(values.max()), 0.0)
+
+
 def pooled(histogram: torch.Tensor, divisors: torch.Tensor | None = None) -> torch.Tensor:
     """All channels in one histogram, after each is divided. An error there counts by the divisor's square."""
     if divisors is None:

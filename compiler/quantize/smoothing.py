@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from compiler.graph.ir import tensor_identity
-from compiler.quantize import costs
+from compiler.quantize import costs, histogram
 from compiler.quantize.layers import Site
 from compiler.quantize.statistics import Statistics
 
@@ -75,3 +75,7 @@ def _candidates(sites: Sequence[Site], statistics: dict[str, Statistics], mode: 
             yield peaks**strength / weights ** (1 - strength)
         yield peaks**0.5
         yield peaks**0.75
+    lowest, highest = histogram.extremes(statistics[sites[0].key].surprises[0])
+    if surprise := max(-lowest, highest):
+        for share in (0.25, 1):
+            yield peaks.clamp(min=share * surprise) ** 0.75

@@ -25,6 +25,8 @@ _MAX_ROWS = 2048  # per batch and layer, of an image's pixels
 _HESSIAN_BYTES = 3 << 30
 # Every real value gets this share of the mean weight, so that what calibration happened not to need is not destroyed.
 _WEIGHT_FLOOR = 0.02
+# A value is a surprise by as much as it exceeds this many times what its channel had reached before.
+_EXPECTED_GROWTH = 2
 
 
 class Statistics:
@@ -39,6 +41,9 @@ class Statistics:
         # An error in an input of channel k costs input_weights[k] * error^2. The histogram splits that by value.
         self.input_weights = torch.zeros(channels)
         self.histogram = torch.zeros(channels, histogram.BINS) if with_histogram else None
+        # Channels that fire for few inputs, such as one for each class, are mostly dark in calibration. The surprises
+        # of its later batches say what any channel may yet hold, as a histogram for one channel.
+        self.surprises = torch.zeros(1, histogram.BINS)
         self.hessian = torch.zeros(channels, channels) if with_hessian else None
         # Absolute values of some tokens, drawn by how much they matter.
         self.tokens: list[torch.Tensor] = []
@@ -54,6 +59,13 @@ class Statistics:
     @property
     def peak(self) -> torch.Tensor:
         return torch.maximum(-self.low, self.high)
+
+    def reach(self, smoothing: torch.Tensor | None) -> tuple[float, float]:
+        """The lowest and highest values to expect after smoothing, if any channel may meet the largest surprise."""
+        divisors = 1.0 if smoothing is None else smoothing
+        lowest, highest = histogram.extremes(self.surprises[0])
+        low, high = self.low.clamp(max=lowest) / divisors, self.high.clamp(min=highest) / divisors
+        return float(low.min()), float(high.max())
 
     def add_lookup(self, indices: torch.Tensor, gradients: torch.Tensor) -> None:
         weights = gradients.square()
@@ -71,8 +83,9 @@ class Statistics:
         output_weights: torch.Tensor,
         tokens: int,
         generator: torch.Generator,
+        is_late: bool,
     ) -> None:
-        x = x.nan_to_num(0, 0, 0)
+        x, expected = x.nan_to_num(0, 0, 0), _EXPECTED_GROWTH * self.peak
         self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))
         self.output_weights += output_weights
         share = max(len(x) / _MAX_ROWS, 1)
@@ -89,6 +102,11 @@ class Statistics:
         self.tokens.append(x[torch.multinomial(row_weights, tokens, True, generator=generator)].abs())
         if self.histogram is not None:
             histogram.add(self.histogram, x, weights)
+            if is_late:
+                where = x.abs() > expected
+                excess = x[where] - x[where].sign() * expected.expand_as(x)[where]
+                # Half of the batches stand for all, and each channel gets an equal share.
+                histogram.add(self.surprises, excess[:, None], weights[where][:, None] * 2 / x.shape[1])
         if self.hessian is not None:
             # A few tokens have most of the weight, and would leave the matrix with too low a rank.
             tempered = (row_weights / row_weights.mean()).sqrt()
@@ -121,7 +139,8 @@ def gather_statistics(
                 statistics[site.key].add_lookup(real_rows(x[..., None], x.dim(), batch).flatten(), y_rows)
             elif len(rows := real_rows(x, site.channel_axis(x), batch)):
                 x_rows = real_rows(x_gradient, site.channel_axis(x), batch) / len(batches) ** 0.5
-                statistics[site.key].add_product(rows, x_rows, y_rows.square().sum(0), tokens, generator)
+                is_late = 2 * index >= len(batches)
+                statistics[site.key].add_product(rows, x_rows, y_rows.square().sum(0), tokens, generator, is_late)
     return statistics
 
 
@@ -187,6 +206,9 @@ def _noise_product(outputs: Outputs, batch: Batch, metric: Metric, generator: to
             chances = values.softmax(-1)
             noise *= chances.sqrt()
             noise = (noise - chances * noise.sum(-1, keepdim=True)) / len(values) ** 0.5
+            if output.dim() == 2:
+                # A classifier is sure of most samples, which would leave the few others to decide everything.
+                noise /= (1 - chances.square().sum(-1, keepdim=True)).clamp(min=1e-5).sqrt()
         else:
             noise /= float(values.nan_to_num(0, 0, 0).norm()) or 1
         total = total + (rows * noise).sum()

@@ -10,6 +10,7 @@ import compiler
 from compiler import conversion
 from compiler.errors import ConversionError
 from compiler.graph.interpreter import run
+from compiler.models.metrics import Agreement
 from compiler.models.modules import subject_from_module
 from compiler.options import Options
 from compiler.quantize import histogram
@@ -99,6 +100,34 @@ def test_padding_is_left_out_of_the_statistics():
     batch = Batch((x,), (torch.arange(6)[None] < 4,))
     (found,) = gather_statistics(graph, list(find_sites(graph).values()), [batch], subject.data().metric).values()
     torch.testing.assert_close(found.peak, x[0, :4].abs().amax(0))
+
+
+def test_channels_that_calibration_never_lit_are_not_clipped(tmp_path):
+    torch.manual_seed(0)
+    head = nn.Linear(512, 512)
+
+    def features(channel):
+        return (0.05 * torch.rand(1, 512) + 10 * torch.eye(512)[channel],)
+
+    keys = {"quantize": "int8-static", "calibration": [features(channel) for channel in range(24)], "max_loss": None}
+    bundle = compiler.convert(head, features(0), target="stablehlo", out_dir=tmp_path, **keys)
+    (x,) = features(400)
+    (found,) = bundle.run(input=x).values()
+    assert torch.cosine_similarity(torch.tensor(found), head(x)).item() > 0.995
+
+
+def test_a_classifier_weighs_the_samples_that_it_is_sure_of_too():
+    head = nn.Linear(2, 2, bias=False)
+    head.weight.data = torch.eye(2)
+    graph = prepared(conversion.capture_program(subject_from_module(head, torch.ones(1, 2), None, Options()).probe))
+    graph.outputs = {"logits": next(iter(graph.outputs.values()))}
+
+    def weight(margin):
+        batches = [Batch((torch.tensor([[margin, 0.0]]),), ())] * 200
+        (found,) = gather_statistics(graph, list(find_sites(graph).values()), batches, Agreement()).values()
+        return float(found.input_weights.sum())
+
+    assert weight(9.0) == pytest.approx(weight(0.1), rel=0.25)
 
 
 class Spiky(nn.Module):
