@@ -21,7 +21,10 @@ _HALVES = (torch.float16, torch.bfloat16)
 _DITHER_STEPS = 0.1
 # The error of a few values varies much more from run to run than that of many.
 _FEW_VALUES = 256
-_RUNS = {"many": 1, "few": 6}
+# So may that of a few long vectors, such as a pooled output, if it lies along one direction. Several runs tell.
+_FEW_VECTORS = 8
+_RUNS = 6
+_STEADY_DB = 3.0
 _MARGIN_TO_EXPECTED_DB = {"many": 6.0, "few": 15.0}
 _MARGIN_TO_ORIGINAL_DB = {"many": 3.0, "few": 12.0}
 _LOWEST_FLOOR_DB = 3.0
@@ -92,13 +95,11 @@ def tolerances(graph: Graph, samples: Sequence[Sample]) -> dict[str, Tolerance]:
         return {
             n: Tolerance(FLOAT_FLOOR_DB if ref.dtype.is_floating_point else None) for n, ref in graph.outputs.items()
         }
-    sizes = {
-        name: "few" if min(s.expected[name].numel() for s in samples) < _FEW_VALUES else "many"
-        for name in graph.outputs
-    }
-    generator, runs = torch.Generator().manual_seed(0), max(_RUNS[size] for size in sizes.values())
-    spreads: dict[str, list[tuple[float, float]]] = {name: [] for name in sizes}
-    distances: dict[str, list[tuple[float, float]]] = {name: [] for name in sizes}
+    outputs = [tensor for sample in samples for tensor in sample.expected.values()]
+    may_vary = any(x.numel() < _FEW_VALUES or x.numel() < _FEW_VECTORS * x.shape[-1] for x in outputs)
+    generator, runs = torch.Generator().manual_seed(0), _RUNS if may_vary else 1
+    spreads: dict[str, list[tuple[float, float]]] = {name: [] for name in graph.outputs}
+    distances: dict[str, list[tuple[float, float]]] = {name: [] for name in graph.outputs}
     for sample in samples:
         inputs = list(sample.inputs.values())
         plain = sample.expected if sample.original else run(graph, inputs)
@@ -107,8 +108,14 @@ def tolerances(graph: Graph, samples: Sequence[Sample]) -> dict[str, Tolerance]:
                 spreads[name].append(powers(as_array(plain[name]), as_array(tensor)))
                 if sample.original:
                     distances[name].append(powers(as_array(sample.original[name]), as_array(tensor)))
+
+    def size(name: str) -> str:
+        noises = np.reshape([noise for _, noise in spreads[name]], (len(samples), runs))
+        varies = any(each.max() > each.min() * 10 ** (_STEADY_DB / 10) for each in noises)
+        return "few" if varies or min(s.expected[name].numel() for s in samples) < _FEW_VALUES else "many"
+
     return {
-        name: _tolerance(ref.dtype.is_floating_point, sizes[name], spreads[name], distances[name])
+        name: _tolerance(ref.dtype.is_floating_point, size(name), spreads[name], distances[name])
         for name, ref in graph.outputs.items()
     }
 

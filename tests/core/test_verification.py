@@ -21,6 +21,7 @@ from compiler.models.modules import subject_from_module
 from compiler.options import Options
 from compiler.targets.tosa.builder import TosaBuilder
 from compiler.torch_internals import aten, quantized
+from compiler.verify import expectations
 from compiler.verify.agreement import shortfall, sqnr
 from tests.support import TARGETS, Function, disturbed
 
@@ -151,3 +152,26 @@ def test_a_mask_value_hides_no_error():
 def test_sqnr_is_the_relative_error(values, digits):
     signal = np.array(values)
     assert sqnr(signal, signal * (1 + 10.0**-digits)) == pytest.approx(20 * digits, abs=1e-3)
+
+
+def margins_of_correct_programs(directions, seed):
+    """How far above the floor differently rounded runs are, for one vector that has so many directions to err in."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(512, directions), Function(lambda y: (y + 3).expand(-1, 512)))
+    options = Options(quantize="int8-dynamic", max_loss=None)
+    subject = subject_from_module(model, torch.randn(1, 512), None, options)
+    exported = conversion.export(subject, conversion.quantize(subject, options))
+    graph, (tolerance,) = exported.graphs["main"], exported.tolerances["main"].values()
+    rounding, generator = expectations._rounding_nodes(graph), torch.Generator().manual_seed(1)
+    for sample in exported.samples["main"] * 10:
+        (actual,) = expectations._disturbed(graph, [*sample.inputs.values()], rounding, generator).values()
+        (expected,) = sample.expected.values()
+        yield sqnr(expected.numpy(), actual.numpy()) - tolerance.to_expected
+
+
+def test_a_floor_allows_for_an_error_that_lies_along_one_direction():
+    assert all(min(margins_of_correct_programs(1, seed)) > 0 for seed in range(10))
+
+
+def test_a_floor_stays_close_where_the_error_is_steady():
+    assert 4 < min(margins_of_correct_programs(512, 0)) < 8
