@@ -95,24 +95,27 @@ def tolerances(graph: Graph, samples: Sequence[Sample]) -> dict[str, Tolerance]:
         return {
             n: Tolerance(FLOAT_FLOOR_DB if ref.dtype.is_floating_point else None) for n, ref in graph.outputs.items()
         }
-    outputs = [tensor for sample in samples for tensor in sample.expected.values()]
-    may_vary = any(x.numel() < _FEW_VALUES or x.numel() < _FEW_VECTORS * x.shape[-1] for x in outputs)
-    generator, runs = torch.Generator().manual_seed(0), _RUNS if may_vary else 1
+    few_values = {name for name in graph.outputs if any(s.expected[name].numel() < _FEW_VALUES for s in samples)}
+    small = few_values | {
+        name for name in graph.outputs if all(s.expected[name].shape[:-1].numel() < _FEW_VECTORS for s in samples)
+    }
+    generator = torch.Generator().manual_seed(0)
+    plains = [sample.expected if sample.original else run(graph, list(sample.inputs.values())) for sample in samples]
     spreads: dict[str, list[tuple[float, float]]] = {name: [] for name in graph.outputs}
     distances: dict[str, list[tuple[float, float]]] = {name: [] for name in graph.outputs}
-    for sample in samples:
-        inputs = list(sample.inputs.values())
-        plain = sample.expected if sample.original else run(graph, inputs)
-        for _ in range(runs):
-            for name, tensor in _disturbed(graph, inputs, rounding, generator).items():
-                spreads[name].append(powers(as_array(plain[name]), as_array(tensor)))
+    # The worst of more runs is lower, so only small outputs take part in the later ones.
+    for names in [set(graph.outputs), *[small] * (_RUNS - 1 if small else 0)]:
+        for sample, plain in zip(samples, plains, strict=True):
+            outputs = _disturbed(graph, list(sample.inputs.values()), rounding, generator)
+            for name in names:
+                spreads[name].append(powers(as_array(plain[name]), as_array(outputs[name])))
                 if sample.original:
-                    distances[name].append(powers(as_array(sample.original[name]), as_array(tensor)))
+                    distances[name].append(powers(as_array(sample.original[name]), as_array(outputs[name])))
 
     def size(name: str) -> str:
-        noises = np.reshape([noise for _, noise in spreads[name]], (len(samples), runs))
-        varies = any(each.max() > each.min() * 10 ** (_STEADY_DB / 10) for each in noises)
-        return "few" if varies or min(s.expected[name].numel() for s in samples) < _FEW_VALUES else "many"
+        noises = np.reshape([noise for _, noise in spreads[name]], (-1, len(samples)))
+        varies = (noises.max(0) > noises.min(0) * 10 ** (_STEADY_DB / 10)).any()
+        return "few" if varies or name in few_values else "many"
 
     return {
         name: _tolerance(ref.dtype.is_floating_point, size(name), spreads[name], distances[name])

@@ -175,3 +175,14 @@ def test_a_floor_allows_for_an_error_that_lies_along_one_direction():
 
 def test_a_floor_stays_close_where_the_error_is_steady():
     assert 4 < min(margins_of_correct_programs(512, 0)) < 8
+
+
+def test_a_pooled_output_leaves_the_floor_of_a_large_one_alone():
+    def floor(outputs):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 300), Function(outputs))
+        options = Options(quantize="int8-dynamic", max_loss=None)
+        subject = subject_from_module(model, torch.randn(1, 16, 64), None, options)
+        return conversion.export(subject, conversion.quantize(subject, options)).tolerances["main"]["tokens"]
+
+    assert floor(lambda y: {"tokens": y, "pooled": y.mean(1)}) == floor(lambda y: {"tokens": y})
