@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: convert test test-slow ops sweep lint install
+.PHONY: convert test test-slow ops sweep snapshot lint install
 
 # Flags go in ARGS: make convert ARGS="--config configs/zoo.yaml --workers 2"
 convert: $(INSTALLED)
@@ -21,6 +21,10 @@ ops: $(INSTALLED)
 
 sweep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)
+
+# To compare two commits: ARGS="old.json --code ../other-checkout", then ARGS="new.json --against old.json"
+snapshot: $(INSTALLED)
+	$(BIN)/python -m benchmarks.snapshot $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
