@@ -17,7 +17,7 @@ test-slow: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow $(ARGS)
 
 ops: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow tests/ops $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow tests/lowering $(ARGS)
 
 sweep: $(INSTALLED)
 	$(BIN)/python -m benchmarks.sweep $(ARGS)

@@ -21,10 +21,10 @@ import torch
 from huggingface_hub import snapshot_download
 
 from compiler import stages
-from compiler.exported import Exported
-from compiler.integer.applying import simulate
-from compiler.models.loading import load_subject
-from compiler.options import RECIPES, Options
+from compiler.frontend.loading import load_subject
+from compiler.recipes.integer.rewrite import simulate
+from compiler.spec.variant import RECIPES, Options
+from compiler.verify.exported import Exported
 
 MODELS = {
     "resnet": ("microsoft/resnet-50", "imagenet-calibration", "imagenet-evaluation"),

@@ -12,23 +12,24 @@ import torch
 
 from compiler.bundle.writing import described_programs, write_samples
 from compiler.errors import InputError, VerificationError
-from compiler.exported import Exported, Sample
+from compiler.frontend.prequantized import capture_as_given
+from compiler.frontend.subject import Subject
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, is_static
+from compiler.graph.program import Outputs, Program
 from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
 from compiler.lowering.registry import RULES
-from compiler.options import Options
-from compiler.quantize.applying import apply_plan
-from compiler.quantize.imported import capture_as_given
 from compiler.quantize.plan import Plan
-from compiler.quantize.planning import make_plan
-from compiler.serving.generation import verify_steps
-from compiler.subject import Outputs, Program, Subject
-from compiler.verify import expectations
-from compiler.verify.checking import Mismatch, check_programs
-from compiler.verify.locating import locate
-from compiler.verify.runtimes import Runtime, open_program
+from compiler.quantize.rewrite import apply_plan
+from compiler.recipes.planner import make_plan
+from compiler.runtime.generation import verify_steps
+from compiler.runtime.runners import Runtime, open_program
+from compiler.spec.variant import Options
+from compiler.verify import references
+from compiler.verify.divergence import locate
+from compiler.verify.exported import Exported, Sample
+from compiler.verify.outputs import Mismatch, check_programs
 
 log = logging.getLogger("compiler")
 
@@ -57,11 +58,11 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
             calls = program.steps(partial(_run_with, graph), tuple(first.inputs.values()), first.expected)
         else:
             calls = program.samples()
-        samples[name] = expectations.eager_samples(program, calls)
+        samples[name] = references.eager_samples(program, calls)
         if plan is not None:
-            expectations.require_faithful(captured[name], samples[name][0])
-            samples[name] = expectations.quantized_samples(graph, samples[name])
-    tolerances = {name: expectations.tolerances(graph, samples[name]) for name, graph in graphs.items()}
+            references.require_faithful(captured[name], samples[name][0])
+            samples[name] = references.quantized_samples(graph, samples[name])
+    tolerances = {name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()}
     sections = {"model": subject.facts, "quantization": plan and plan.report, "warnings": plan.warnings if plan else []}
     return Exported(graphs, samples, tolerances, sections, subject.save_files)
 
@@ -88,7 +89,7 @@ def extract(whole: Exported, module: str) -> Exported:
         annotate_index_ranges(part)
         model = {"module": module, "license": whole.sections["model"].get("license")}
         sections: dict[str, Any] = {"model": model, "quantization": None, "warnings": []}
-        tolerances = {"main": expectations.tolerances(part, samples)}
+        tolerances = {"main": references.tolerances(part, samples)}
         return Exported({"main": part}, {"main": samples}, tolerances, sections, lambda folder: None)
     raise InputError(f"no op comes from the module {module!r}. {_suggest_module(whole, module)}")
 

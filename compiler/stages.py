@@ -11,11 +11,11 @@ from typing import Any
 
 from compiler import conversion
 from compiler.bundle.writing import complete_bundle
-from compiler.exported import Exported
-from compiler.lowering.programs import write_programs
-from compiler.models.loading import load_subject
-from compiler.options import Options
+from compiler.frontend.loading import load_subject
 from compiler.quantize.plan import Plan
+from compiler.spec.variant import Options
+from compiler.targets.programs import write_programs
+from compiler.verify.exported import Exported
 
 _LOWERED, _VERIFIED = "lowered.json", "verification.json"
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from compiler.errors import ConversionError, InputError
-from compiler.hub import checkpoint_files
-from compiler.options import Options
+from compiler.frontend.hub import checkpoint_files
+from compiler.spec.variant import Options
 from pipelines import files, variant
 from pipelines.cache.store import Store
 
 if TYPE_CHECKING:
-    from compiler.hub.client import Pin
+    from compiler.frontend.hub.client import Pin
 
 
 @dataclass
@@ -53,7 +53,7 @@ def download_key(options: Options, checkpoint: Checkpoint) -> str:
 
 
 def _pin(store: Store, model_id: str, revision: str, timeout: float, ask_hub: bool) -> "tuple[Pin, str | None]":
-    from compiler.hub import client  # a list of local models does without this import
+    from compiler.frontend.hub import client  # a list of local models does without this import
 
     key = pin_key(Options(id=model_id, revision=revision))
     record = store.recall("pins", key)
@@ -106,7 +106,7 @@ def fetch(store: Store, options: Options, checkpoint: Checkpoint, hub_timeout: f
     """The checkpoint's path on this machine, with missing or damaged files downloaded."""
     if options.id is None or checkpoint.commit is None:
         return Path(options.id) if options.id else None
-    from compiler.hub import client
+    from compiler.frontend.hub import client
 
     folder = _snapshot(options, checkpoint)
     if is_downloaded(store, options, checkpoint):
@@ -127,7 +127,7 @@ def fetch(store: Store, options: Options, checkpoint: Checkpoint, hub_timeout: f
 
 
 def _snapshot(options: Options, checkpoint: Checkpoint) -> Path:
-    from compiler.hub import client
+    from compiler.frontend.hub import client
 
     return client.snapshot(str(options.id), str(checkpoint.commit))
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from compiler.entry_keys import sources, values
 from compiler.errors import ConversionError, InputError
-from compiler.options import Options
+from compiler.spec import origins, values
+from compiler.spec.variant import Options
 from pipelines import files, model_list, variant
 from pipelines.cache.store import Store
 from pipelines.execution.run import Outcome
@@ -72,7 +72,7 @@ def _from_manifest(name: str, source: dict[str, Any]) -> Options:
 
 def options_of_part(whole: Options, module: str) -> Options:
     with values.located("--module-path"):
-        return replace(whole, name=sources.name(f"{whole.name}--{values.text(module)}"))
+        return replace(whole, name=origins.name(f"{whole.name}--{values.text(module)}"))
 
 
 def require_same_program(store: Store, origin: Origin, lowered: Outcome) -> None:

@@ -7,10 +7,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from compiler import entry_keys
-from compiler.entry_keys import values
 from compiler.errors import InputError
-from compiler.options import Options
+from compiler.spec import entries as entry_keys
+from compiler.spec import values
+from compiler.spec.variant import Options
 from pipelines.yaml_reader import read_yaml
 
 DEFAULT_LIST = Path("configs/models.yaml")

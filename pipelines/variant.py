@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from compiler.options import Options
+from compiler.spec.variant import Options
 
 _DEFAULTS = Options()
 _TARGET_FIELDS = ("target", "weights", "stablehlo_version", "quantized_types", "tosa_extensions")

@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
+from compiler.data.text_files import read_text
 from compiler.errors import InputError
-from compiler.models.text_files import read_text
 
 MAX_FILE_BYTES = 1 << 20
 MAX_DEPTH = 20

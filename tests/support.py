@@ -8,7 +8,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import compiler
-from compiler.verify.agreement import sqnr
+from compiler.runtime.agreement import sqnr
 
 TARGETS = ("tosa", "stablehlo")
 

@@ -27,8 +27,8 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from benchmarks.sweep import report, trial
 from compiler import conversion
-from compiler.models.modules import subject_from_module
-from compiler.options import Options
+from compiler.frontend.modules import subject_from_module
+from compiler.spec.variant import Options
 
 ROOT = Path(__file__).parents[2]
 _CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES = 90, 900, 3 << 30

@@ -9,12 +9,12 @@ from typing import Any
 
 from benchmarks.sweep import tiny
 from compiler import conversion
+from compiler.data.modalities import setting
 from compiler.errors import UnsupportedError
-from compiler.lowering.programs import write_programs
-from compiler.models.pretrained import subject_from_transformers
-from compiler.models.sources import setting
-from compiler.options import Options
-from compiler.subject import Subject
+from compiler.frontend.pretrained import subject_from_transformers
+from compiler.frontend.subject import Subject
+from compiler.spec.variant import Options
+from compiler.targets.programs import write_programs
 
 TARGETS = ("tosa", "stablehlo")
 NOT_BUILT, NOT_STATIC, FAILED, VERIFIED = "not built", "not static", "failed", "verified"

@@ -1,1 +1,1 @@
-"""Bundles: the manifest, writing and loading."""
+"""Writing, publishing and specializing bundles."""

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from compiler.bundle.loading import MANIFEST
 from compiler.errors import InputError
+from compiler.runtime.bundle import MANIFEST
 
 
 @contextlib.contextmanager

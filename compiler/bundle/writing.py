@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from compiler.bundle.loading import FORMAT_VERSION, MANIFEST
 from compiler.bundle.readme import readme
-from compiler.exported import Exported
-from compiler.options import Options
-from compiler.verify.checking import program_array
+from compiler.runtime.bundle import FORMAT_VERSION, MANIFEST
+from compiler.spec.variant import Options
+from compiler.verify.exported import Exported
+from compiler.verify.outputs import program_array
 
 _TOOLS = ("hf2mlir", "torch", "transformers", "torch-mlir", "tosa-tools", "jaxlib", "iree-base-compiler")
 

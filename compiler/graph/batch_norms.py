@@ -3,7 +3,7 @@
 import torch
 
 from compiler.graph.ir import Graph, Node, Ref
-from compiler.torch_internals import aten
+from compiler.graph.torch_internals import aten
 
 CONVOLUTIONS = (aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.convolution.default)
 _BATCH_NORMS = (aten.batch_norm.default, aten._native_batch_norm_legit_no_training.default)

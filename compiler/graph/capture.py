@@ -16,11 +16,19 @@ from compiler.errors import UnsupportedError
 from compiler.graph import folding
 from compiler.graph.decompositions import decomposition_table
 from compiler.graph.ir import Graph, Node, Origin, Ref, Shape, leaves, map_leaves, simplify, symbol
-from compiler.graph.problems import Problem, Refusal, unsupported
+from compiler.graph.program import Program
+from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.graph.strided import strided_indices
+from compiler.graph.torch_internals import (
+    Op,
+    aten,
+    complete_arguments,
+    may_alias,
+    mutates,
+    plain_region,
+    size_expression,
+)
 from compiler.graph.tracing import explain, module_path, quietly, source_line, trace
-from compiler.subject import Program
-from compiler.torch_internals import Op, aten, complete_arguments, may_alias, mutates, plain_region, size_expression
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compiler.torch_internals import Op, aten, registered_decompositions
+from compiler.graph.torch_internals import Op, aten, registered_decompositions
 
 # PyTorch has decompositions for these, but does not apply them by default.
 BORROWED: list[Any] = [

@@ -6,7 +6,7 @@ import torch
 
 from compiler.graph.interpreter import call
 from compiler.graph.ir import Node, is_static, leaves, map_refs
-from compiler.torch_internals import Op, aten
+from compiler.graph.torch_internals import Op, aten
 
 _ALWAYS_WORTH_BYTES = 1 << 20
 _CASTS = (aten._to_copy, aten.to, aten.type_as)

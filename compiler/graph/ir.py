@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.torch_internals import Op
+from compiler.graph.torch_internals import Op
 
 # An int, or a sympy expression over the graph's symbols.
 Size = Any

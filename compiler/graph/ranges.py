@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Graph, Node, Ref
-from compiler.torch_internals import aten
+from compiler.graph.torch_internals import aten
 
 # Ops after which every value of the first operand is still there, unchanged.
 _KEEP_VALUES = (aten.clone, aten.reshape, aten.unsqueeze, aten.squeeze, aten.expand, aten.permute, aten.transpose)

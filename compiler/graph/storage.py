@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from compiler.graph.ir import Graph, Node, Origin, Ref, map_leaves
-from compiler.torch_internals import op_named
+from compiler.graph.torch_internals import op_named
 
 _TORCH_ENUMS = (torch.dtype, torch.memory_format, torch.layout)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from compiler.graph.ir import is_static
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
 
 
 def strided_indices(x: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int | None) -> torch.Tensor:

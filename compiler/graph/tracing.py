@@ -15,8 +15,8 @@ from torch.export import Dim, ExportedProgram
 
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Origin
-from compiler.subject import Program
-from compiler.torch_internals import size_expression
+from compiler.graph.program import Program
+from compiler.graph.torch_internals import size_expression
 
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|compiler)[/\\]|^<")
 

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from compiler.graph.torch_internals import aten
+from compiler.lowering.dtypes import promoted
 from compiler.lowering.registry import rule
-from compiler.lowering.types import promoted
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.value import Value
 
 
 @rule(aten.relu.default)

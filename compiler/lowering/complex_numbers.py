@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Size, is_static
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import Op, aten
 from compiler.lowering.functions import hypot
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
-from compiler.torch_internals import Op, aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.value import Value
 
 # A Fourier transform is a product with a matrix, whose side is the signal's length.
 _MAX_TRANSFORM = 4096

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
-from compiler.lowering.integers import integer_convolution, moved, with_bias
+from compiler.graph.torch_internals import aten
 from compiler.lowering.matmul import in_16_bits_if_exact
+from compiler.lowering.quantized_values import integer_convolution, moved, with_bias
 from compiler.lowering.registry import rule
 from compiler.lowering.shapes import dilate
-from compiler.targets.builder import Builder, Pads
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder, Pads
+from compiler.primitives.value import Value
 
 
 def per_axis(numbers: int | Sequence[int], rank: int) -> list[int]:

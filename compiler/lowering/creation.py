@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from compiler.graph.torch_internals import aten
+from compiler.lowering.dtypes import promoted, result_type
 from compiler.lowering.registry import rule
-from compiler.lowering.types import promoted, result_type
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.value import Value
 
 
 @rule(aten.full.default, aten.full_like.default, moves=True)

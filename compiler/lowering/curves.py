@@ -8,7 +8,7 @@ import torch
 from compiler.graph.folding import without_repeats
 from compiler.graph.interpreter import call
 from compiler.graph.ir import Node, Ref, map_refs
-from compiler.torch_internals import aten
+from compiler.graph.torch_internals import aten
 
 Curve = Callable[[torch.Tensor], torch.Tensor]
 _UNTAGGED = (aten.hardswish, aten.leaky_relu, aten.elu, aten.softplus, aten.hardtanh, aten.relu6, aten.gelu)

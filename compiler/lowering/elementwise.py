@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import Op, aten
+from compiler.lowering.dtypes import INT32, common_type, promoted, result_type, stored_type, working_type
 from compiler.lowering.registry import rule
-from compiler.lowering.types import INT32, common_type, promoted, result_type, stored_type, working_type
-from compiler.targets.builder import Builder, uniform
-from compiler.targets.dag import constant_data
-from compiler.targets.value import Value
-from compiler.torch_internals import Op, aten
+from compiler.primitives.builder import Builder, uniform
+from compiler.primitives.dag import constant_data
+from compiler.primitives.value import Value
 
 _MAX_UNROLLED_POWER = 64
 

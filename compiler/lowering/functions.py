@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from compiler.graph.torch_internals import Op, aten
+from compiler.lowering.dtypes import promoted
 from compiler.lowering.registry import rule
-from compiler.lowering.types import promoted
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
-from compiler.torch_internals import Op, aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.value import Value
 
 # Beyond this, x * x + 1 is x * x in f32.
 _LARGE = 1e4

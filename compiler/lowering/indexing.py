@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Size, numel
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
 from compiler.lowering.registry import rule
-from compiler.targets.builder import Builder, broadcast_shapes
-from compiler.targets.dag import constant_data
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder, broadcast_shapes
+from compiler.primitives.dag import constant_data
+from compiler.primitives.value import Value
 
 
 def wrapped(b: Builder, indices: Value, size: Size) -> Value:

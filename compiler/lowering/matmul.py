@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
 from compiler.lowering.activations import safe_softmax, softmax
-from compiler.lowering.integers import integer_product, moved, with_bias
+from compiler.lowering.quantized_values import integer_product, moved, with_bias
 from compiler.lowering.registry import rule
 from compiler.lowering.shapes import transpose
-from compiler.targets.builder import Builder, narrowest_type
-from compiler.targets.layout import replaced
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder, narrowest_type
+from compiler.primitives.layout import replaced
+from compiler.primitives.value import Value
 
 HALVES = (torch.float16, torch.bfloat16)
 

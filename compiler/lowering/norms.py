@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from compiler.graph.torch_internals import aten
 from compiler.lowering.registry import rule
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.value import Value
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:

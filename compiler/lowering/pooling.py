@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import numel
+from compiler.graph.torch_internals import aten
 from compiler.lowering.convolution import per_axis
 from compiler.lowering.registry import rule
-from compiler.targets.builder import Builder, lowest
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder, lowest
+from compiler.primitives.value import Value
 
 
 @dataclass

@@ -2,10 +2,10 @@
 
 import torch
 
-from compiler.integer.simulation import parsed, primitive
 from compiler.lowering.registry import rule
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
+from compiler.primitives.builder import Builder
+from compiler.primitives.simulation import parsed, primitive
+from compiler.primitives.value import Value
 
 
 @rule(primitive, moves=True)

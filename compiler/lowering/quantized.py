@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import numel
+from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import shapes
-from compiler.lowering.integers import Integers, dequantized, integers_of, moved, note, requantized
+from compiler.lowering.quantized_values import Integers, dequantized, integers_of, moved, note, requantized
 from compiler.lowering.registry import RULES, fusion, rule
-from compiler.targets.builder import Builder, narrowest_type, uniform
-from compiler.targets.dag import constant_data
-from compiler.targets.value import Value
-from compiler.torch_internals import aten, quantized
+from compiler.primitives.builder import Builder, narrowest_type, uniform
+from compiler.primitives.dag import constant_data
+from compiler.primitives.value import Value
 
 # Targets multiply signed bytes, so uint8 is worked on as int8, with its values and zero point this much lower.
 UNSIGNED_OFFSET = 128

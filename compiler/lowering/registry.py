@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from compiler.torch_internals import Op
+from compiler.graph.torch_internals import Op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import is_static
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import OpFamily, aten
+from compiler.lowering.dtypes import working_type
 from compiler.lowering.registry import rule
-from compiler.lowering.types import working_type
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
-from compiler.torch_internals import OpFamily, aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.value import Value
 
 # Each op with the number of neighbours that one output reads along an axis.
 _NEAREST = [f"{stem}{rank}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]

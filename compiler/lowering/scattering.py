@@ -5,16 +5,16 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Size, numel
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
 from compiler.lowering.elementwise import floor_divide
 from compiler.lowering.indexing import advanced_index, is_mask, wrapped
 from compiler.lowering.reductions import scan
 from compiler.lowering.registry import rule
-from compiler.targets.builder import Builder, identity_of
-from compiler.targets.dag import constant_data
-from compiler.targets.layout import inverse, replaced
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder, identity_of
+from compiler.primitives.dag import constant_data
+from compiler.primitives.layout import inverse, replaced
+from compiler.primitives.value import Value
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
 

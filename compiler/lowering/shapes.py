@@ -7,13 +7,13 @@ import sympy
 import torch
 
 from compiler.graph.ir import Size
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
+from compiler.lowering.dtypes import stored_type
 from compiler.lowering.registry import rule
-from compiler.lowering.types import stored_type
-from compiler.targets.builder import Builder
-from compiler.targets.layout import replaced
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.layout import replaced
+from compiler.primitives.value import Value
 
 COPIES = (
     aten.clone.default,

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Size, numel
-from compiler.graph.problems import Refusal
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
+from compiler.lowering.dtypes import common_type
 from compiler.lowering.reductions import scan
 from compiler.lowering.registry import rule
-from compiler.lowering.types import common_type
-from compiler.targets.builder import Builder
-from compiler.targets.value import Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.value import Value
 
 
 def _lists(b: Builder, x: Value) -> Value:

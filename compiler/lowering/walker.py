@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_leaves, map_refs, numel
-from compiler.graph.problems import Problem, Refusal, unsupported
 from compiler.graph.ranges import overflows
+from compiler.graph.refusals import Problem, Refusal, unsupported
+from compiler.graph.torch_internals import aten
 from compiler.lowering.complex_numbers import COMPLEX_RULES, Complex, as_complex
+from compiler.lowering.dtypes import narrow, stored_type, working_type
 from compiler.lowering.registry import FUSIONS, RULES
-from compiler.lowering.types import narrow, stored_type, working_type
-from compiler.targets.builder import Builder
-from compiler.targets.dag import settle_views
-from compiler.targets.value import Function, Value
-from compiler.torch_internals import aten
+from compiler.primitives.builder import Builder
+from compiler.primitives.dag import settle_views
+from compiler.primitives.value import Function, Value
 
 _SYMBOLIC_ERRORS = ("cannot determine truth value", "cannot be interpreted as an integer", "Cannot convert symbols")
 # These move data, but also bring in numbers, which the two parts of a complex tensor must not share.

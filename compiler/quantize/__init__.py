@@ -1,1 +1,1 @@
-"""Recipes, calibration and the accuracy search, all on the graph."""
+"""Plans, rounding, and the rewrite of a graph by a plan."""

@@ -11,7 +11,7 @@ from compiler.errors import InputError
 from compiler.graph.batch_norms import is_plain_convolution, without_batch_norms
 from compiler.graph.ir import Graph, Node, Ref, tensor_identity
 from compiler.graph.slicing import fixed_refs
-from compiler.torch_internals import aten
+from compiler.graph.torch_internals import aten
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.matmul.default)
 _BANK_USERS = (*_PRODUCTS, aten.index.Tensor, aten.index_select.default, aten.convolution.default)

@@ -1,1 +1,1 @@
-"""The builder of primitives that lowering rules call, and what each target makes of them."""
+"""What each target makes of the primitives, and its files."""

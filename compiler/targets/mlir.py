@@ -11,7 +11,7 @@ from torch_mlir._mlir_libs import _stablehlo as stablehlo
 
 from compiler.errors import VerificationError
 from compiler.graph.ir import Origin, Size
-from compiler.targets.value import Function, Value, in_order
+from compiler.primitives.value import Function, Value, in_order
 
 __all__ = ["ir", "stablehlo"]
 

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 from compiler.graph.ir import numel
+from compiler.primitives.value import Function, Value, in_order
 from compiler.targets.mlir import as_words
-from compiler.targets.value import Function, Value, in_order
 
 FILE_NAME = "weights.safetensors"
 EMBEDDED_LIMIT = 2**31

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import InputError
-from compiler.options import Options
+from compiler.spec.variant import Options
 from pipelines import files, variant
 from pipelines.cache import factory_reads, software
 from pipelines.cache.store import Store

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from compiler.errors import ConversionError
-from compiler.options import Options
+from compiler.spec.variant import Options
 from pipelines import checkpoint, files
 from pipelines.cache import factory_reads, keys
 from pipelines.cache.store import Store

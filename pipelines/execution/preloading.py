@@ -17,7 +17,7 @@ _FOR_EVERY_MODEL = (
     "jax.extend.backend",
 )
 _FOR_CHECKPOINTS = (
-    "compiler.models.pretrained",
+    "compiler.frontend.pretrained",
     "transformers.modeling_layers",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.processing_auto",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import ConversionError
-from compiler.options import Options
+from compiler.spec.variant import Options
 from pipelines import checkpoint, files, variant
 from pipelines.cache import factory_reads, keys
 from pipelines.checkpoint import Checkpoint

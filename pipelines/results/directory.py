@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from compiler.errors import InputError
-from compiler.options import Options
+from compiler.spec.variant import Options
 from pipelines import files, variant
 from pipelines.execution.run import Outcome, Run
 from pipelines.results import index, page, tables, terminal

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from compiler.options import RECIPES, TARGETS, Options
+from compiler.spec.variant import RECIPES, TARGETS, Options
 from pipelines import files, variant
 from pipelines.cache import keys
 from pipelines.execution.run import Outcome

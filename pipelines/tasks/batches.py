@@ -7,7 +7,7 @@ from functools import cached_property
 import luigi
 
 from compiler.errors import ConversionError
-from compiler.options import Options
+from compiler.spec.variant import Options
 from pipelines import extraction, model_list, variant
 from pipelines.execution import dry_run, preloading
 from pipelines.execution.steps import Job

@@ -5,7 +5,7 @@ import luigi
 from compiler.errors import InputError
 from pipelines import files, model_list
 from pipelines.cache import pruning
-from pipelines.results import checking, terminal
+from pipelines.results import check, terminal
 from pipelines.tasks.base import Task, Unsuccessful
 
 
@@ -48,5 +48,5 @@ class Check(Housekeeping):
 
     def run(self) -> None:
         with self.running():
-            if not checking.check_directory(self.context):
+            if not check.check_directory(self.context):
                 raise Unsuccessful

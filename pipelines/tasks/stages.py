@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import luigi
 
 from compiler.errors import ConversionError, InputError
-from compiler.options import Options
+from compiler.spec.variant import Options
 from pipelines import files, model_list, variant
 from pipelines.execution.run import Outcome
 from pipelines.execution.steps import Job

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from compiler.hub import checkpoint_files
+from compiler.frontend.hub import checkpoint_files
 from tests.pipelines.commands import installed_command
 from tests.pipelines.local_hub import LocalHub, closed_endpoint
 from tests.pipelines.nets import save_checkpoint

@@ -8,9 +8,9 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from compiler import entry_keys
 from compiler.errors import InputError
-from compiler.options import RECIPES, TARGETS, Options
+from compiler.spec import entries
+from compiler.spec.variant import RECIPES, TARGETS, Options
 from pipelines import model_list, variant
 from tests.pipelines.commands import ROOT
 
@@ -173,7 +173,7 @@ def test_all_wrong_entries_are_named_at_once(load):
 
 
 def test_what_is_not_built_is_refused(load, monkeypatch):
-    monkeypatch.setitem(entry_keys.NOT_BUILT, "bf16", "use fp16")
+    monkeypatch.setitem(entries.NOT_BUILT, "bf16", "use fp16")
     with pytest.raises(InputError, match="'bf16' is not built yet; use fp16"):
         load("models: [{id: a/b, quantize: BF16}]")
 
@@ -184,7 +184,7 @@ anything = st.recursive(scalars | words, lambda inner: st.lists(inner) | st.dict
 
 
 @seeded
-@given(st.dictionaries(st.sampled_from(entry_keys.KEYS), anything, max_size=2))
+@given(st.dictionaries(st.sampled_from(entries.KEYS), anything, max_size=2))
 def test_any_entry_is_refused_or_gives_options_that_survive_as_a_task_parameter(load, keys):
     try:
         variants = load(yaml.safe_dump({"models": [{"id": "a/b", **keys}]})).variants
@@ -214,7 +214,7 @@ def test_the_shipped_lists_load_and_fit_the_schema(name):
 
 def test_the_schema_and_the_docs_know_every_key():
     keys = SCHEMA["$defs"]["keys"]["properties"]
-    assert set(keys) == set(entry_keys.KEYS)
+    assert set(keys) == set(entries.KEYS)
     assert keys["quantize"]["anyOf"][0]["enum"] == list(RECIPES)
     page = (ROOT / "docs/model-list.md").read_text()
     assert [word for word in (*keys, *RECIPES) if f"`{word}`" not in page] == []
@@ -240,7 +240,7 @@ def test_only_that_matches_nothing_is_an_error(load):
 
 
 def test_a_call_takes_the_same_keys():
-    options = entry_keys.options_for_call("TOSA", "int8-integer", {"tosa": {"extensions": ["EXT-INT16"]}})
+    options = entries.options_for_call("TOSA", "int8-integer", {"tosa": {"extensions": ["EXT-INT16"]}})
     assert options == Options(target="tosa", quantize="int8-integer", max_loss=0.03, tosa_extensions=("int16",))
 
 
@@ -258,4 +258,4 @@ def test_a_call_takes_the_same_keys():
 )
 def test_a_call_refuses_keys_that_make_no_sense_in_memory(target, keys, message):
     with pytest.raises(InputError, match=message):
-        entry_keys.options_for_call(target, "none", keys)
+        entries.options_for_call(target, "none", keys)

@@ -130,10 +130,10 @@ print(*keys.stage_keys(Options(), {}, {}).values())
 @pytest.mark.parametrize(
     ("edited", "first_stage"),
     [
-        ("compiler/models/task_names.py", "quantize"),
-        ("compiler/models/passages.txt", "quantize"),
+        ("compiler/spec/tasks.py", "quantize"),
+        ("compiler/data/passages.txt", "quantize"),
         ("compiler/targets/tosa/files.py", "lower"),
-        ("compiler/verify/runtimes.py", "verify"),
+        ("compiler/runtime/runners.py", "verify"),
         ("pipelines/results/page.py", None),
     ],
 )

@@ -3,10 +3,10 @@
 import torch
 
 from compiler.graph.ir import is_static
-from compiler.graph.problems import Refusal
-from compiler.targets.comparing import ComparingBuilder
+from compiler.graph.refusals import Refusal
+from compiler.primitives.sorting import ComparingBuilder
+from compiler.primitives.value import Value
 from compiler.targets.stablehlo.builder import StablehloBuilder
-from compiler.targets.value import Value
 
 
 class LinalgBuilder(ComparingBuilder, StablehloBuilder):

@@ -8,10 +8,10 @@ import torch
 
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Origin
-from compiler.graph.problems import Problem, unsupported
+from compiler.graph.refusals import Problem, unsupported
+from compiler.primitives.value import Function, Value
 from compiler.targets import mlir
 from compiler.targets.stablehlo.emitter import StablehloEmitter
-from compiler.targets.value import Function, Value
 
 DIALECTS = ("linalg", "tensor", "arith", "math", "scf")
 _PASSES = ["stablehlo-legalize-to-linalg", "canonicalize", "cse"]

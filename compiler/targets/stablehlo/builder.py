@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import numel
-from compiler.targets.builder import Builder, Pads, highest, is_power_of_two, lowest
-from compiler.targets.comparing import are_distinct
-from compiler.targets.value import Value
+from compiler.primitives.builder import Builder, Pads, highest, is_power_of_two, lowest
+from compiler.primitives.sorting import are_distinct
+from compiler.primitives.value import Value
 
 # Abramowitz and Stegun 7.1.26, highest power first: the error is below 1.5e-7.
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)

@@ -9,10 +9,10 @@ import torch
 
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Size, is_static, simplify
-from compiler.targets.builder import Pads, identity_of
-from compiler.targets.layout import replaced
+from compiler.primitives.builder import Pads, identity_of
+from compiler.primitives.layout import replaced
+from compiler.primitives.value import Value
 from compiler.targets.mlir import Emitter, ir, stablehlo
-from compiler.targets.value import Value
 
 _SAME_NAME = ["abs", "not", "floor", "ceil", "log", "sqrt", "rsqrt", "tanh", "sign", "add", "atan2", "and", "or", "xor"]
 _ELEMENTWISE = {name: name for name in [*_SAME_NAME, "select"]} | {

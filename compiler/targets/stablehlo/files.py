@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import UnsupportedError
+from compiler.primitives.value import Function
 from compiler.targets import mlir
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 from compiler.targets.stablehlo.quantized_types import TypedEmitter
 from compiler.targets.stablehlo.splicing import StandIns, write_spliced
-from compiler.targets.value import Function
 
 
 def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import is_static, numel
+from compiler.primitives.value import Function, Value, in_order
 from compiler.targets.stablehlo.builder import StablehloBuilder
 from compiler.targets.stablehlo.emitter import StablehloEmitter
-from compiler.targets.value import Function, Value, in_order
 
 _VIEWS = ("transpose", "reshape")
 

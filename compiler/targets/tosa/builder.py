@@ -6,14 +6,14 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import is_static, numel
-from compiler.graph.problems import Refusal
-from compiler.targets.builder import is_power_of_two
-from compiler.targets.comparing import ComparingBuilder, are_distinct
-from compiler.targets.layout import is_pending, replaced
+from compiler.graph.refusals import Refusal
+from compiler.primitives.builder import is_power_of_two
+from compiler.primitives.fixed_point import multiplier_and_shift
+from compiler.primitives.layout import is_pending, replaced
+from compiler.primitives.sorting import ComparingBuilder, are_distinct
+from compiler.primitives.value import Value
 from compiler.targets.tosa import windows
-from compiler.targets.tosa.fixed_point import multiplier_and_shift
 from compiler.targets.tosa.ranks import MAX_RANK, at_lower_rank
-from compiler.targets.value import Value
 
 _MAX_CONCAT = 64
 _HALVES = (torch.float16, torch.bfloat16)

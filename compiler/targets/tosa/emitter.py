@@ -7,10 +7,10 @@ import torch
 
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import numel
-from compiler.targets.builder import Pads
+from compiler.primitives.builder import Pads
+from compiler.primitives.value import Function, Value
 from compiler.targets.mlir import ELEMENT_TYPES, Emitter, as_words, ir
 from compiler.targets.tosa.ranks import MAX_RANK
-from compiler.targets.value import Function, Value
 
 _SAME_NAME = ["abs", "clz", "floor", "ceil", "exp", "log", "rsqrt", "reciprocal", "sin", "cos", "tanh", "sigmoid"]
 _SAME_NAME += ["erf", "add", "sub", "select", "cast", "gather", "scatter", "table"]

@@ -11,11 +11,11 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError, VerificationError
-from compiler.options import Options
+from compiler.primitives.value import Function, Value, in_order
+from compiler.spec.variant import Options
 from compiler.targets import mlir
 from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
-from compiler.targets.value import Function, Value, in_order
 
 VERSION, LEVEL = "1.0", "8k"
 

@@ -3,9 +3,9 @@
 from itertools import groupby
 
 from compiler.graph.ir import numel
-from compiler.targets.builder import Builder
-from compiler.targets.layout import replaced
-from compiler.targets.value import ELEMENTWISE, Value
+from compiler.primitives.builder import Builder
+from compiler.primitives.layout import replaced
+from compiler.primitives.value import ELEMENTWISE, Value
 
 MAX_RANK = 6
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from compiler.graph.ir import Shape, numel
-from compiler.graph.problems import Refusal
-from compiler.targets.builder import Builder, Pads, lowest
-from compiler.targets.layout import replaced
-from compiler.targets.value import Value
+from compiler.graph.refusals import Refusal
+from compiler.primitives.builder import Builder, Pads, lowest
+from compiler.primitives.layout import replaced
+from compiler.primitives.value import Value
 
 # Level 8k's limit on a window's extent, its stride and its padding.
 _MAX_WINDOW = 8192

@@ -1,0 +1,1 @@
+"""Samples for calibration, evaluation and verification: readers, media, batches and metrics."""

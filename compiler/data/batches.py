@@ -1,0 +1,53 @@
+"""Calibration and evaluation data, and the measure of quality on it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from compiler.graph.program import Inputs, Outputs
+
+
+@dataclass
+class Batch:
+    """One call of the probe program, for calibration or evaluation."""
+
+    inputs: Inputs
+    # Bool [batch, tokens] masks of the real positions: one, or the encoder's and the decoder's.
+    masks: tuple[torch.Tensor, ...] = ()
+    labels: torch.Tensor | None = None
+
+
+@dataclass
+class Quality:
+    """A quantized model against its float original. `loss` is what `max_loss` limits."""
+
+    metric: str
+    float_value: float
+    value: float
+    loss: float
+    interval: tuple[float, float]  # 95%, of the loss
+    samples: int
+
+
+class Metric(Protocol):
+    def summarize(self, outputs: Outputs, batch: Batch) -> Any:
+        """The little that `compare` needs of one call, so that logits are not all held at once."""
+
+    def compare(self, original: Sequence[Any], quantized: Sequence[Any]) -> Quality: ...
+
+    def divergence(self, original: Outputs, quantized: Outputs, batch: Batch) -> float:
+        """A smooth stand-in for the loss, on real positions: KL divergence for logits, else relative error."""
+
+
+@dataclass
+class Data:
+    """Disjoint samples, all in the shapes of the probe's example."""
+
+    calibration: Sequence[Batch]
+    evaluation: Sequence[Batch]
+    metric: Metric
+    # "user", "built-in" (real text) or "synthetic" (cannot calibrate or judge quality)
+    calibration_source: str
+    evaluation_source: str

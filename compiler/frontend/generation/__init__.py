@@ -1,0 +1,1 @@
+"""A model that generates, as programs with a KV cache."""

@@ -1,0 +1,162 @@
+"""Pinning a revision on the Hub and downloading its files into the standard Hugging Face cache."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeVar
+
+import httpx2
+from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
+
+from compiler.errors import ConversionError, InputError
+from compiler.frontend.hub import checkpoint_files
+
+T = TypeVar("T")
+log = logging.getLogger("compiler")
+
+RETRY_DELAYS = (0.0, 1.0, 2.0, 4.0)
+MAX_RETRY_AFTER = 300.0
+
+
+class HubUnavailableError(ConversionError):
+    """The Hub gave no answer about a model, as opposed to a refusal."""
+
+
+@dataclass
+class Pin:
+    """A revision, resolved."""
+
+    commit: str
+    listing: list[str]
+    parameters: int | None = None
+    # Only for the files of which the Hub tells them.
+    sizes: dict[str, int] = field(default_factory=dict)
+    sha256: dict[str, str] = field(default_factory=dict)
+
+
+def is_offline() -> bool:
+    return constants.HF_HUB_OFFLINE
+
+
+def resolve(model_id: str, revision: str, timeout: float, *, has_fallback: bool = False) -> Pin:
+    """Asks the Hub. With `has_fallback`, a Hub that cannot be reached at all is not waited for."""
+    if is_offline():
+        raise HubUnavailableError(f"HF_HUB_OFFLINE is set and {model_id} is not in the cache; unset it for one run")
+    info = _asking(
+        lambda: HfApi().model_info(model_id, revision=revision, timeout=timeout, files_metadata=True),
+        model_id,
+        revision,
+        connection_retries=1 if has_fallback else len(RETRY_DELAYS),
+    )
+    if not info.sha:
+        raise HubUnavailableError(f"the Hub named no commit for {model_id}; check HF_ENDPOINT")
+    files = info.siblings or []
+    return Pin(
+        commit=info.sha,
+        listing=sorted(file.rfilename for file in files),
+        parameters=info.safetensors.total if info.safetensors else None,
+        sizes={file.rfilename: file.size for file in files if file.size is not None},
+        sha256={file.rfilename: file.lfs.sha256 for file in files if file.lfs},
+    )
+
+
+def cached_pin(model_id: str, revision: str) -> Pin | None:
+    """What the Hugging Face cache holds of a revision, whichever program downloaded it."""
+    reference = _repository(model_id) / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    listing = checkpoint_files.listing_of(snapshot(model_id, commit))
+    return Pin(commit, sorted(listing)) if any(map(checkpoint_files.holds_weights, listing)) else None
+
+
+def snapshot(model_id: str, commit: str) -> Path:
+    return _repository(model_id) / "snapshots" / commit
+
+
+def download(model_id: str, revision: str, commit: str, names: list[str], timeout: float) -> list[str]:
+    """Completes the snapshot, weights last, and returns `names` with the shards that they stand for."""
+    folder = snapshot(model_id, commit)
+    for name in names:
+        if not checkpoint_files.holds_weights(name):
+            download_file(model_id, commit, name, timeout)
+    checkpoint_files.refuse_packed_weights(folder, model_id)
+    names = [*names, *checkpoint_files.shards(folder, names)]
+    for name in filter(checkpoint_files.holds_weights, names):
+        download_file(model_id, commit, name, timeout)
+
+    # A download by commit leaves no reference, without which the snapshot could not be found offline.
+    reference = _repository(model_id) / "refs" / revision
+    is_current = reference.is_file() and reference.read_text() == commit
+    if revision != commit and ".." not in revision and not revision.startswith("/") and not is_current:
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        reference.write_text(commit)
+    return names
+
+
+def download_file(model_id: str, commit: str, name: str, timeout: float, *, again: bool = False) -> None:
+    if not again and (snapshot(model_id, commit) / name).is_file():
+        return
+    if is_offline():
+        raise HubUnavailableError(f"HF_HUB_OFFLINE is set and {name} of {model_id} is not cached; unset it for one run")
+    if checkpoint_files.holds_weights(name):
+        log.info("fetching %s", name)
+    _asking(
+        lambda: hf_hub_download(model_id, name, revision=commit, etag_timeout=timeout, force_download=again),
+        model_id,
+        commit,
+        connection_retries=1,  # huggingface_hub has retried already
+    )
+
+
+def _repository(model_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE) / f"models--{model_id.replace('/', '--')}"
+
+
+def _asking(request: Callable[[], T], model_id: str, revision: str, connection_retries: int) -> T:
+    delays = list(RETRY_DELAYS)
+    while True:
+        try:
+            return request()
+        except errors.HFValidationError:
+            raise InputError(f"{model_id!r} is neither a Hub id nor a folder; start a folder's path with ./") from None
+        except (httpx2.HTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
+            cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
+            if isinstance(cause, errors.HfHubHTTPError):
+                status = cause.response.status_code
+                if status not in (408, 429) and status < 500:
+                    raise InputError(_refusal(cause, model_id, revision)) from None
+                asked = cause.response.headers.get("Retry-After", "")
+                wait = min(float(asked), MAX_RETRY_AFTER) if asked.isdecimal() else 0.25
+                symptom = f"kept answering HTTP {status}"
+            else:
+                connection_retries -= 1
+                wait = 0
+                symptom = "timed out" if isinstance(cause, httpx2.TimeoutException) else f"is unreachable ({cause})"
+            if not delays or connection_retries < 0:
+                raise HubUnavailableError(
+                    f"the Hub {symptom} when asked for {model_id}; check the network, or try again later"
+                ) from None
+            time.sleep(max(wait, delays.pop(0)))
+
+
+def _refusal(error: errors.HfHubHTTPError, model_id: str, revision: str) -> str:
+    status = error.response.status_code
+    log_in = "set HF_TOKEN or run `hf auth login`"
+    if isinstance(error, errors.GatedRepoError):
+        return f"{model_id} is gated; accept its terms at https://huggingface.co/{model_id}, then {log_in}"
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{model_id} has no revision {revision!r}; give one of its branches, tags or commits"
+    if isinstance(error, errors.DisabledRepoError):
+        return f"{model_id} has been disabled on the Hub; choose another model"
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return f"{model_id} lacks a file that its index names: {error.response.url.path.rpartition('/')[2]}"
+    if status == 404:
+        return f"{model_id} was not found on the Hub; check its spelling, or start a local folder's path with ./"
+    if status == 401 and not get_token():
+        return f"{model_id} is private or does not exist, and the Hub does not say which; check the id, or {log_in}"
+    if status == 401:
+        return f"the Hub did not accept your token for {model_id}, which may be private; {log_in} with a valid one"
+    if status == 403:
+        return f"access to {model_id} is forbidden (HTTP 403); if it is private, {log_in} with a token that may read it"
+    return f"the Hub refused the request for {model_id} with HTTP {status}; check the id and the revision"

@@ -1,0 +1,211 @@
+"""A `Subject` from a module and its example arguments. This module does not import transformers."""
+
+import inspect
+import itertools
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compiler.data import jitter, metrics
+from compiler.data import tensors as tensor_data
+from compiler.data.batches import Data, Metric
+from compiler.errors import InputError, UnsupportedError
+from compiler.frontend import shapes
+from compiler.frontend.experts import use_dense_experts
+from compiler.frontend.replica import eval_replica
+from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
+from compiler.frontend.signature import Call, flat_outputs
+from compiler.frontend.subject import Subject
+from compiler.graph.program import Inputs, Outputs, Program
+from compiler.spec.variant import Options, Sizes
+
+logger = logging.getLogger("compiler")
+
+_SYNTHETIC_SAMPLES = 8
+_LONGEST_GUESS = 512
+# These describe how to load or feed a checkpoint, and mean nothing for a ready module.
+_CHECKPOINT_KEYS = ("task", "config", "image_size", "audio_seconds", "kv_cache", "columns", "allow_missing_weights")
+
+
+class FlatModule(torch.nn.Module):
+    """The user's model, taking tensors by position and returning them by name."""
+
+    def __init__(self, model: torch.nn.Module, call: Call, keep: Sequence[str] | None) -> None:
+        super().__init__()
+        self.model, self.call, self.keep = model, call, keep
+        self.training = False
+
+    def forward(self, *tensors: torch.Tensor) -> Outputs:
+        # A model may write into its arguments. That must change neither the samples nor the program's inputs.
+        args, kwargs = self.call.arguments([tensor.clone() for tensor in tensors])
+        return flat_outputs(self.model(*args, **kwargs), self.call.names, self.keep)
+
+
+def subject_from_module(
+    model: torch.nn.Module | torch.export.ExportedProgram,
+    args: Any,
+    kwargs: Mapping[str, Any] | None,
+    options: Options,
+    calibration: Iterable[Any] | None = None,
+) -> Subject:
+    """`calibration` yields argument tuples, and is read only if the recipe asks for data."""
+    _refuse_checkpoint_keys(options)
+    args, kwargs = _as_arguments(args), dict(kwargs or {})
+    if isinstance(model, torch.export.ExportedProgram):
+        if not args and not kwargs and model.example_inputs:
+            args, kwargs = model.example_inputs
+        model = model.module(check_guards=False)
+    replica = eval_replica(_plain_module(model))
+    use_dense_experts(replica)
+    if _caches_by_default(replica, args):
+        kwargs = {"use_cache": False, **kwargs}
+    call = Call(replica, args, kwargs)
+    module = FlatModule(replica, call, options.outputs)
+    if options.outputs is not None:
+        with torch.no_grad():
+            module(*call.example)  # names a wrong output now, and not from inside a trace
+
+    sizes = _requested_sizes(options, call)
+    programs, probe, facts = shapes.build_programs(_family(module, call, sizes), sizes)
+    return Subject(programs, probe, cache(partial(_data, probe, call, options, calibration)), facts=facts)
+
+
+def _refuse_checkpoint_keys(options: Options) -> None:
+    defaults = Options()
+    if given := [key for key in _CHECKPOINT_KEYS if getattr(options, key) != getattr(defaults, key)]:
+        raise InputError(
+            f"{', '.join(given)}: only for transformers checkpoints, not for a module with example arguments. "
+            "Remove it, or save the model with save_pretrained and list its folder as `id`."
+        )
+
+
+def _as_arguments(args: Any) -> tuple[Any, ...]:
+    if args is None or isinstance(args, torch.Tensor):
+        return () if args is None else (args,)
+    if not isinstance(args, tuple | list):
+        raise InputError(f"the example arguments must be a tuple, not a {type(args).__name__}. Keywords go in kwargs.")
+    return tuple(args)
+
+
+def _plain_module(model: Any) -> torch.nn.Module:
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UnsupportedError(
+            "torch.export cannot capture a TorchScript module. Pass the module that it was made from."
+        )
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(f"the model must be an nn.Module or an ExportedProgram, not a {type(model).__name__}")
+    return getattr(model, "_orig_mod", model)  # what torch.compile wraps
+
+
+def _caches_by_default(model: torch.nn.Module, args: Sequence[Any]) -> bool:
+    """Whether this is a transformers model that would build a cache, which the program does not return."""
+    if getattr(getattr(model, "config", None), "use_cache", None) is not True:
+        return False
+    return "use_cache" in list(inspect.signature(model.forward).parameters)[len(args) :]
+
+
+def _requested_sizes(options: Options, call: Call) -> dict[str, Sizes]:
+    """The sizes that the user set. Without them a module keeps the shapes of its example."""
+    defaults = Options()
+    pairs = {
+        BATCH: (options.batch_size, defaults.batch_size),
+        SEQUENCE: (options.sequence_length, defaults.sequence_length),
+    }
+    sizes = {symbol: wanted for symbol, (wanted, default) in pairs.items() if wanted != default}
+    if SEQUENCE in sizes and not any(x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point()) for x in call.example):
+        # Not an error, because a list's `defaults` reach models of every kind.
+        logger.warning("sequence_length has no effect: no argument is [batch, tokens] or [batch, steps, features]")
+        del sizes[SEQUENCE]
+    return sizes
+
+
+def _family(module: FlatModule, call: Call, sizes: Mapping[str, Sizes]) -> shapes.Family:
+    """The batch is axis 0 and the sequence axis 1, of every input that agrees there with the first that has one."""
+    axes: dict[str, dict[int, str]] = {}
+    usual = {}
+    for axis, symbol in enumerate((BATCH, SEQUENCE)):
+        if symbol not in sizes:
+            continue
+        lengths = {name: x.shape[axis] for name, x in zip(call.names, call.example, strict=True) if x.ndim > axis}
+        if not any(lengths.values()):
+            raise InputError(f"a {symbol} size was given, but no example argument has an axis {axis} to apply it to")
+        usual[symbol] = next(filter(None, lengths.values()))
+        for name in (name for name, length in lengths.items() if length == usual[symbol]):
+            axes.setdefault(name, {})[axis] = symbol
+
+    def example(shape: Shape) -> Inputs:
+        resized = []
+        for name, tensor in zip(call.names, call.example, strict=True):
+            for axis, symbol in axes.get(name, {}).items():
+                tensor = tensor.index_select(axis, torch.arange(shape[symbol]) % tensor.shape[axis])
+            resized.append(tensor)
+        return tuple(resized)
+
+    def largest(symbol: str) -> int:
+        if symbol == BATCH:
+            return max(shapes.MAX_DYNAMIC_BATCH, usual[BATCH])
+        # Nothing says how long a sequence may be, so halve a guess until the model takes it.
+        length = _LONGEST_GUESS
+        while length > usual[SEQUENCE]:
+            if jitter.non_finite_outputs(module, example({**usual, SEQUENCE: length})) is not None:
+                return length
+            length //= 2
+        return usual[SEQUENCE]
+
+    def sample(shape: Shape, index: int) -> Inputs | None:
+        return jitter.accepted_variation(module, call.names, example(shape), index)
+
+    return shapes.Family(module, call.names, axes, example, sample, largest, usual)
+
+
+def _data(probe: Program, call: Call, options: Options, calibration: Iterable[Any] | None) -> Data:
+    tensors = tensor_data.TensorSamples(probe)
+
+    def from_file(path: Path | None) -> list | None:
+        if path is not None and path.suffix.lower() != ".npz":
+            raise InputError(
+                f"{path}: a module has no tokenizer or processor, so its samples must be an .npz file "
+                f"with the arrays {', '.join(call.names)}"
+            )
+        return None if path is None else tensors.from_npz(path)
+
+    if calibration is None:
+        given = from_file(options.calibration)
+    else:
+        calls = itertools.islice(calibration, tensor_data.MAX_EVALUATION_SAMPLES)
+        given = [sample for item in calls for sample in tensors.from_call(call.tensors_of(item), "calibration")]
+        if not given:
+            raise InputError("calibration is empty. Give at least one tuple of arguments; an iterator works only once.")
+    chosen = tensor_data.choose_samples(given, from_file(options.evaluation), tensor_data.tensor_key)
+
+    def synthetic(first_seed: int) -> list:
+        seeds = range(first_seed, first_seed + _SYNTHETIC_SAMPLES)
+        made = (jitter.accepted_variation(probe.module, call.names, probe.example, seed) for seed in seeds)
+        return [(probe.example if inputs is None else inputs, None) for inputs in made]
+
+    return Data(
+        calibration=tensors.batches(chosen[0] or synthetic(100)),
+        evaluation=tensors.batches(chosen[1] or synthetic(200)),
+        metric=_metric(probe, [labels for _, labels in chosen[1] if labels is not None]),
+        calibration_source="user" if chosen[0] else "synthetic",
+        evaluation_source="user" if chosen[1] else "synthetic",
+    )
+
+
+def _metric(probe: Program, labels: list[torch.Tensor]) -> Metric:
+    if not labels:
+        return metrics.Cosine()
+    with torch.no_grad():
+        name, first = next(iter(probe.module(*probe.example).items()))
+    if first.numel() == labels[0].numel() or first.shape[-1] == 1:
+        return metrics.Correlation(name)
+    classes = torch.cat(labels)
+    if first.ndim > 2 or classes.is_floating_point() or classes.min() < 0 or classes.max() >= first.shape[-1]:
+        raise InputError(
+            f"the labels must be class indices into the first output, {name}, whose shape is {list(first.shape)}"
+        )
+    return metrics.Accuracy(name)

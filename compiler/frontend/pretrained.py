@@ -1,0 +1,223 @@
+"""A `Subject` from a transformers model."""
+
+import copy
+import logging
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from compiler.data.modalities import AudioSource, ImageSource, first_id, setting
+from compiler.data.preprocessing import Preprocessors
+from compiler.errors import ConversionError, InputError, UnsupportedError
+from compiler.frontend import shapes, tasks
+from compiler.frontend.checkpoint import Checkpoint, save_labels
+from compiler.frontend.experts import use_dense_experts
+from compiler.frontend.feed import Feed, TaskModule, candidate_feeds
+from compiler.frontend.generation.cached_programs import cached_programs, refuse_cache_conflicts
+from compiler.frontend.replica import eval_replica
+from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
+from compiler.frontend.subject import Subject
+from compiler.frontend.task_data import task_data
+from compiler.graph.program import Outputs
+from compiler.spec.variant import Options, Sizes
+
+logger = logging.getLogger("compiler")
+
+_LABELLED_TASKS = ("classification", "detection", "segmentation")
+_MAX_NAMED_WEIGHTS = 12
+
+
+def subject_from_transformers(model: Any, processor: Any, options: Options) -> Subject:
+    """For a model in memory, which is left unchanged. Without a processor, inputs are made by parameter name."""
+    task = tasks.canonical_task(options.task) if options.task else tasks.infer_task(model.config, type(model).__name__)
+    replica = eval_replica(model)
+    configs: dict[int, Any] = {}
+    for module in replica.modules():
+        if hasattr(module, "config"):
+            module.config = copy.deepcopy(module.config, configs)
+    return subject_from_checkpoint(Checkpoint(replica, task, Preprocessors.of(processor)), options)
+
+
+def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject:
+    model = checkpoint.model
+    model.config.return_dict = True
+    use_dense_experts(model)
+    notes: list[str] = []
+    pad_id = _settle_padding(checkpoint, notes)
+    feed, module, shape, outputs = _working_feed(checkpoint, pad_id, options)
+    seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, options)
+    _note_unused_keys(feed, options)
+
+    task = checkpoint.task
+    if task == "feature-extraction" and list(feed.sources) == ["image"]:
+        task = "image-feature-extraction"
+    facts = {
+        "task": task,
+        "architecture": type(model).__name__,
+        "license": checkpoint.licence,
+        "parameters": sum(parameter.numel() for parameter in model.parameters()),
+        "seeded_weights": seeded,
+        "notes": notes,
+    }
+    facts |= _input_facts(feed, pad_id, notes)
+
+    sizes: dict[str, Sizes] = {BATCH: options.batch_size}
+    if feed.token_names:
+        sizes[SEQUENCE] = options.sequence_length
+    largest = cache(partial(_largest, checkpoint, feed, module))
+    usual = {BATCH: 1, SEQUENCE: int(Options().sequence_length[0])}
+    if sizes.get(SEQUENCE) == "dynamic":
+        usual[SEQUENCE] = min(usual[SEQUENCE], largest(SEQUENCE))
+    family = shapes.Family(
+        module,
+        feed.names,
+        feed.axes(),
+        example=partial(feed.numbered, 0),
+        sample=lambda shape, index: feed.numbered(1 + index, shape),
+        largest=largest,
+        usual=usual,
+        padding={name: pad_id for name in feed.token_names if name.endswith("input_ids")},
+        causal=task == "text-generation",
+    )
+    if options.kv_cache is not None:
+        refuse_cache_conflicts(checkpoint, feed, options)
+    programs, probe, bucket_facts = shapes.build_programs(family, sizes)
+    if options.kv_cache is not None:
+        programs, facts["generation"] = cached_programs(checkpoint, feed, probe, options, notes)
+
+    def save_files(folder: Path) -> None:
+        checkpoint.preprocessors.save(folder)
+        if task.endswith(_LABELLED_TASKS):
+            save_labels(model.config, folder)
+
+    data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, options))
+    return Subject(programs, probe, data, save_files, facts | bucket_facts)
+
+
+def _settle_padding(checkpoint: Checkpoint, notes: list[str]) -> int:
+    """The token to pad with. Heads that pool the last real token look for it in the config."""
+    tokenizer, config = checkpoint.preprocessors.tokenizer, checkpoint.model.config
+    text_config = config.get_text_config()
+    if tokenizer is None:
+        vocabulary = setting(config, "vocab_size") or 1
+        stated = (first_id(setting(config, name)) for name in ("pad_token_id", "eos_token_id"))
+        pad_id = next((token for token in stated if token is not None and 0 <= token < vocabulary), 0)
+    elif tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token or tokenizer.convert_ids_to_tokens(0)
+        role = "its end token" if tokenizer.eos_token else "the token"
+        notes.append(f"The tokenizer has no pad token, so it pads with {role} {tokenizer.pad_token}.")
+        pad_id = text_config.pad_token_id = tokenizer.pad_token_id
+    else:
+        pad_id = tokenizer.pad_token_id
+    if getattr(text_config, "pad_token_id", 0) is None:
+        text_config.pad_token_id = pad_id
+    return pad_id
+
+
+def _working_feed(checkpoint: Checkpoint, pad_id: int, options: Options) -> tuple[Feed, TaskModule, Shape, Outputs]:
+    """The first set of inputs on which the model runs, with the shape tried and the outputs."""
+    limit = _position_limit(checkpoint)
+    length = min(16, limit or 16) if options.sequence_length == "dynamic" else max(options.sequence_length)
+    shape = {BATCH: 1, SEQUENCE: length}
+    failure: ConversionError | None = None
+    for feed, module in candidate_feeds(checkpoint, pad_id, options):
+        inputs = feed.numbered(0, shape)
+        try:
+            with torch.no_grad():
+                return feed, module, shape, module(*inputs)
+        except ConversionError:
+            raise
+        except Exception as error:  # a model may reject its inputs with any exception
+            given = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(feed.names, inputs, strict=True))
+            if feed.token_names and limit and length > limit - 2:  # some tables start at position 2
+                failure = InputError(
+                    f"sequence_length {length} is more than this model takes: it has {limit} positions. Lower it."
+                )
+            else:
+                failure = UnsupportedError(
+                    f"{type(checkpoint.model).__name__} does not run in PyTorch on {given}: {type(error).__name__}: "
+                    f"{' '.join(str(error).split())[:400]} Check `task` and the sizes, or give inputs with a `factory`."
+                )
+            failure.__cause__ = error
+    raise failure or UnsupportedError("the checkpoint has no processor to make inputs with. Use a `factory`.")
+
+
+def _position_limit(checkpoint: Checkpoint) -> int | None:
+    config = checkpoint.model.config.get_text_config()
+    limit = setting(config, "max_target_positions", "max_position_embeddings", "n_positions")
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def _largest(checkpoint: Checkpoint, feed: Feed, module: TaskModule, symbol: str) -> int:
+    if symbol == BATCH:
+        return shapes.MAX_DYNAMIC_BATCH
+    limit = _position_limit(checkpoint)
+    stated = getattr(checkpoint.preprocessors.tokenizer, "model_max_length", None)
+    length = min(filter(None, (limit, stated, shapes.MAX_DYNAMIC_SEQUENCE)))
+    if length == limit != stated:
+        # Some tables start at position 2, and no tokenizer says so here.
+        try:
+            with torch.no_grad():
+                module(*feed.numbered(0, {BATCH: 1, SEQUENCE: length}))
+        except (IndexError, RuntimeError, ValueError):
+            return length - 2
+    return length
+
+
+def _check_missing_weights(
+    checkpoint: Checkpoint, module: TaskModule, inputs: tuple, outputs: Outputs, options: Options
+) -> list[str]:
+    """The weights that had to be seeded. Those that no output depends on, such as training aids, do not count."""
+    missing = checkpoint.missing_weights
+    if not missing:
+        return []
+    tensors = dict(module.named_parameters(remove_duplicate=False)) | dict(module.named_buffers(remove_duplicate=False))
+    poisoned = {
+        key: torch.full_like(tensors[key], torch.nan)
+        for key in (f"model.{name}" for name in missing)
+        if key in tensors and tensors[key].is_floating_point()
+    }
+    try:
+        with torch.no_grad():
+            changed = torch.func.functional_call(module, poisoned, inputs, tie_weights=False)
+        affected = [name for name in outputs if not torch.equal(outputs[name], changed[name])]
+    except (RuntimeError, ValueError, IndexError):
+        affected = list(outputs)
+    if affected and not options.allow_missing_weights:
+        more = f" and {len(missing) - _MAX_NAMED_WEIGHTS} more" if len(missing) > _MAX_NAMED_WEIGHTS else ""
+        sound = [name for name in outputs if name not in affected]
+        raise InputError(
+            f"the checkpoint lacks weights, or has them in another shape, that {checkpoint.task} needs: "
+            f"{', '.join(missing[:_MAX_NAMED_WEIGHTS])}{more}. Choose the `task` that it was trained for, "
+            + (f"keep only `outputs: [{', '.join(sound)}]`, " if sound else "")
+            + "or set `allow_missing_weights: true` to fill them with seeded random values."
+        )
+    return missing if affected else []
+
+
+def _note_unused_keys(feed: Feed, options: Options) -> None:
+    """Not an error, because a list's `defaults` reach models of every kind."""
+    used = {
+        "sequence_length": bool(feed.token_names),
+        "image_size": "image" in feed.sources,
+        "audio_seconds": "audio" in feed.sources,
+    }
+    for key in (key for key, applies in used.items() if not applies):
+        if getattr(options, key) != getattr(Options(), key):
+            logger.warning("%s has no effect: the model takes %s", key, ", ".join(feed.names))
+
+
+def _input_facts(feed: Feed, pad_id: int, notes: list[str]) -> dict[str, Any]:
+    facts: dict[str, Any] = {"pad_token_id": pad_id} if feed.token_names else {}
+    for kind, source in feed.sources.items():
+        if source.preprocessor is None:
+            notes.append(f"The checkpoint has no preprocessing for {kind}, so its samples are random.")
+        elif isinstance(source, ImageSource) and source.size:
+            facts["image_size"] = list(source.size)
+            if source.resize_first:
+                notes.append("The image processor cannot give this size: resize pictures to image_size before it.")
+        elif isinstance(source, AudioSource):
+            facts |= {"sampling_rate": source.rate, "audio_seconds": source.count / source.rate}
+    return facts

@@ -1,0 +1,168 @@
+"""The programs that `batch_size` and `sequence_length` ask for: one, one per bucket, or symbolic ones."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from compiler.data.jitter import non_finite_outputs
+from compiler.frontend.closeness import nearly_equal
+from compiler.graph.program import Inputs, Program
+from compiler.spec.variant import Sizes
+
+BATCH, SEQUENCE = "batch", "sequence"
+MAX_DYNAMIC_BATCH = 64
+MAX_DYNAMIC_SEQUENCE = 1024
+
+# Export specializes sizes 0 and 1, and would take two axes of one size for the same.
+_TRACED = {BATCH: 3, SEQUENCE: 11}
+_MIDDLE = {BATCH: 2, SEQUENCE: 23}
+
+Shape = Mapping[str, int]
+
+
+@dataclass
+class Family:
+    """A model with the means to make its inputs in any shape."""
+
+    module: torch.nn.Module
+    input_names: list[str]
+    # Input name -> axis -> BATCH or SEQUENCE.
+    axes: dict[str, dict[int, str]]
+    example: Callable[[Shape], Inputs]
+    # The verification sample of a shape with the given index, or None if the model rejects it.
+    # Text is padded at even indices, and fills the shape at odd ones.
+    sample: Callable[[Shape, int], Inputs | None]
+    # The largest value of each symbol, and the value that it has in the probe when it is dynamic.
+    largest: Callable[[str], int]
+    usual: Shape
+    # What a shorter sequence is padded with, where that is not 0.
+    padding: dict[str, int] = field(default_factory=dict)
+    causal: bool = False
+
+
+def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, dict[str, Any]]:
+    """The programs, the probe, and the facts that running buckets needs. `sizes` has the symbols that apply."""
+    dynamic = [symbol for symbol, wanted in sizes.items() if wanted == "dynamic"]
+    fixed = {symbol: sorted(set(wanted)) for symbol, wanted in sizes.items() if wanted != "dynamic"}
+    shapes = [dict(zip(fixed, values, strict=True)) for values in itertools.product(*fixed.values())]
+    programs = []
+    for shape in shapes:
+        name = "main" if len(shapes) == 1 else "main" + "".join(f"_{s[0]}{size}" for s, size in shape.items())
+        programs.append(_symbolic(family, name, shape, dynamic) if dynamic else _static(family, name, shape))
+
+    # The smallest batch wastes no rows, and the longest sequence meets every position.
+    probe_shape = {symbol: family.usual[symbol] for symbol in dynamic}
+    probe_shape |= {symbol: values[0 if symbol == BATCH else -1] for symbol, values in fixed.items()}
+    probe = _static(family, "main", probe_shape) if dynamic else programs[shapes.index(probe_shape)]
+    return programs, probe, {"buckets": _bucket_facts(family, probe_shape)} if len(programs) > 1 else {}
+
+
+def _static(family: Family, name: str, shape: Shape) -> Program:
+    samples = cache(partial(_samples, family, {0: shape, 1: shape}))
+    return Program(name, family.module, family.input_names, family.example(shape), samples)
+
+
+def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Program:
+    largest = {symbol: family.largest(symbol) for symbol in dynamic}
+
+    def capped(sizes: Shape) -> dict[str, int]:
+        return {**fixed, **{symbol: min(sizes[symbol], largest[symbol]) for symbol in dynamic}}
+
+    smallest = capped(dict.fromkeys(dynamic, 1))
+    # One axis at its largest at a time: all at once would make samples of gigabytes.
+    small = capped({BATCH: 1, SEQUENCE: 4})
+    extremes = {2 if symbol == BATCH else 3: {**small, symbol: largest[symbol]} for symbol in dynamic}
+    axes = {
+        input_name: kept
+        for input_name, symbols in family.axes.items()
+        if (kept := {axis: symbol for axis, symbol in symbols.items() if symbol in dynamic})
+    }
+
+    def samples() -> list[Inputs]:
+        made = _samples(family, {0: capped(_MIDDLE), 1: smallest, **extremes})
+        if SEQUENCE in dynamic and "attention_mask" in family.input_names and not family.causal:
+            # Its outputs hold at any shorter length too, which is how a specialized bundle gets its samples.
+            padded = _mostly_padding(family, made[-1])
+            made += [padded] if non_finite_outputs(family.module, padded) == 0 else []
+        return made
+
+    return Program(
+        name,
+        family.module,
+        family.input_names,
+        family.example(capped(_TRACED)),
+        cache(samples),
+        symbolic_axes=axes,
+        bounds={symbol: (1, largest[symbol]) for symbol in dynamic},
+    )
+
+
+def _mostly_padding(family: Family, inputs: Inputs) -> Inputs:
+    """Only the first and the last token are kept, which for most tokenizers is a well-formed empty text."""
+    padded = tuple(tensor.clone() for tensor in inputs)
+    for name, tensor in zip(family.input_names, padded, strict=True):
+        if family.axes.get(name, {}).get(1) == SEQUENCE and tensor.shape[1] > 2:
+            tensor[:, 1] = tensor[:, -1]
+            tensor[:, 2:] = family.padding.get(name, 0)
+            if name == "attention_mask":
+                tensor[:, :2] = 1
+    return padded
+
+
+def _samples(family: Family, shapes: Mapping[int, Shape]) -> list[Inputs]:
+    made = ((family.sample(shape, index), shape) for index, shape in shapes.items())
+    return [family.example(shape) if sample is None else sample for sample, shape in made]
+
+
+def _bucket_facts(family: Family, shape: Shape) -> dict[str, Any]:
+    """Which axes follow which symbol, and along which symbols `run` may pad. Both are found by trying."""
+    axes = {name: dict(symbols) for name, symbols in family.axes.items()}
+    padded = {}
+    for symbol, size in shape.items():
+        short, long = max(1, size // 2), max(2, size)
+        inputs = family.example({**shape, symbol: short})
+        for side in ("right", "left") if symbol == SEQUENCE else ("right",):
+            if (found := _output_axes(family, inputs, symbol, (short, long), side)) is not None:
+                padded[symbol] = side
+                for name, axis in found:
+                    axes.setdefault(name, {})[axis] = symbol
+                break
+    return {
+        "axes": {name: {str(axis): symbol for axis, symbol in symbols.items()} for name, symbols in axes.items()},
+        "padded": padded,
+        "padding": family.padding,
+    }
+
+
+def _output_axes(
+    family: Family, inputs: Inputs, symbol: str, sizes: tuple[int, int], side: str
+) -> list[tuple[str, int]] | None:
+    """The output axes that grow with the padding, or None if cutting it off does not restore the outputs."""
+    short, long = sizes
+    start = long - short if side == "left" else 0
+    longer = list(inputs)
+    for index, name in enumerate(family.input_names):
+        for axis in (axis for axis, found in family.axes.get(name, {}).items() if found == symbol):
+            source = torch.arange(long) - start
+            longer[index] = longer[index].index_select(axis, source.clamp(0, short - 1))
+            if symbol == SEQUENCE:
+                filler = ((source < 0) | (source >= short)).nonzero()[:, 0]
+                longer[index].index_fill_(axis, filler, family.padding.get(name, 0))
+    try:
+        with torch.no_grad():
+            expected, actual = family.module(*inputs), family.module(*longer)
+    except Exception:  # a model may reject a size with any exception
+        return None
+    axes = []
+    for name, output in actual.items():
+        for axis, pair in enumerate(zip(expected[name].shape, output.shape, strict=False)):
+            if pair == sizes:
+                axes.append((name, axis))
+                output = output.narrow(axis, start, short)
+        if output.shape != expected[name].shape or not nearly_equal(expected[name], output):
+            return None
+    return axes

@@ -1,0 +1,21 @@
+"""What the compiler needs to know of a model, wherever the model came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from compiler.data.batches import Data
+from compiler.graph.program import Program
+
+
+@dataclass
+class Subject:
+    programs: list[Program]
+    # The static, cache-free program on which quantization is calibrated and judged; often `programs[0]`.
+    probe: Program
+    data: Callable[[], Data]
+    # Writes the tokenizer or processor files and the label names into a folder.
+    save_files: Callable[[Path], None] = lambda folder: None
+    # JSON values for the manifest's "model" section: task, licence, seeded weights, notes.
+    facts: dict[str, Any] = field(default_factory=dict)

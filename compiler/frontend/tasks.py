@@ -1,0 +1,91 @@
+"""Which class loads each task, and which task a checkpoint is for."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from compiler.errors import InputError
+from compiler.spec.tasks import ALIASES
+
+FEATURE_TASKS = ("feature-extraction", "image-feature-extraction")
+
+# Each task's auto classes with their tables of architectures. Where two tasks list an architecture, the first wins.
+_AUTO_CLASSES = {
+    "automatic-speech-recognition": {"AutoModelForSpeechSeq2Seq": "SPEECH_SEQ_2_SEQ", "AutoModelForCTC": "CTC"},
+    "text2text-generation": {"AutoModelForSeq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM"},
+    "fill-mask": {"AutoModelForMaskedLM": "MASKED_LM"},
+    "text-generation": {"AutoModelForCausalLM": "CAUSAL_LM"},
+    "text-classification": {"AutoModelForSequenceClassification": "SEQUENCE_CLASSIFICATION"},
+    "token-classification": {"AutoModelForTokenClassification": "TOKEN_CLASSIFICATION"},
+    "question-answering": {"AutoModelForQuestionAnswering": "QUESTION_ANSWERING"},
+    "image-classification": {"AutoModelForImageClassification": "IMAGE_CLASSIFICATION"},
+    "object-detection": {"AutoModelForObjectDetection": "OBJECT_DETECTION"},
+    "image-segmentation": {
+        "AutoModelForSemanticSegmentation": "SEMANTIC_SEGMENTATION",
+        "AutoModelForUniversalSegmentation": "UNIVERSAL_SEGMENTATION",
+    },
+    "depth-estimation": {"AutoModelForDepthEstimation": "DEPTH_ESTIMATION"},
+    "image-to-text": {"AutoModelForImageTextToText": "IMAGE_TEXT_TO_TEXT"},
+    "audio-classification": {"AutoModelForAudioClassification": "AUDIO_CLASSIFICATION"},
+    "feature-extraction": {"AutoModel": ""},
+    "image-feature-extraction": {"AutoModel": ""},
+}
+
+
+def _architectures(table: str, model_type: str) -> tuple[str, ...]:
+    names = getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES" if table else "MODEL_MAPPING_NAMES")
+    found = names.get(model_type, ())
+    return (found,) if isinstance(found, str) else tuple(found)
+
+
+def _classes_of(config: Any) -> Iterator[tuple[str, str, tuple[str, ...]]]:
+    """(task, auto class, architectures) for each task that this kind of model has."""
+    remote = getattr(config, "auto_map", None) or {}
+    for task, auto_classes in _AUTO_CLASSES.items():
+        for auto_class, table in auto_classes.items():
+            names = _architectures(table, config.model_type)
+            if auto_class in remote:
+                names += (remote[auto_class].rpartition(".")[2],)
+            if names:
+                yield task, auto_class, names
+
+
+def infer_task(config: Any, architecture: str | None) -> str:
+    """The task of a model class; feature extraction for a class without a known head."""
+    classes = list(_classes_of(config))
+    tasks = [task for task, _, names in classes if architecture in names]
+    if "text-generation" in tasks and "image-to-text" in tasks:
+        # A captioner always takes an image. A chat model takes one only where its prompt has image tokens.
+        return "text-generation" if hasattr(config, "image_token_id") else "image-to-text"
+    if tasks:
+        return tasks[0]
+    if architecture and architecture.endswith(("ForPreTraining", "LMHeadModel")):
+        heads = [task for task, _, _ in classes if task in ("text2text-generation", "fill-mask", "text-generation")]
+        if heads:
+            return heads[0]
+    return "feature-extraction"
+
+
+def canonical_task(task: str) -> str:
+    task = ALIASES.get(task, task)
+    if task not in _AUTO_CLASSES:
+        raise InputError(f"unknown task {task!r}. Use one of: {', '.join(_AUTO_CLASSES)}")
+    return task
+
+
+def model_class(config: Any, task: str) -> Any:
+    """The class whose `from_pretrained` gives the model for `task`."""
+    own = next(iter(config.architectures or ()), None)
+    classes = list(_classes_of(config))
+    if task in FEATURE_TASKS and own and "For" not in own and infer_task(config, own) in FEATURE_TASKS:
+        # Such as the encoder of an encoder-decoder, or one tower with its projection: AutoModel would build more.
+        candidate = getattr(transformers, own, None)
+        if candidate is not None and isinstance(config, candidate.config_class):
+            return candidate
+    matching = [(own not in names, auto_class) for its_task, auto_class, names in classes if its_task == task]
+    if not matching:
+        known = ", ".join(dict.fromkeys(its_task for its_task, _, _ in classes)) or "none"
+        raise InputError(f"transformers has no {task} model of type {config.model_type!r}. Its tasks are: {known}")
+    return getattr(transformers, min(matching, key=lambda match: match[0])[1])

@@ -1,0 +1,31 @@
+"""A PyTorch function to capture, with its example and its samples."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+Inputs = tuple[torch.Tensor, ...]
+Outputs = dict[str, torch.Tensor]
+
+
+@dataclass
+class Program:
+    """One function to convert.
+
+    `module` is in eval mode, takes tensors by position, and returns a flat dict of tensors under their final
+    names. It holds the user's model as its attribute `model`, which module paths and weight names leave out.
+    """
+
+    name: str
+    module: torch.nn.Module
+    input_names: list[str]
+    example: Inputs
+    # Inputs for verification, other than `example`. Lazy, because making them may run the model.
+    samples: Callable[[], list[Inputs]]
+    # Input name -> axis -> symbol, and each symbol's inclusive bounds. `example` has distinct sizes >= 2 there.
+    symbolic_axes: dict[str, dict[int, str]] = field(default_factory=dict)
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # In place of `samples`, for a decode program: successive steps, from the function that gives its expected outputs
+    # and the first program's first call.
+    steps: Callable[[Callable[..., Outputs], Inputs, Outputs], list[Inputs]] | None = None

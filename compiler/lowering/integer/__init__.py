@@ -1,0 +1,1 @@
+"""Rules for programs without a float tensor."""

@@ -1,0 +1,132 @@
+"""Softmax and norms."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
+from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.lowering.integer.fixed import (
+    WIDE,
+    Fixed,
+    Tensor,
+    add,
+    as_fixed,
+    centered,
+    fitted,
+    fixed,
+    multiply,
+    number,
+    total,
+    visible,
+    widened,
+)
+from compiler.lowering.integer.registry import integer_rule
+from compiler.lowering.integer.shapes import moved
+from compiler.lowering.integer.tables import exponential, inverse_root, logarithm
+
+# The exponential of anything this far below a row's maximum is zero.
+_FAR = 16.0
+
+
+def below_maximum(b: IntegerBuilder, x: Fixed, dim: int) -> Fixed:
+    if x.scale.numel() > 1 or x.bound + _FAR > WIDE * float(x.scale):
+        x = widened(b, x, (x.bound + _FAR) / WIDE)
+    values, lowest = centered(b, x), math.ceil(float(x.limit.max() + _FAR / x.scale))
+    if x.hidden is not None:
+        values = b.select(x.hidden, -lowest, values)
+    return fixed(values - b.reduce("max", values, [dim]), x.scale, 2 * lowest)
+
+
+def weights_and_norm(b: IntegerBuilder, x: Fixed, dim: int) -> tuple[Fixed, Fixed]:
+    """Softmax in two factors: weights of which the largest in each row is 1, and one over their sum."""
+    weights = replace(exponential(b, below_maximum(b, x, dim)), seen=(0.0, 1.0))
+    return weights, inverse_root(b, total(b, weights, [dim]), 1, 0.99)
+
+
+@integer_rule(aten.softmax, aten._softmax, aten._safe_softmax)
+def softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
+    return multiply(b, *weights_and_norm(b, x, dim), bound=1.02)
+
+
+@integer_rule(aten.log_softmax, aten._log_softmax)
+def log_softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
+    shifted = below_maximum(b, visible(x), dim)
+    log_sum = logarithm(b, total(b, exponential(b, shifted), [dim]))
+    return add(b, shifted, multiply(b, log_sum, -1))
+
+
+def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed:
+    count = math.prod(x.values.shape[axis] for axis in axes)
+    limit, floor = min(2**30 / count, WIDE) if centers else WIDE, math.sqrt(eps)
+    x = fitted(b, visible(x), limit)
+    if floor > limit * float(x.scale):
+        x = widened(b, x, floor / limit)
+    values, floor = x.values, max(round(floor / float(x.scale)), 1)
+    if centers:
+        values = values - b.requantize(b.reduce("sum", values, axes), number([1 / count]), 0, torch.int32)
+    # The result does not depend on a row's scale, so each row is shifted to fill 30 bits. That takes eps with it.
+    shift = b.unary("clz", b.maximum(b.reduce("max", b.abs(values), axes), floor)) - 2
+    values, epsilon = values << shift, b.scalar(floor, torch.int32) << shift
+    bits = 30 + count.bit_length()
+    squares = b.reduce("sum", b.scaled_product(values, values, bits), axes)
+    squares = squares + b.requantize(
+        b.scaled_product(epsilon, epsilon, 32), number([count * 2.0 ** (32 - bits)]), 0, torch.int32
+    )
+    variance = fixed(squares, 2**bits / count, 2**31 - 1)
+    factor = inverse_root(b, variance, 2, 2**58 / count * 0.99)
+    return multiply(b, fixed(values, 1, 2**30), factor, bound=math.sqrt(count) * 1.1)
+
+
+def _affine(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any) -> Fixed:
+    x = x if weight is None else multiply(b, x, weight)
+    return x if bias is None else add(b, x, bias)
+
+
+@integer_rule(aten.layer_norm, aten.native_layer_norm)
+def layer_norm(b: IntegerBuilder, x: Any, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any) -> Fixed:
+    return _affine(b, standardized(b, as_fixed(b, x), list(range(-len(shape), 0)), eps, True), weight, bias)
+
+
+@integer_rule(aten.rms_norm)
+def rms_norm(b: IntegerBuilder, x: Any, shape: list[int], weight: Any, eps: float | None) -> Fixed:
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return _affine(b, standardized(b, as_fixed(b, x), list(range(-len(shape), 0)), eps, False), weight, None)
+
+
+@integer_rule(aten.native_group_norm)
+def native_group_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, *sizes_and_eps: Any) -> Fixed:
+    return group_norm(b, x, sizes_and_eps[-2], weight, bias, sizes_and_eps[-1])
+
+
+@integer_rule(aten.group_norm)
+def group_norm(b: IntegerBuilder, x: Fixed, groups: int, weight: Any, bias: Any, eps: float, *_: Any) -> Fixed:
+    shape = x.values.shape
+    grouped = moved(b, x, lambda v: b.reshape(v, (shape[0], groups, math.prod(shape[1:]) // groups)))
+    normal = moved(b, standardized(b, grouped, [2], eps, True), lambda v: b.reshape(v, shape))
+    return _affine(b, normal, *_per_channel(x, weight, bias))
+
+
+@integer_rule(aten._native_batch_norm_legit)
+def instance_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, training: bool, _: float, eps: float) -> Fixed:
+    normal = standardized(b, x, [0, *range(2, x.values.rank)], eps, True)
+    return _affine(b, normal, *_per_channel(x, weight, bias))
+
+
+def _per_channel(x: Fixed, *vectors: Any) -> list[Tensor | None]:
+    if any(isinstance(vector, Fixed) for vector in vectors):
+        raise Refusal("its weights are not constants")
+    return [None if vector is None else vector.reshape(-1, *[1] * (x.values.rank - 2)) for vector in vectors]
+
+
+@integer_rule(aten.batch_norm, aten._native_batch_norm_legit_no_training)
+def batch_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, mean: Any, variance: Any, *rest: Any) -> Fixed:
+    training, _, eps = rest[:3] if len(rest) > 2 else (False, *rest)
+    if training or not all(part is None or isinstance(part, Tensor) for part in (weight, bias, mean, variance)):
+        raise Refusal("its statistics are not constants")
+    scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    return _affine(b, x, *_per_channel(x, scale, shift))

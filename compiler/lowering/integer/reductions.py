@@ -1,0 +1,176 @@
+"""Sums, extremes and pools."""
+
+import functools
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
+from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.lowering.integer.elementwise import sqrt
+from compiler.lowering.integer.fixed import (
+    HEADROOM,
+    WIDE,
+    Fixed,
+    Tensor,
+    add,
+    as_fixed,
+    centered,
+    fitted,
+    fixed,
+    multiply,
+    per_tensor,
+    rescaled,
+    times,
+    total,
+    visible,
+)
+from compiler.lowering.integer.matmul import bytes_of
+from compiler.lowering.integer.registry import integer_rule
+from compiler.lowering.integer.shapes import by_rule, joined, moved
+from compiler.lowering.pooling import Windows
+from compiler.lowering.qdq_fusion import MAX_POOLS, window_divisors, window_sums
+from compiler.lowering.reductions import axes_of, scan
+from compiler.primitives.value import Value
+
+# Enough that no axis is resized to nothing.
+_LINE_WIDTH = 16
+
+
+@integer_rule(aten.sum)
+def sum_of(b: IntegerBuilder, x: Any, dims: Any = None, *_: Any, **__: Any) -> Fixed:
+    x = as_fixed(b, x)
+    return total(b, x, axes_of(x.values, dims))
+
+
+@integer_rule(aten.mean)
+def mean(b: IntegerBuilder, x: Fixed, dims: Any = None, *_: Any, **__: Any) -> Fixed:
+    result = sum_of(b, x, dims)
+    return times(b, result, math.prod(result.values.shape) / math.prod(x.values.shape))
+
+
+def _squares(b: IntegerBuilder, x: Fixed, dims: Any) -> Fixed:
+    squares = multiply(b, x, x)
+    return sum_of(b, squares, dims)
+
+
+@integer_rule(aten.var)
+def variance(b: IntegerBuilder, x: Fixed, dims: Any, correction: Any = None, keepdim: bool = False) -> Fixed:
+    deviations = add(b, x, times(b, mean(b, x, dims), -1))
+    spread = x.seen and x.seen[1] - x.seen[0]
+    result = _squares(b, replace(deviations, seen=(-spread, spread) if spread else None), dims)
+    count = math.prod(x.values.shape) // math.prod(result.values.shape)
+    return times(b, result, 1 / max(count - (1 if correction is None else correction), 1))
+
+
+@integer_rule(aten.var_mean)
+def variance_and_mean(b: IntegerBuilder, x: Fixed, dims: Any, **how: Any) -> list[Fixed]:
+    return [variance(b, x, dims, **how), mean(b, x, dims)]
+
+
+@integer_rule(aten.cumsum)
+def running_sum(b: IntegerBuilder, x: Any, dim: int, **_: Any) -> Fixed:
+    x = visible(as_fixed(b, x))
+    count = x.values.shape[dim] if x.values.rank else 1
+    x = fitted(b, x, WIDE / count)
+    return fixed(scan(b, "add", x.values, dim, 0), x.scale, x.limit * count)
+
+
+@integer_rule(aten.linalg_vector_norm)
+def vector_norm(b: IntegerBuilder, x: Fixed, order: float, dims: Any, *_: Any, **__: Any) -> Fixed:
+    if order != 2:
+        raise Refusal("only the Euclidean norm has an integer form")
+    return sqrt(b, _squares(b, x, dims))
+
+
+@integer_rule(aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin)
+@integer_rule(aten.topk, aten.sort, aten.kthvalue, aten.median, aten.cummax, aten.cummin)
+@integer_rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
+def by_order(b: IntegerBuilder, x: Fixed, *args: Any, **kwargs: Any) -> list[Any]:
+    x = per_tensor(b, visible(x))
+    results = [by_rule(b, *args, index=index, **kwargs)(centered(b, x)) for index in range(len(b.results))]
+    return [
+        fixed(v, x.scale, x.limit) if r.dtype.is_floating_point else v for v, r in zip(results, b.results, strict=True)
+    ]
+
+
+@integer_rule(*MAX_POOLS, *(getattr(aten, f"max_pool{rank}d_with_indices") for rank in (1, 2, 3)))
+def max_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Fixed:
+    rank, shape = int(b.op.name().partition("max_pool")[2][0]), b.out.shape
+    geometry = Windows.of(b, visible(x).values, rank, kernel, stride, padding, dilation)
+
+    def pool(values: Value) -> Value:
+        windows = replace(geometry, x=b.move_axis(b.with_rank(values, rank + 2), 1, -1))
+        if max(windows.dilations) == 1 and (
+            values.dtype == torch.int8 or (values.dtype == torch.int16 and b.has_int16)
+        ):
+            best = b.pool("max", windows.x, windows.kernel, windows.strides, windows.pads)
+        else:
+            taps = windows.taps(b, b.cast(windows.x, torch.int32), torch.iinfo(values.dtype).min)
+            best = b.cast(functools.reduce(b.maximum, taps), values.dtype)
+        return b.reshape(b.move_axis(best, -1, 1), shape)
+
+    def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
+        return pool(rescaled(b, x, scale, zero, dtype)) if math.prod(scale.shape[-rank:]) == 1 else None
+
+    if x.is_int8:
+        return replace(x, values=pool(x.values), narrowing=narrowing)
+    scale = x.reach(HEADROOM[torch.int16]) / 32767
+    return replace(fixed(pool(rescaled(b, x, scale, 0, torch.int16)), scale), narrowing=narrowing)
+
+
+@integer_rule(aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d)
+def average_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any, _: bool, *divisor: Any) -> Fixed:
+    rank, terms = int(b.op.name().partition("avg_pool")[2][0]), []
+    for part in bytes_of(b, x, is_wide=True):
+        windows = Windows.of(b, part.values, rank, kernel, stride, padding)
+        sums = b.reshape(b.move_axis(window_sums(b, windows, part.zero), -1, 1), b.out.shape)
+        terms.append(fixed(sums, part.scale, part.limit * math.prod(windows.kernel)))
+    shares = 1 / window_divisors(windows, *divisor).double()
+    summed = functools.reduce(lambda x, y: add(b, x, y), terms)
+    return multiply(b, summed, float(shares.max()) if shares.min() == shares.max() else shares)
+
+
+@integer_rule(
+    aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d, *(getattr(aten, f"adaptive_avg_pool{n}d") for n in (1, 2, 3))
+)
+def adaptive_average_pool(b: IntegerBuilder, x: Fixed, sizes: list[int]) -> Fixed:
+    axes = range(-len(sizes), 0)
+    if whole := [axis for axis in axes if b.out.shape[axis] == 1]:
+        x = mean(b, x, whole)
+    for axis in axes:
+        size, count = x.values.shape[axis], b.out.shape[axis]
+        if size != count:
+            bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
+            parts = [mean(b, _sliced(b, x, axis, first, end - first), [axis]) for first, end in bounds]
+            x = replace(joined(b, parts, functools.partial(b.concat, axis=axis)), seen=x.seen)
+    return x
+
+
+@integer_rule(aten.upsample_linear1d, aten.upsample_bilinear2d, aten.upsample_trilinear3d, aten.upsample_bicubic2d)
+def interpolate(b: IntegerBuilder, x: Fixed, *args: Any) -> Fixed:
+    """One axis at a time, with the weights that PyTorch's own op gives to a single bright line."""
+    rank = x.values.rank
+    for axis in range(2, rank):
+        length = x.values.shape[axis]
+        lines = torch.eye(length).reshape(length, 1, *(length if other == axis else 1 for other in range(2, rank)))
+        lines = lines.expand(-1, -1, *(-1 if other == axis else _LINE_WIDTH for other in range(2, rank)))
+        matrix = b.op(lines.contiguous(), *args).movedim(axis, 1).flatten(2)[..., 0]
+        places = matrix.abs().topk(int(matrix.count_nonzero(0).max()), 0).indices
+        terms = [
+            multiply(
+                b,
+                moved(b, x, functools.partial(b.take, indices=b.const(at.int()), axis=axis)),
+                weights.reshape(-1, *[1] * (rank - 1 - axis)),
+            )
+            for at, weights in zip(places, matrix.gather(0, places), strict=True)
+        ]
+        x = replace(functools.reduce(functools.partial(add, b), terms), seen=x.seen)
+    return x
+
+
+def _sliced(b: IntegerBuilder, x: Fixed, axis: int, start: int, length: int) -> Fixed:
+    return moved(b, x, lambda values: b.slice(values, axis, start, length))

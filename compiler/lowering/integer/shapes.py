@@ -1,0 +1,150 @@
+"""Views, joins and selections, which keep their operands' numbers."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from compiler.graph.refusals import Refusal
+from compiler.graph.torch_internals import aten
+from compiler.lowering import shapes
+from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.lowering.integer.fixed import MASK_LEVEL, Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled
+from compiler.lowering.integer.registry import integer_rule
+from compiler.lowering.qdq_fusion import SELECTIONS
+from compiler.lowering.registry import RULES
+from compiler.primitives.value import Value
+
+_COPIES = {op.overloadpacket for op in shapes.COPIES} | {aten.dropout}
+_VIEWS = {op.overloadpacket for op in shapes.RESHAPES} | {
+    aten.permute,
+    aten.transpose,
+    aten.t,
+    aten.take,
+    aten._unsafe_index,
+}
+_NEAREST = [
+    getattr(aten, f"{kind}{rank}d") for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
+]
+
+
+def moved(b: IntegerBuilder, x: Fixed, move: Callable[[Value], Value]) -> Fixed:
+    def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
+        return move(rescaled(b, x, scale, zero, dtype)) if scale.numel() == 1 else None
+
+    source = per_tensor(b, x)
+    hidden = None if x.hidden is None else move(b.broadcast(x.hidden, x.values.shape))
+    return replace(source, values=move(source.values), hidden=hidden, narrowing=narrowing)
+
+
+def by_rule(b: IntegerBuilder, *args: Any, index: int = 0, **kwargs: Any) -> Callable[..., Value]:
+    """The current op's ordinary rule, as a function of its first operands that can be called later."""
+    op, results = b.op, b.results
+
+    def lower(x: Value, *first: Any) -> Value:
+        current, b.results = (
+            b.results,
+            [replace(ref, dtype=x.dtype) if ref.dtype.is_floating_point else ref for ref in results],
+        )
+        try:
+            lowered = RULES[op].lower(b, x, *first, *args, **kwargs)
+        finally:
+            b.results = current
+        return b.reshape(lowered if isinstance(lowered, Value) else lowered[index], results[index].shape)
+
+    return lower
+
+
+@integer_rule(*_COPIES)
+def copy(b: IntegerBuilder, x: Fixed, *_: Any, **__: Any) -> Fixed:
+    return x
+
+
+@integer_rule(*_VIEWS, *(set(SELECTIONS) - _COPIES), *_NEAREST)
+def selection(b: IntegerBuilder, x: Any, *args: Any, **kwargs: Any) -> list[Fixed]:
+    x = as_fixed(b, x)
+    return [moved(b, x, by_rule(b, *args, index=index, **kwargs)) for index in range(len(b.results))]
+
+
+def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Value]) -> Fixed:
+    """`join` makes a tensor out of elements of the parts."""
+    sources = [as_fixed(b, part) for part in parts]
+
+    def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
+        if scale.numel() > 1 or dtype != torch.int8:
+            return None
+        constants = {index: part for index, part in enumerate(parts) if isinstance(part, Tensor | int | float)}
+        steps = {
+            i: (torch.as_tensor(part) / float(scale) + zero).round().clamp(-128, 127) for i, part in constants.items()
+        }
+        return join(
+            [
+                b.const(steps[i].to(dtype)) if i in steps else rescaled(b, x, scale, zero, dtype)
+                for i, x in enumerate(sources)
+            ]
+        )
+
+    grids = {(float(x.scale), x.zero) if x.is_int8 else None for x in sources}
+    wide = sources if len(grids) == 1 and None not in grids else aligned(b, parts)
+    hidden = None
+    if any(x.hidden is not None for x in wide):
+        masks = [b.scalar(False, torch.bool) if x.hidden is None else x.hidden for x in wide]
+        hidden = join([b.broadcast(mask, x.values.shape) for mask, x in zip(masks, wide, strict=True)])
+    limit = torch.stack([x.limit.max() for x in wide]).max()
+    return Fixed(join([x.values for x in wide]), wide[0].scale, limit, wide[0].zero, None, hidden, narrowing)
+
+
+@integer_rule(aten.cat)
+def cat(b: IntegerBuilder, parts: list[Any], dim: int) -> Fixed:
+    parts = [part for part in parts if 0 not in (part.values if isinstance(part, Fixed) else part).shape]
+    return joined(b, parts, lambda values: b.concat(values, dim))
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float) or (isinstance(x, Tensor) and x.numel() == 1)
+
+
+@integer_rule(aten.where)
+def where(b: IntegerBuilder, condition: Value, x: Any, y: Any) -> Fixed:
+    choices = [-math.inf if _is_number(part) and part <= MASK_LEVEL else part for part in (x, y)]
+    return joined(b, choices, lambda values: b.select(b.cast(condition, torch.bool), values[0], values[1]))
+
+
+@integer_rule(aten.masked_fill)
+def masked_fill(b: IntegerBuilder, x: Any, mask: Value, fill: Any) -> Fixed:
+    return where(b, mask, fill, x)
+
+
+@integer_rule(aten.constant_pad_nd)
+def pad(b: IntegerBuilder, x: Fixed, amounts: list[int], fill: float) -> Fixed:
+    def join(values: list[Value]) -> Value:
+        assert values[1].data is not None
+        return shapes.constant_pad(b, values[0], amounts, values[1].data.item())
+
+    return (
+        replace(x, values=shapes.constant_pad(b, x.values, amounts, x.zero), narrowing=None)
+        if x.is_int8 and not fill
+        else joined(b, [x, fill], join)
+    )
+
+
+@integer_rule(aten.index_put, aten._unsafe_index_put)
+def index_put(b: IntegerBuilder, x: Any, indices: Any, source: Any, accumulate: bool) -> Fixed:
+    if accumulate:
+        raise Refusal("its sums have no bound")
+    lower = by_rule(b)
+    return joined(b, [x, source], lambda values: lower(values[0], indices, values[1], False))
+
+
+@integer_rule(aten.slice_scatter, aten.select_scatter)
+def scatter(b: IntegerBuilder, x: Any, source: Any, *args: Any) -> Fixed:
+    lower = by_rule(b)
+    return joined(b, [x, source], lambda values: lower(*values, *args))
+
+
+@integer_rule(aten.copy)
+def overwrite(b: IntegerBuilder, destination: Any, source: Any, *_: Any) -> Fixed:
+    shape = b.out.shape
+    return moved(b, as_fixed(b, source), lambda v: b.broadcast(v, shape))

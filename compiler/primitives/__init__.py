@@ -1,0 +1,1 @@
+"""The second IR: primitives, the builder that makes them, and what each one means."""

@@ -1,0 +1,80 @@
+"""The loss that each rounding is expected to add, from calibration's statistics and without running the model."""
+
+from collections.abc import Sequence
+
+import torch
+
+from compiler.quantize import histogram
+from compiler.quantize.layers import Site
+from compiler.quantize.rounding import HALF_TYPES, group_size, smoothed
+from compiler.recipes.calibration import Statistics
+
+_ROWS_SAMPLED = 512
+# A layer gets a bias that it did not have only if its inputs' mean is this share of their power.
+_MEAN_SHARE = 0.5
+
+
+def corrects_bias(site: Site, statistics: Statistics) -> bool:
+    if not site.multiplies:
+        return False
+    if site.node.args[2] is not None:
+        return site.node.args[2].data is not None
+    return bool(statistics.mean.square().sum() > _MEAN_SHARE * statistics.second_moment.sum())
+
+
+def weight_cost(site: Site, statistics: Statistics, form: str, smoothing: torch.Tensor | None) -> float:
+    stride = max(len(site.matrix) // _ROWS_SAMPLED, 1) if site.groups == 1 else 1
+    matrix = smoothed(site.matrix[::stride], smoothing)
+    rows = matrix.flatten(1)
+    row_weights = statistics.output_weights[: len(rows) * stride]
+    row_weights = (
+        torch.nn.functional.pad(row_weights, (0, len(rows) * stride - len(row_weights))).view(-1, stride).sum(1)
+    )
+
+    moments = statistics.second_moment
+    if corrects_bias(site, statistics):
+        moments = (moments - statistics.mean.square()).clamp(min=0)
+    moments = (moments if smoothing is None else moments / smoothing.square()).reshape(site.groups, -1)
+    moments = moments.repeat_interleave(rows.shape[1] // moments.shape[1], 1)
+    moments = moments.repeat_interleave(len(rows) // site.groups, 0) if site.groups > 1 else moments
+
+    if form in HALF_TYPES:
+        errors = (rows - rows.to(HALF_TYPES[form]).float()).square().clamp(max=1e20)
+        return float(row_weights @ (errors * moments).sum(1))
+    size = group_size(rows.shape[1]) if form == "int4" else None
+    if size is None:
+        steps, moments = rows.abs().amax(1, keepdim=True) / 127, moments.sum(1, keepdim=True)
+    else:
+        groups = rows.reshape(len(rows), -1, size)
+        steps, moments = (groups.amax(-1) - groups.amin(-1)) / 15, moments.reshape(len(moments), -1, size).sum(-1)
+    return float(row_weights @ (steps.square() / 12 * moments).sum(1))
+
+
+def static_range(statistics: Sequence[Statistics], smoothing: torch.Tensor | None) -> tuple[float, float, list[float]]:
+    """The best range for an input that these layers share, and what it costs each of them."""
+    counts = [each.histogram + each.surprises for each in statistics if each.histogram is not None]
+    pools = [histogram.pooled(each, smoothing) for each in counts]
+    low, high = histogram.best_range(torch.stack(pools).sum(0), *statistics[0].reach(smoothing))
+    return low, high, [float(histogram.range_error(pool, torch.tensor(low), torch.tensor(high))) for pool in pools]
+
+
+def activation_costs(
+    sites: Sequence[Site], statistics: Sequence[Statistics], mode: str, smoothing: torch.Tensor | None
+) -> list[float]:
+    """For layers that share an input."""
+    if mode == "static":
+        return static_range(statistics, smoothing)[2]
+    return [_activation_cost(site, each, mode, smoothing) for site, each in zip(sites, statistics, strict=True)]
+
+
+def _activation_cost(site: Site, statistics: Statistics, mode: str, smoothing: torch.Tensor | None) -> float:
+    if mode == "float" or not statistics.tokens:
+        return 0.0
+    if mode in HALF_TYPES:
+        limits = torch.finfo(HALF_TYPES[mode])
+        overflows = statistics.peak.max() > limits.max / 2
+        return 1e6 if overflows else float(statistics.input_weights @ statistics.second_moment) * limits.eps**2 / 24
+    divisors = torch.ones_like(statistics.low) if smoothing is None else smoothing
+    peaks = statistics.peak[None] if site.kind == "conv" else torch.cat(statistics.tokens)  # one scale for an image
+    steps = (peaks / divisors).amax(1) / 127
+    return float(steps.square().mean() / 12 * (statistics.input_weights @ divisors.square()))

@@ -1,0 +1,1 @@
+"""Planning for programs without a float tensor."""

@@ -1,0 +1,100 @@
+"""The simulation and the program come from the same rules, so only PyTorch's own ops can show a rule to be wrong."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from compiler.data.batches import Batch
+from compiler.errors import VerificationError
+from compiler.graph.interpreter import call, run
+from compiler.graph.ir import Graph, Node
+from compiler.graph.program import Outputs
+from compiler.graph.torch_internals import aten
+from compiler.lowering.integer.canonical import is_quantized, tensor_keys
+from compiler.lowering.integer.matmul import WIDENED
+from compiler.quantize.histogram import scale_and_zero_point
+from compiler.quantize.layers import find_sites
+from compiler.quantize.plan import Plan
+from compiler.quantize.rewrite import with_plan
+from compiler.recipes.calibration import real_rows
+from compiler.recipes.integer.rewrite import simulate
+from compiler.recipes.quality import Model
+from compiler.runtime.agreement import decibels, powers
+from compiler.verify.exported import Sample
+from compiler.verify.references import tolerances
+
+# Tables and 16-bit tensors, which the float graph does not imitate, may cost this much.
+_HIGHEST_FLOOR_DB = 30.0
+_FEW_VALUES = 256
+_MARGIN_DB = {"many": 6.0, "few": 15.0}
+
+
+def with_rounded_attention(graph: Graph, keys: Collection[str], ranges: dict[Any, Any]) -> Model:
+    """The graph, with the operands of these products of activations rounded to int8. `ranges` is by Ref."""
+    nodes = {site.node for site in find_sites(graph).values() if site.key in keys}
+
+    def execute(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
+        if node not in nodes:
+            return call(node, args, kwargs)
+        if node.op is not aten.scaled_dot_product_attention.default:
+            return call(node, tuple(_snapped(x, *ranges[ref]) for x, ref in zip(args, node.args, strict=True)), kwargs)
+        query, key, value = (_snapped(x, *ranges[ref]) for x, ref in zip(args[:3], node.args, strict=False))
+        identity = torch.eye(key.shape[-2]).expand(*key.shape[:-1], -1)
+        (weights,) = call(node, (query, key, identity, *args[3:]), kwargs)
+        step = weights.amax(-1, keepdim=True).clamp(min=1e-30) / 255
+        if kwargs.get("enable_gqa"):
+            value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+        return [(weights / step).round() * step @ value]
+
+    return lambda inputs: run(graph, inputs, execute)
+
+
+def _snapped(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
+    return torch.fake_quantize_per_tensor_affine(x, *scale_and_zero_point(min(low, 0), max(high, 0)), -128, 127)
+
+
+def require_near_float(graph: Graph, plan: Plan, integer: Graph, batches: Sequence[Batch]) -> dict[str, float | None]:
+    """The simulation must be as near to the model as the float graph is, when that rounds where the plan says.
+
+    Gives each float output's distance from the model, in dB.
+    """
+    expected = [run(graph, batch.inputs) for batch in batches]
+    found = _distances(expected, [simulate(integer, batch.inputs) for batch in batches], batches)
+    for name, floor in _floors(graph, plan, expected, batches).items():
+        if name in found and found[name] < min(floor, _HIGHEST_FLOOR_DB):
+            raise VerificationError(
+                f"the integer program's output {name} is {found[name]:.1f} dB from the model's, further than rounding "
+                f"to int8 explains ({min(floor, _HIGHEST_FLOOR_DB):.1f} dB). Some tensor spans more than integers can "
+                "hold, or an integer rule is wrong. Use int8-static."
+            )
+    return {name: round(distance, 1) if np.isfinite(distance) else None for name, distance in found.items()}
+
+
+def _floors(graph: Graph, plan: Plan, expected: list[Outputs], batches: Sequence[Batch]) -> dict[str, float]:
+    if is_quantized(graph):
+        inputs = [dict(zip(graph.inputs, batch.inputs, strict=True)) for batch in batches]
+        found = tolerances(graph, list(map(Sample, inputs, expected)))
+        return {name: tolerance.to_expected or 0 for name, tolerance in found.items()}
+    narrow = [key for key, layer in plan.layers.items() if layer.weight is None and layer.activations != WIDENED]
+    layers = {key: layer for key, layer in plan.layers.items() if layer.weight is not None}
+    ranges = {ref: plan.extras["ranges"].get(key) for ref, key in tensor_keys(graph).items()}
+    rounded = with_rounded_attention(with_plan(replace(plan, layers=layers), graph), narrow, ranges)
+    distances = _distances(expected, [rounded(batch.inputs) for batch in batches], batches)
+    sizes = {
+        name: "few" if sum(each[name].numel() for each in expected) < _FEW_VALUES else "many" for name in distances
+    }
+    return {name: distance - _MARGIN_DB[sizes[name]] for name, distance in distances.items()}
+
+
+def _distances(expected: list[Outputs], actual: list[Outputs], batches: Sequence[Batch]) -> dict[str, float]:
+    distances = {}
+    for name in (name for name, tensor in expected[0].items() if tensor.is_floating_point() and tensor.numel()):
+        sums = np.zeros(2)
+        for *pair, batch in zip(expected, actual, batches, strict=True):
+            sums += powers(*(real_rows(torch.atleast_1d(each[name]).float(), -1, batch).numpy() for each in pair))
+        if sums[0]:
+            distances[name] = decibels(*sums)
+    return distances

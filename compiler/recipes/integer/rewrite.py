@@ -1,0 +1,34 @@
+"""From a float graph and a plan to a graph of integer primitives."""
+
+from collections.abc import Sequence
+
+import torch
+
+from compiler.graph.interpreter import run
+from compiler.graph.ir import Graph
+from compiler.graph.program import Outputs
+from compiler.lowering.integer.canonical import prepared
+from compiler.lowering.integer.walker import IntegerWalker
+from compiler.primitives.simulation import as_graph
+from compiler.quantize.plan import Plan
+from compiler.verify.references import program_inputs
+
+
+def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
+    return {name: with_plan(plan, prepared(graph)) for name, graph in graphs.items()}
+
+
+def with_plan(plan: Plan, graph: Graph) -> Graph:
+    walker = IntegerWalker(graph, plan)
+    integer = as_graph(walker.function())
+    integer.annotations = graph.annotations | walker.grids
+    return integer
+
+
+def simulate(graph: Graph, inputs: Sequence[torch.Tensor]) -> Outputs:
+    """Run an integer graph, from floats to floats."""
+    outputs = run(graph, list(program_inputs(graph, inputs).values()))
+    for name, tensor in outputs.items():
+        if "scale" in (grid := graph.annotations.get(name, {})):
+            outputs[name] = (tensor.float() - grid["zero_point"]) * grid["scale"]
+    return outputs

@@ -1,1 +1,0 @@
-"""Using a finished bundle: buckets, generation and fixing symbolic sizes."""

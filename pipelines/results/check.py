@@ -1,0 +1,90 @@
+"""Verifying an artifacts directory that came from elsewhere, with no cache and no model."""
+
+from pathlib import Path
+from typing import Any
+
+from compiler.errors import InputError, VerificationError
+from pipelines import files
+from pipelines.execution import isolation, preloading
+from pipelines.execution.run import Run
+from pipelines.results import index, terminal
+from pipelines.results.publishing import MANIFEST
+from pipelines.results.summary import label_of
+
+
+def check_directory(run: Run) -> bool:
+    entries = index.read(run.artifacts)
+    if entries is None:
+        raise InputError(f"{run.artifacts / 'index.json'} is missing or damaged; is --artifacts-dir the right folder?")
+    indexed = set(map(label_of, entries))
+    strays = [entry for entry in index.found_on_disk(run.artifacts) if label_of(entry) not in indexed]
+    checked = bad = 0
+    for entry in [*entries, *strays]:
+        label = label_of(entry)
+        if "path" not in entry and "stale_path" not in entry:
+            terminal.say(f"{label}: no bundle; its conversion failed in {entry['stage']}")
+            continue
+        problem = "it is not in the index" if label not in indexed else _problem(run, entry)
+        remark = "" if entry["status"] == "verified" else f" ({'stale' if 'stale_path' in entry else entry['status']})"
+        terminal.say(f"{label}: FAILED: {problem}" if problem else f"{label}: ok{remark}")
+        checked += 1
+        bad += problem is not None
+    terminal.say(f"\n{checked - bad} of {checked} bundles are whole and reproduce their samples")
+    return checked > 0 and bad == 0
+
+
+def _problem(run: Run, entry: index.Entry) -> str | None:
+    folder = run.artifacts / label_of(entry)
+    try:
+        _check_files(folder, entry)
+    except (VerificationError, OSError) as error:
+        return isolation.describe(error)
+    preloading.preload(with_transformers=False)
+    return isolation.call(lambda: _replay(folder), run.stage_timeout, lambda text: None).error
+
+
+def _check_files(folder: Path, entry: index.Entry) -> None:
+    manifest = files.read_object(folder / MANIFEST)
+    try:
+        listed, program_sha256 = dict(manifest["files"]), index.program_sha256(manifest)
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise VerificationError(f"{MANIFEST} is missing or damaged") from None
+    present = set(files.names_under(folder)) - {MANIFEST}
+    links = {name for name in present if (folder / name).is_symlink() or not (folder / name).is_file()}
+    faults = {
+        "missing": listed.keys() - present,
+        "not a plain file": links,
+        "not in the manifest": present - listed.keys(),
+        "wrong hash": {name for name in listed.keys() & present - links if files.sha256(folder / name) != listed[name]},
+    }
+    if found := [f"{fault}: {', '.join(sorted(names))}" for fault, names in faults.items() if names]:
+        raise VerificationError("; ".join(found))
+    if "path" in entry and (entry.get("program_sha256"), entry["status"]) != (program_sha256, manifest.get("status")):
+        raise VerificationError("it is not the bundle that the index describes")
+
+
+def _replay(folder: Path) -> None:
+    import numpy as np
+
+    from compiler.runtime.agreement import shortfall
+    from compiler.runtime.bundle import load_bundle
+    from compiler.runtime.runners import numpy_type, open_program
+
+    def stored(sample: str, tensor: dict[str, Any]) -> np.ndarray:
+        name = f"{sample}/{tensor['name']}.npy"
+        if name not in manifest["files"]:
+            raise VerificationError(f"{name} is not among the bundle's files")
+        array = np.load(folder / name)
+        # NumPy stores the types that it does not know, such as bfloat16, as plain bytes.
+        return array.view(numpy_type(tensor["dtype"])) if array.dtype.kind == "V" else array
+
+    manifest = load_bundle(folder).manifest
+    for program in manifest["programs"]:
+        if not program["samples"]:
+            raise VerificationError(f"the program {program['name']} has no samples")
+        runtime = open_program(folder, manifest, program)
+        for sample in program["samples"]:
+            results = runtime([stored(sample, tensor) for tensor in program["inputs"]])
+            for output, actual in zip(program["outputs"], results, strict=True):
+                if miss := shortfall(stored(sample, output), actual, output["min_sqnr_db"]):
+                    raise VerificationError(f"on {sample}, {output['name']} {miss}")

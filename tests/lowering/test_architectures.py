@@ -1,0 +1,36 @@
+"""A few architectures of different kinds, made and judged as the sweep does it."""
+
+import pytest
+import torch
+
+from benchmarks.sweep import report, tiny, trial
+from compiler.graph.torch_internals import aten
+from compiler.lowering.registry import RULES, Rule
+from tests.support import converts
+
+
+def outcome(model_type):
+    return list(trial.outcomes(model_type))[-1]
+
+
+@pytest.mark.parametrize("model_type", ["deberta-v2", "gemma2", "qwen3_moe", "t5", "segformer"])
+def test_verified_on_both_targets(model_type):
+    found = outcome(model_type)
+    assert found["status"] == trial.VERIFIED, found["reason"]
+    assert min(found["sqnr_db"][target] for target in trial.TARGETS) >= 70
+
+
+def test_the_sweep_notices_a_norm_that_drops_its_bias(monkeypatch):
+    right = RULES[aten.layer_norm.default].lower
+    forgetful = Rule(lambda b, x, shape, weight, bias, *rest: right(b, x, shape, weight, None, *rest), moves=False)
+    monkeypatch.setitem(RULES, aten.layer_norm.default, forgetful)
+    found = outcome("distilbert")
+    assert found["status"] == trial.FAILED
+    assert "| `distilbert` | tosa and stablehlo: " in report.page({"distilbert": found})
+
+
+def test_experts_convert_in_their_own_routing(tmp_path):
+    """A model that is passed as a plain module sorts its tokens by expert, where a checkpoint's are made dense."""
+    model = tiny.random_model(next(tiny.candidates("mixtral")))
+    model.config.use_cache = False
+    converts(model, (torch.randint(3, 200, (2, 7)),), "tosa", tmp_path)

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from torch import nn
+
+import compiler
+from tests.recipes.nets import conv_net, language_model
+from tests.support import TARGETS, assert_matches, op_counts
+
+# The least agreement with float, in dB, that each recipe's rounding allows on these nets.
+FLOORS = {"fp16": 50, "bf16": 35, "int8-weight": 35, "int4-weight": 12, "int8-dynamic": 28, "int8-static": 25}
+PRODUCTS = {
+    "tosa": ("tosa.matmul", "tosa.conv2d", "tosa.depthwise_conv2d"),
+    "stablehlo": ("stablehlo.dot_general", "stablehlo.convolution"),
+}
+OPERAND_TYPES = {"fp16": "f16", "bf16": "bf16", "int8-dynamic": "i8", "int8-static": "i8"}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("recipe", FLOORS)
+def test_conv_net(recipe, target, tmp_path):
+    model, example, calibration = conv_net()
+    bundle = compiler.convert(model, example, target=target, out_dir=tmp_path, quantize=recipe, calibration=calibration)
+    assert bundle.status == "verified"
+    assert_matches(bundle, model, example, FLOORS[recipe])
+    counts = op_counts(bundle)
+    assert sum(counts[op, OPERAND_TYPES.get(recipe, "f32")] for op in PRODUCTS[target]) == 5
+    assert not counts["tosa.rsqrt"] + counts["stablehlo.rsqrt"]
+    if (recipe, target) == ("int8-static", "tosa"):
+        assert counts["tosa.rescale"] >= 2
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target", "largest"),
+    [
+        ("fp16", "stablehlo", 0.52),
+        ("bf16", "tosa", 0.52),
+        ("int8-weight", "tosa", 0.3),
+        ("int4-weight", "tosa", 0.2),
+        ("int4-weight", "stablehlo", 0.2),
+        ("int8-dynamic", "stablehlo", 0.3),
+        ("int8-static", "tosa", 0.3),
+    ],
+)
+def test_tied_language_model_shrinks(recipe, target, largest, tmp_path):
+    model, example, calibration = language_model("gpt2")
+    bundle = compiler.convert(
+        model, example, target=target, out_dir=tmp_path, quantize=recipe, calibration=calibration, weights="external"
+    )
+    assert bundle.status == "verified"
+    assert_matches(bundle, lambda ids: model(ids).logits, example, FLOORS[recipe])
+    float_bytes = 4 * sum(parameter.numel() for parameter in model.parameters())
+    assert (tmp_path / "weights.safetensors").stat().st_size <= largest * float_bytes + 4096
+
+
+def test_keep_float_leaves_a_module_alone(tmp_path):
+    model, example, _ = conv_net()
+    bundle = compiler.convert(
+        model, example, target="tosa", out_dir=tmp_path, quantize="int8-dynamic", keep_float=["body"]
+    )
+    precisions = {layer["name"]: layer["precision"] for layer in bundle.manifest["quantization"]["layers"]}
+    assert [name for name, precision in precisions.items() if precision == "float"] == ["body.0", "body.3"]
+    assert op_counts(bundle)["tosa.conv2d", "f32"] == 1
+    assert "not measured on real data" in bundle.manifest["warnings"][0]
+
+
+def test_keep_float_must_match_something(tmp_path):
+    model, example, _ = conv_net()
+    with pytest.raises(compiler.InputError, match=r"'bodyy' matches no layer.*head\.2"):
+        compiler.convert(model, example, target="tosa", out_dir=tmp_path, quantize="fp16", keep_float=["bodyy"])
+
+
+def test_static_needs_data_or_no_budget(tmp_path):
+    keys = {"target": "tosa", "out_dir": tmp_path, "quantize": "int8-static"}
+    model, example = nn.Linear(8, 8), (torch.randn(4, 8),)
+    with pytest.raises(compiler.InputError, match="Give `calibration`, or set `max_loss: null`"):
+        compiler.convert(model, example, **keys)
+    assert compiler.convert(model, example, **keys, max_loss=None).status == "verified"
+
+
+def test_a_recipe_needs_weights(tmp_path):
+    with pytest.raises(compiler.InputError, match="nothing to work on"):
+        compiler.convert(nn.ReLU(), (torch.randn(4),), target="tosa", out_dir=tmp_path, quantize="int8-weight")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_row_of_zeros_has_no_nan(target, tmp_path):
+    model = nn.Linear(16, 8)
+    bundle = compiler.convert(model, (torch.randn(4, 16),), target=target, out_dir=tmp_path, quantize="int8-dynamic")
+    assert_matches(bundle, model, (torch.zeros(4, 16),))

@@ -1,0 +1,204 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import soundfile
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from compiler.data import media
+from compiler.errors import InputError, UnsupportedError, VerificationError
+from compiler.frontend.pretrained import subject_from_transformers
+from compiler.runtime.decoding import next_token
+from compiler.runtime.generation import verify_steps
+from compiler.runtime.runners import open_program
+from compiler.spec.variant import Options
+from tests import tiny
+from tests.runtime.bundles import bundle_of
+from tests.tiny import build, run
+
+CACHED = {"sequence_length": (5,), "kv_cache": 18}
+PROMPT = [5, 17, 9, 40, 33, 8, 71, 12, 90, 55, 6, 21, 64, 30, 11, 99]
+
+
+def language_model(model_type, sizes=tiny.DECODER, **more):
+    model = build("AutoModelForCausalLM", model_type, sizes, strength=0.5, **more)
+    model.generation_config.eos_token_id = None
+    return model
+
+
+def greedy(model, ids, count):
+    ids = torch.tensor([ids])
+    found = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
+    return found[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist()
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    """Rotary positions, grouped queries and a sliding window, two rows at a time."""
+    model, folder = language_model("mistral", sliding_window=4), tmp_path_factory.mktemp("windowed")
+    return model, bundle_of(model, tiny.tokenizer(causal=True), folder, batch_size=(2,), **CACHED)
+
+
+def test_the_signature(windowed):
+    prefill, decode = windowed[1].manifest["programs"]
+    caches = ["0.key", "0.value", "1.key", "1.value"]
+    for program, name, count in ((prefill, "prefill", 5), (decode, "decode", 1)):
+        assert program["name"] == name
+        assert [(spec["name"], spec["shape"]) for spec in program["inputs"]] == [
+            ("input_ids", [2, count]),
+            ("position_ids", [2, count]),
+            *((f"past.{cache}", [2, 2, 18, 4]) for cache in caches),
+        ]
+        assert [spec["name"] for spec in program["outputs"]] == ["logits", *(f"present.{cache}" for cache in caches)]
+    assert windowed[1].manifest["verification"]["generation"]["steps"] == 3
+
+
+@pytest.mark.parametrize("length", [1, 5, 7, 16])
+def test_tokens_match_transformers_up_to_a_full_cache(windowed, length):
+    model, bundle = windowed
+    assert bundle.generate(PROMPT[:length], max_new_tokens=19 - length) == greedy(model, PROMPT[:length], 19 - length)
+
+
+def test_a_batch_of_unequal_prompts(windowed):
+    model, bundle = windowed
+    prompts = [PROMPT[:2], PROMPT[3:14], PROMPT[5:9]]
+    assert bundle.generate(prompts, max_new_tokens=6) == [greedy(model, prompt, 6) for prompt in prompts]
+
+
+def test_text_gives_text(windowed):
+    (model, bundle), tokenizer = windowed, tiny.tokenizer(causal=True)
+    expected = greedy(model, tokenizer("the river is").input_ids, 5)
+    assert bundle.generate("the river is", max_new_tokens=5, return_ids=True) == expected
+    assert bundle.generate("the river is", max_new_tokens=5).strip() == tokenizer.decode(expected, True)
+
+
+def test_running_past_the_cache_and_bad_prompts_are_errors(windowed):
+    bundle = windowed[1]
+    assert len(bundle.generate(PROMPT)) == 3
+    with pytest.raises(InputError, match="16 tokens and 4 new ones would run past the cache of 18"):
+        bundle.generate(PROMPT, max_new_tokens=4)
+    with pytest.raises(InputError, match="empty"):
+        bundle.generate("")
+    with pytest.raises(InputError, match="input_ids holds 999"):
+        bundle.generate([999])
+
+
+def test_positions_may_come_in_any_order_and_differ_between_rows(windowed):
+    model, bundle = windowed
+    past = {s["name"]: np.zeros(s["shape"], np.float32) for s in bundle.manifest["programs"][0]["inputs"][2:]}
+    positions = np.array([[3, 0, 4, 1, 2], [0, 1, 2, 17, 9]])
+    logits = bundle.program("prefill")(input_ids=np.resize(PROMPT, 18)[positions], position_ids=positions, **past)
+    expected = model(torch.tensor([PROMPT[:5]])).logits[0].detach().numpy()
+    np.testing.assert_allclose(logits["logits"][0], expected[positions[0]], atol=1e-4)
+    np.testing.assert_allclose(logits["logits"][1, :3], expected[:3], atol=1e-4)
+
+
+def test_a_cache_that_is_not_carried_on_fails_verification(windowed):
+    bundle = windowed[1]
+    programs = bundle.manifest["programs"]
+    runtimes = {program["name"]: open_program(bundle.path, bundle.manifest, program) for program in programs}
+
+    def forgetful(name, arrays):
+        logits, *present = runtimes[name](arrays)
+        return [logits, *(present if name == "decode" else arrays[2:])]
+
+    with pytest.raises(VerificationError, match="generation step 1"):
+        verify_steps(forgetful, programs, bundle.manifest["model"], bundle.path)
+
+
+def test_learned_positions_on_tosa_with_each_weight_stored_once(tmp_path):
+    model = language_model("gpt2", tiny.TEXT)
+    bundle = bundle_of(model, None, tmp_path, target="tosa", weights="external", **CACHED)
+    assert bundle.generate(PROMPT[:7], max_new_tokens=12) == greedy(model, PROMPT[:7], 12)
+    assert (tmp_path / "weights.safetensors").stat().st_size < 1.3 * 4 * model.num_parameters()
+
+
+@pytest.mark.parametrize(
+    ("recipe", "target"), [("int4-weight", "tosa"), ("int8-dynamic", "stablehlo"), ("int8-static", "tosa")]
+)
+def test_one_quantization_serves_both_programs(tmp_path, recipe, target):
+    model = build("AutoModelForCausalLM", "llama", tiny.DECODER, hidden_size=32, num_hidden_layers=1)
+    bundle = bundle_of(model, tiny.tokenizer(causal=True), tmp_path, quantize=recipe, target=target, **CACHED)
+    assert bundle.status == "verified" and bundle.manifest["verification"]["generation"]["steps"] == 3
+    for program in bundle.manifest["programs"]:
+        assert any(op["type"] in ("i8", "ui8") for op in program["ops"])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes", "target"), [("t5", tiny.T5, "tosa"), ("bart", tiny.SEQ2SEQ, "stablehlo")]
+)
+def test_encoder_decoder_text(tmp_path, model_type, sizes, target):
+    model = build("AutoModelForSeq2SeqLM", model_type, sizes, strength=0.5)
+    model.generation_config.update(no_repeat_ngram_size=2, forced_eos_token_id=None)
+    bundle = bundle_of(model, None, tmp_path, target=target, sequence_length=(8,), kv_cache=12)
+    assert bundle.generate(PROMPT[:6], max_new_tokens=12) == greedy(model, PROMPT[:6], 12)
+    encode, decode = bundle.manifest["programs"]
+    assert [spec["name"] for spec in encode["outputs"]] == ["cross.0.key", "cross.0.value"]
+    assert [spec["name"] for spec in decode["inputs"]][2:5] == ["attention_mask", "cross.0.key", "cross.0.value"]
+    with pytest.raises(InputError, match="16 tokens, but the encoder takes 8"):
+        bundle.generate(PROMPT)
+
+
+def test_speech_with_a_detected_or_a_named_language(tmp_path):
+    model, extractor = build("AutoModelForSpeechSeq2Seq", "whisper", tiny.WHISPER, 0.5), tiny.whisper_extractor()
+    model.generation_config = transformers.GenerationConfig(
+        **{"decoder_start_token_id": 2, "eos_token_id": 3, "pad_token_id": 0, "is_multilingual": True},
+        lang_to_id={"<|en|>": 150, "<|fr|>": 151, "<|de|>": 152},
+        task_to_id={"transcribe": 153},
+        forced_decoder_ids=[[1, None], [2, 153]],
+        no_timestamps_token_id=159,
+        suppress_tokens=list(range(20, 90)),
+        begin_suppress_tokens=[3],
+    )
+    (tmp_path / "bundle").mkdir()
+    processor = SimpleNamespace(feature_extractor=extractor, tokenizer=tiny.tokenizer())
+    bundle = bundle_of(model, processor, tmp_path / "bundle", sequence_length=(4,), kv_cache=12)
+    wave = media.synthetic_audio(7, 12000, 16000)
+    soundfile.write(tmp_path / "a.wav", wave, 16000, "FLOAT")
+    features = extractor(wave, sampling_rate=16000, return_tensors="pt").input_features
+    for audio, language in ((tmp_path / "a.wav", None), (wave, "en"), (wave, "fr")):
+        expected = model.generate(features, max_new_tokens=6, language=language)[0].tolist()
+        assert bundle.generate(audio, max_new_tokens=6, language=language, return_ids=True) == expected
+    with pytest.raises(InputError, match=r"lasts 1.5 s, but the encoder takes 1 s"):
+        bundle.generate(np.tile(wave, 2))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [("gemma2", {**tiny.DECODER, "sliding_window": 3}), ("opt", {**tiny.TEXT, "ffn_dim": 8}), ("bloom", tiny.TEXT)],
+)
+def test_decode_samples_are_successive_steps_of_the_plain_model(model_type, sizes):
+    model = language_model(model_type, sizes)
+    prefill, decode = subject_from_transformers(model, None, Options(**CACHED)).programs
+    prompt = prefill.samples()[0][0][0, :4].tolist()
+    fed = [int(sample[0]) for sample in decode.samples()]
+    assert fed == greedy(model, prompt, 3)
+    expected = model(torch.tensor([prompt + fed])).logits[:, -1:]
+    torch.testing.assert_close(run(decode, decode.samples()[-1])["logits"], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "more", "keys", "error", "message"),
+    [
+        ("gpt2", {}, {"kv_cache": 41}, InputError, "more than the positions"),
+        ("gpt2", {}, {"kv_cache": 4}, InputError, "shorter than sequence_length"),
+        ("gpt2", {}, {"batch_size": (1, 2)}, InputError, "must be one number"),
+        ("mamba", {}, {}, UnsupportedError, "plain attention keys and values"),
+        ("gpt_neo", {"attention_types": [[["local"], 1]], "window_size": 3}, {}, UnsupportedError, "other logits"),
+    ],
+)
+def test_what_a_fixed_cache_cannot_do_is_refused(model_type, more, keys, error, message):
+    with pytest.raises(error, match=message):
+        subject_from_transformers(language_model(model_type, tiny.TEXT, **more), None, Options(**CACHED | keys))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.integers(1, 3), st.integers(0, 99))
+def test_repetition_rules_are_those_of_transformers(tokens, size, seed):
+    logits = np.random.default_rng(seed).standard_normal(5, np.float32)
+    processors = [transformers.RepetitionPenaltyLogitsProcessor(1.7), transformers.NoRepeatNGramLogitsProcessor(size)]
+    expected = transformers.LogitsProcessorList(processors)(torch.tensor([tokens]), torch.tensor(logits)[None])
+    assert next_token(logits, tokens, 1, {"repetition_penalty": 1.7, "no_repeat_ngram_size": size}) == expected.argmax()

@@ -1,0 +1,134 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import compiler
+from compiler.errors import InputError
+from compiler.frontend.modules import subject_from_module
+from compiler.runtime.agreement import sqnr
+from compiler.spec.variant import Options
+from tests import tiny
+from tests.runtime.bundles import bundle_of, written
+
+TEXTS = ["the river is in the north of the city", "it was", "she is in the water"]
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return tiny.build("AutoModel", "bert", tiny.TEXT)
+
+
+@pytest.fixture(scope="module")
+def buckets(encoder, tmp_path_factory):
+    # The hidden size is 16 too, so the pooled output has an axis that only looks like the sequence.
+    sizes = {"batch_size": (1, 4), "sequence_length": (16, 6)}
+    return bundle_of(encoder, tiny.tokenizer(), tmp_path_factory.mktemp("buckets"), target="tosa", **sizes)
+
+
+@pytest.fixture(scope="module")
+def symbolic(encoder, tmp_path_factory):
+    sizes = {"batch_size": "dynamic", "sequence_length": "dynamic"}
+    return bundle_of(encoder, tiny.tokenizer(), tmp_path_factory.mktemp("symbolic"), **sizes)
+
+
+def assert_matches(bundle, model, texts, **padding):
+    inputs = tiny.tokenizer()(texts, return_tensors="pt", **(padding or {"padding": True}))
+    outputs = bundle.run(**inputs)
+    for name, expected in model(**inputs).items():
+        assert outputs[name].shape == expected.shape
+        assert sqnr(expected.detach().numpy(), outputs[name]) >= 70
+
+
+@pytest.mark.parametrize(
+    ("texts", "program"), [(TEXTS[1:2], "main_b1_s6"), (TEXTS[:1], "main_b1_s16"), (TEXTS, "main_b4_s16")]
+)
+def test_the_smallest_bucket_that_fits_is_used_and_its_padding_removed(encoder, buckets, texts, program):
+    bundle = compiler.load_bundle(buckets.path)
+    assert_matches(bundle, encoder, texts)
+    assert list(bundle._programs) == [program]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "message"),
+    [
+        ([(1, 17)] * 3, "no program fits batch 1, sequence 17"),
+        ([(1, 4), (1, 5), (1, 4)], "disagree on the sequence size"),
+        ([(4,)] * 3, "needs 2 axes"),
+        ([(1, 4)] * 2, "takes input_ids, attention_mask, token_type_ids"),
+    ],
+)
+def test_inputs_that_fit_no_bucket(buckets, shapes, message):
+    names = ("input_ids", "attention_mask", "token_type_ids")
+    with pytest.raises(InputError, match=message):
+        buckets.run(**{name: np.ones(shape, np.int64) for name, shape in zip(names, shapes, strict=False)})
+
+
+class Mean(nn.Module):
+    def forward(self, x):
+        return x.mean(1)
+
+
+def test_padding_that_would_change_the_outputs_is_refused(tmp_path):
+    x = torch.randn(2, 4, 3)
+    options = Options(target="tosa", sequence_length=(4, 8))
+    bundle = written(subject_from_module(Mean(), (x,), None, options), options, tmp_path)
+    np.testing.assert_allclose(bundle.run(x=x)["output_0"], x.mean(1), atol=1e-6)
+    with pytest.raises(InputError, match="sequence cannot be padded"):
+        bundle.run(x=x[:, :3])
+
+
+class Last(nn.Module):
+    def forward(self, x):
+        return x.cumsum(1), x[:, -1]
+
+
+def test_a_model_that_reads_its_last_position_is_padded_on_the_left(tmp_path):
+    x, options = torch.randn(2, 5, 3), Options(target="tosa", sequence_length=(4, 8))
+    outputs = written(subject_from_module(Last(), (x,), None, options), options, tmp_path).run(x=x)
+    torch.testing.assert_close(tuple(map(torch.tensor, outputs.values())), Last()(x))
+
+
+def test_one_symbolic_program_takes_any_shape_within_its_bounds(encoder, symbolic):
+    (program,) = symbolic.manifest["programs"]
+    assert program["symbols"] == {"batch": {"min": 1, "max": 64}, "sequence": {"min": 1, "max": 40}}
+    verified = {np.load(symbolic.path / sample / "input_ids.npy").shape for sample in program["samples"]}
+    assert {(1, 1), (64, 4), (1, 40)} < verified
+    assert_matches(symbolic, encoder, TEXTS)
+
+
+def test_specialize_writes_a_static_verified_bundle(encoder, symbolic, tmp_path):
+    static = symbolic.specialize(tmp_path / "static", batch=3, sequence_length=30)
+    (program,) = static.manifest["programs"]
+    assert static.status == "verified" and "symbols" not in program and program["samples"]
+    assert [spec["shape"] for spec in program["outputs"]] == [[3, 30, 16], [3, 16]]
+    assert "?" not in (static.path / "main.mlir").read_text() and (static.path / "tokenizer.json").is_file()
+    assert_matches(static, encoder, TEXTS, padding="max_length", max_length=30)
+
+    sample = {file.stem: torch.from_numpy(np.load(file)) for file in (static.path / program["samples"][0]).iterdir()}
+    expected = encoder(**{spec["name"]: sample[spec["name"]] for spec in program["inputs"]})
+    torch.testing.assert_close(sample["last_hidden_state"], expected.last_hidden_state)
+
+
+@pytest.mark.parametrize("sizes", [{"batch": 1}, {"batch": 1, "sequence": 41}, {"batch": 1.5, "sequence": 2}])
+def test_specialize_needs_every_size_within_bounds(symbolic, tmp_path, sizes):
+    with pytest.raises(InputError, match=r"each symbolic size|whole number from 1"):
+        symbolic.specialize(tmp_path / "static", **sizes)
+    assert not (tmp_path / "static").exists()
+
+
+def test_specialize_never_replaces_its_source(symbolic):
+    with pytest.raises(InputError, match="another folder"):
+        symbolic.specialize(symbolic.path, batch=1, sequence=2)
+    assert json.loads((symbolic.path / "manifest.json").read_text()) == symbolic.manifest
+
+
+def test_a_static_copy_that_no_pytorch_output_covers_is_unverified(tmp_path):
+    model, x = nn.Sequential(nn.Linear(3, 3), Mean()), torch.randn(2, 7, 3)
+    keys = {"sequence_length": "dynamic", "weights": "external"}
+    bundle = compiler.convert(model, (x,), target="stablehlo", out_dir=tmp_path / "symbolic", **keys)
+    static = bundle.specialize(tmp_path / "static", sequence=7)
+    assert static.status == "unverified" and "fixed sizes" in static.manifest["warnings"][-1]
+    np.testing.assert_allclose(static.run(input=x)["output_0"], model(x).detach(), atol=1e-6)

@@ -1,0 +1,188 @@
+"""Verification has to be able to fail, and to say where."""
+
+import math
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import compiler
+from compiler import conversion
+from compiler.frontend.modules import subject_from_module
+from compiler.graph.torch_internals import aten, quantized
+from compiler.lowering.registry import RULES
+from compiler.runtime.agreement import shortfall, sqnr
+from compiler.spec.variant import Options
+from compiler.targets.programs import write_programs
+from compiler.targets.tosa.builder import TosaBuilder
+from compiler.verify import references
+from tests.support import TARGETS, Function, disturbed
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.gate, self.last = nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 80)
+
+    def forward(self, x):
+        return self.last(self.gate(self.first(x)))
+
+
+@pytest.fixture
+def net():
+    torch.manual_seed(0)
+    return disturbed(Net()), (torch.randn(8, 32),)
+
+
+def break_rule(monkeypatch, op, spoil):
+    right = RULES[op]
+    monkeypatch.setitem(
+        RULES, op, replace(right, lower=lambda b, *args, **keys: spoil(b, right.lower(b, *args, **keys)))
+    )
+
+
+def verify_with_edited_weight(net, options, folder, edit):
+    subject = subject_from_module(*net, None, options)
+    exported = conversion.export(subject, conversion.quantize(subject, options))
+    graph = exported.graphs["main"]
+    weight = next(ref for node in graph.nodes for ref in node.operands if ref.name == "last.weight")
+    right = weight.data
+    weight.data = edit(right.clone())
+    lowered = write_programs(exported.graphs, options, folder)
+    weight.data = right
+    conversion.verify(exported, lowered, folder, options, folder / "reproducer")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_wrong_rule_is_found_and_named(target, net, tmp_path, monkeypatch):
+    break_rule(monkeypatch, aten.tanh.default, lambda b, y: y * 1.001)
+    with pytest.raises(
+        compiler.VerificationError, match=r"first op that diverges is aten\.tanh\.default in gate"
+    ) as error:
+        compiler.convert(*net, target=target, out_dir=tmp_path / "bundle")
+    assert "test_verification.py:" in str(error.value)
+    assert list(tmp_path.iterdir()) == []
+
+    reproducer = Path(re.search(r"is in (\S+)$", str(error.value))[1])
+    np.testing.assert_allclose(np.tanh(np.load(reproducer / "input_0.npy")), np.load(reproducer / "output_0.npy"), 1e-5)
+    assert "tanh" in (reproducer / "main.mlir").read_text()
+    shutil.rmtree(reproducer)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_perturbed_weight_fails(target, net, tmp_path):
+    def nudge(weight):
+        weight[3, 5] += 0.05
+        return weight
+
+    with pytest.raises(compiler.VerificationError, match=r"needs 70\.\nEach op is right"):
+        verify_with_edited_weight(net, Options(target=target), tmp_path, nudge)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_nan_in_the_program_fails(target, net, tmp_path):
+    def spoil(weight):
+        weight[0, 0] = math.nan
+        return weight
+
+    with pytest.raises(compiler.VerificationError, match="holds NaN"):
+        verify_with_edited_weight(net, Options(target=target), tmp_path, spoil)
+
+
+def test_a_nan_in_the_model_fails(net, tmp_path):
+    net[0].last.bias.data[0] = math.nan
+    with pytest.raises(compiler.VerificationError, match="PyTorch itself gives NaN"):
+        compiler.convert(*net, target="stablehlo", out_dir=tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ["int8-dynamic", "fp16"])
+def test_rounding_does_not_excuse_a_wrong_weight(recipe, net, tmp_path):
+    def swap_columns(weight):
+        return weight[:, [1, 0, *range(2, 64)]]
+
+    with pytest.raises(compiler.VerificationError, match="agrees with PyTorch to"):
+        verify_with_edited_weight(net, Options(target="tosa", quantize=recipe), tmp_path, swap_columns)
+
+
+def test_coarser_rounding_than_the_recipe_fails(net, tmp_path, monkeypatch):
+    break_rule(monkeypatch, quantized.choose_qparams_per_token.default, lambda b, pair: (pair[0] * 4, pair[1]))
+    with pytest.raises(compiler.VerificationError, match="choose_qparams_per_token") as error:
+        compiler.convert(*net, target="stablehlo", out_dir=tmp_path, quantize="int8-dynamic")
+    shutil.rmtree(re.search(r"is in (\S+)$", str(error.value))[1])
+
+
+def test_an_illegal_program_fails(tmp_path, monkeypatch):
+    monkeypatch.setattr(TosaBuilder, "_cast", lambda *args: None)  # leaves a cast from bool to float
+    with pytest.raises(compiler.VerificationError, match="validator rejects"):
+        compiler.convert(Function(lambda x: (x > 0).float()), torch.randn(4), target="tosa", out_dir=tmp_path)
+
+
+def test_a_value_that_was_baked_in_by_tracing_fails(tmp_path):
+    class Counting(nn.Module):
+        def forward(self, x):
+            return x * next(calls)
+
+    calls = iter(range(1, 100))
+    with pytest.raises(compiler.VerificationError, match="state, randomness"):
+        compiler.convert(Counting(), torch.randn(4), target="stablehlo", out_dir=tmp_path)
+
+
+def test_an_output_that_never_changes_gets_a_warning(tmp_path):
+    model = Function(lambda x: (x + 1, torch.ones(2)))
+    bundle = compiler.convert(model, torch.randn(4), target="stablehlo", out_dir=tmp_path)
+    assert bundle.manifest["warnings"] == ["no sample changed the output output_1 of main, so its check is weak"]
+
+
+def test_a_mask_value_hides_no_error():
+    lowest = np.finfo(np.float32).min
+    assert shortfall(np.array([lowest, 1.0]), np.array([lowest, 1.0]), 70) is None
+    assert "20.0 dB" in shortfall(np.array([lowest, 1.0]), np.array([lowest, 1.1]), 70)
+    assert shortfall(np.array([-np.inf, 1.0]), np.array([0.0, 1.0]), 70)
+
+
+@settings(derandomize=True, max_examples=50, deadline=None)
+@given(st.lists(st.floats(0.5, 1e6), min_size=1, max_size=20), st.integers(1, 5))
+def test_sqnr_is_the_relative_error(values, digits):
+    signal = np.array(values)
+    assert sqnr(signal, signal * (1 + 10.0**-digits)) == pytest.approx(20 * digits, abs=1e-3)
+
+
+def margins_of_correct_programs(directions, seed):
+    """How far above the floor differently rounded runs are, for one vector that has so many directions to err in."""
+    torch.manual_seed(seed)
+    model = nn.Sequential(nn.Linear(512, directions), Function(lambda y: (y + 3).expand(-1, 512)))
+    options = Options(quantize="int8-dynamic", max_loss=None)
+    subject = subject_from_module(model, torch.randn(1, 512), None, options)
+    exported = conversion.export(subject, conversion.quantize(subject, options))
+    graph, (tolerance,) = exported.graphs["main"], exported.tolerances["main"].values()
+    rounding, generator = references._rounding_nodes(graph), torch.Generator().manual_seed(1)
+    for sample in exported.samples["main"] * 10:
+        (actual,) = references._disturbed(graph, [*sample.inputs.values()], rounding, generator).values()
+        (expected,) = sample.expected.values()
+        yield sqnr(expected.numpy(), actual.numpy()) - tolerance.to_expected
+
+
+def test_a_floor_allows_for_an_error_that_lies_along_one_direction():
+    assert all(min(margins_of_correct_programs(1, seed)) > 0 for seed in range(10))
+
+
+def test_a_floor_stays_close_where_the_error_is_steady():
+    assert 4 < min(margins_of_correct_programs(512, 0)) < 8
+
+
+def test_a_pooled_output_leaves_the_floor_of_a_large_one_alone():
+    def floor(outputs):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 300), Function(outputs))
+        options = Options(quantize="int8-dynamic", max_loss=None)
+        subject = subject_from_module(model, torch.randn(1, 16, 64), None, options)
+        return conversion.export(subject, conversion.quantize(subject, options)).tolerances["main"]["tokens"]
+
+    assert floor(lambda y: {"tokens": y, "pooled": y.mean(1)}) == floor(lambda y: {"tokens": y})
