@@ -14,7 +14,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,7 +22,8 @@ from huggingface_hub import snapshot_download
 from compiler import stages
 from compiler.frontend.loading import load_subject
 from compiler.recipes.integer.rewrite import simulate
-from compiler.spec.variant import RECIPES, Options
+from compiler.spec.recipes import RECIPES
+from compiler.spec.variant import Variant
 from compiler.verify.exported import Exported
 
 MODELS = {
@@ -38,23 +38,23 @@ MODELS = {
 SST2_TOKENS = 56  # the longest sentence has 54
 
 
-def convert(snapshot: Path, options: Options, folder: Path) -> Path:
+def convert(snapshot: Path, variant: Variant, folder: Path) -> Path:
     plan, exported, lowered, verified, bundle = folders = [
         folder / name for name in ("plan", "exported", "lowered", "verified", "bundle")
     ]
     for each in folders:
         each.mkdir(parents=True)
-    stages.quantize(snapshot, options, plan)
-    stages.export(snapshot, options, plan, exported)
-    stages.lower(exported, options, lowered)
-    stages.verify(exported, lowered, options, verified, folder / "reproducer")
-    stages.bundle(exported, lowered, verified, options, {"id": options.id}, bundle)
+    stages.quantize(snapshot, variant, plan)
+    stages.export(snapshot, variant, plan, exported)
+    stages.lower(exported, variant, lowered)
+    stages.verify(exported, lowered, variant, verified, folder / "reproducer")
+    stages.bundle(exported, lowered, verified, variant, {"id": variant.source.id}, bundle)
     return bundle
 
 
-def token_cosine(snapshot: Path, options: Options, folder: Path) -> float:
+def token_cosine(snapshot: Path, variant: Variant, folder: Path) -> float:
     """The manifest's cosine is of whole samples. This one is of each token, between the simulation and the model."""
-    subject, graph = load_subject(snapshot, options), Exported.load(folder / "exported").graphs["main"]
+    subject, graph = load_subject(snapshot, variant), Exported.load(folder / "exported").graphs["main"]
     cosines = []
     with torch.no_grad():
         for batch in subject.data().evaluation:
@@ -84,18 +84,20 @@ def main() -> None:
         for name in arguments.models or MODELS:
             model, calibration, evaluation = MODELS[name]
             data = {"calibration": arguments.data / calibration, "evaluation": arguments.data / evaluation}
-            options = Options(name, model, quantize="int8-integer", target="tosa", max_loss=arguments.max_loss, **data)
+            variant = Variant.of(
+                name, model, quantize="int8-integer", target="tosa", max_loss=arguments.max_loss, **data
+            )
             if name == "distilbert":
-                options = replace(options, sequence_length=(SST2_TOKENS,))
+                variant = variant.but(sequence_length=(SST2_TOKENS,))
             folder, start = (arguments.out or Path(scratch)) / name, time.process_time()
             snapshot = Path(snapshot_download(model, allow_patterns=["*.json", "vocab.txt", "model.safetensors"]))
-            bundle = convert(snapshot, options, folder)
+            bundle = convert(snapshot, variant, folder)
             manifest = json.loads((bundle / "manifest.json").read_text())
             report = manifest["quantization"]
             print(f"{model}: {manifest['status']} in {time.process_time() - start:.0f} CPU-seconds, {manifest['tosa']}")
             print(f"  {report['quality']}\n  widened {len(report['raised'])} of {len(report['layers'])} layers")
             if name == "minilm":
-                print(f"  mean cosine over real tokens: {token_cosine(snapshot, options, folder):.4f}")
+                print(f"  mean cosine over real tokens: {token_cosine(snapshot, variant, folder):.4f}")
             print(f"  Vela: {vela(bundle / 'main.tosa', folder / 'vela')}", flush=True)
 
 

@@ -22,7 +22,7 @@ import torch
 
 import compiler
 from benchmarks.subjects import MODELS, load, peer_files
-from compiler.spec.variant import DEFAULT_STABLEHLO_VERSION
+from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION
 from compiler.targets import mlir
 from compiler.targets.stablehlo import files
 

@@ -15,7 +15,7 @@ from compiler.bundle.writing import complete_bundle
 from compiler.errors import ConversionError
 from compiler.frontend.modules import subject_from_module
 from compiler.runtime.bundle import Bundle, load_bundle
-from compiler.spec.entries import options_for_call
+from compiler.spec.entries import variant_for_call
 from compiler.targets.programs import write_programs
 
 
@@ -40,15 +40,15 @@ def convert(
     """
     if isinstance(calibration, str | os.PathLike):
         entry_keys, calibration = {**entry_keys, "calibration": calibration}, None
-    options = options_for_call(target, quantize, entry_keys)
+    variant = variant_for_call(target, quantize, entry_keys)
     reproducer = Path(tempfile.gettempdir()) / f"hf2mlir-mismatch-{uuid.uuid4().hex[:8]}"
     try:
         with _older_objects_frozen(), new_bundle(Path(out_dir)) as folder:
-            subject = subject_from_module(model, args, kwargs, options, calibration)
-            exported = conversion.export(subject, conversion.quantize(subject, options), thorough=verify)
-            lowered = write_programs(exported.graphs, options, folder)
-            verification = conversion.verify(exported, lowered, folder, options, reproducer) if verify else None
-            complete_bundle(folder, exported, lowered, verification, options, {"class": type(model).__name__})
+            subject = subject_from_module(model, args, kwargs, variant, calibration)
+            exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=verify)
+            lowered = write_programs(exported.graphs, variant, folder)
+            verification = conversion.verify(exported, lowered, folder, variant, reproducer) if verify else None
+            complete_bundle(folder, exported, lowered, verification, variant, {"class": type(model).__name__})
     except ConversionError:
         raise
     except Exception as error:

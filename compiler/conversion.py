@@ -25,7 +25,7 @@ from compiler.quantize.rewrite import apply_plan
 from compiler.recipes.planner import make_plan
 from compiler.runtime.generation import verify_steps
 from compiler.runtime.runners import Runtime, open_program
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.verify import references
 from compiler.verify.divergence import locate
 from compiler.verify.exported import Exported, Sample
@@ -40,8 +40,8 @@ def capture_program(program: Program) -> Graph:
     return graph
 
 
-def quantize(subject: Subject, options: Options) -> Plan | None:
-    return None if options.quantize == "none" else make_plan(capture_program(subject.probe), subject, options)
+def quantize(subject: Subject, variant: Variant) -> Plan | None:
+    return None if variant.recipe.name == "none" else make_plan(capture_program(subject.probe), subject, variant)
 
 
 def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:
@@ -102,7 +102,7 @@ def _suggest_module(whole: Exported, module: str) -> str:
 
 
 def verify(
-    exported: Exported, lowered: dict[str, Any], folder: Path, options: Options, reproducer: Path
+    exported: Exported, lowered: dict[str, Any], folder: Path, variant: Variant, reproducer: Path
 ) -> dict[str, Any]:
     programs = {program["name"]: program for program in described_programs(exported, lowered)}
     generates = "decode" in programs
@@ -116,7 +116,7 @@ def verify(
         verification = check_programs(exported, lowered, folder, runtime)
     except Mismatch as miss:
         log.info("looking for the op that diverges")
-        place = locate(exported.graphs[miss.program], exported.samples[miss.program][miss.sample], options, reproducer)
+        place = locate(exported.graphs[miss.program], exported.samples[miss.program][miss.sample], variant, reproducer)
         raise VerificationError(f"{miss}.\n{place}") from None
     if generates:
         verification["generation"] = _verify_generation(exported, list(programs.values()), runtime)

@@ -13,39 +13,39 @@ from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.frontend.loading import load_subject
 from compiler.quantize.plan import Plan
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import Exported
 
 _LOWERED, _VERIFIED = "lowered.json", "verification.json"
 
 
-def quantize(snapshot: Path | None, options: Options, out: Path) -> None:
-    if options.quantize != "none" and (plan := conversion.quantize(load_subject(snapshot, options), options)):
+def quantize(snapshot: Path | None, variant: Variant, out: Path) -> None:
+    if variant.recipe.name != "none" and (plan := conversion.quantize(load_subject(snapshot, variant), variant)):
         plan.save(out)
 
 
-def export(snapshot: Path | None, options: Options, quantized: Path, out: Path) -> None:
-    plan = None if options.quantize == "none" else Plan.load(quantized)
-    conversion.export(load_subject(snapshot, options), plan).save(out)
+def export(snapshot: Path | None, variant: Variant, quantized: Path, out: Path) -> None:
+    plan = None if variant.recipe.name == "none" else Plan.load(quantized)
+    conversion.export(load_subject(snapshot, variant), plan).save(out)
 
 
 def extract(exported: Path, module: str, out: Path) -> None:
     conversion.extract(Exported.load(exported), module).save(out)
 
 
-def lower(exported: Path, options: Options, out: Path) -> None:
-    lowered = write_programs(Exported.load(exported).graphs, options, out)
+def lower(exported: Path, variant: Variant, out: Path) -> None:
+    lowered = write_programs(Exported.load(exported).graphs, variant, out)
     (out / _LOWERED).write_text(json.dumps(lowered))
 
 
-def verify(exported: Path, lowered: Path, options: Options, out: Path, reproducer: Path) -> None:
+def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproducer: Path) -> None:
     """On a mismatch, this creates the folder `reproducer` and raises."""
-    verification = conversion.verify(Exported.load(exported), _read(lowered / _LOWERED), lowered, options, reproducer)
+    verification = conversion.verify(Exported.load(exported), _read(lowered / _LOWERED), lowered, variant, reproducer)
     (out / _VERIFIED).write_text(json.dumps(verification))
 
 
-def bundle(exported: Path, lowered: Path, verified: Path, options: Options, source: dict[str, Any], out: Path) -> None:
+def bundle(exported: Path, lowered: Path, verified: Path, variant: Variant, source: dict[str, Any], out: Path) -> None:
     described = _read(lowered / _LOWERED)
     for program in described["programs"]:
         for name in {
@@ -56,7 +56,7 @@ def bundle(exported: Path, lowered: Path, verified: Path, options: Options, sour
         }:
             if not (out / name).exists():
                 _link_or_copy(lowered / name, out / name)
-    complete_bundle(out, Exported.load(exported), described, _read(verified / _VERIFIED), options, source)
+    complete_bundle(out, Exported.load(exported), described, _read(verified / _VERIFIED), variant, source)
 
 
 def _read(path: Path) -> Any:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from compiler.errors import ConversionError, InputError
 from compiler.frontend.hub import checkpoint_files
-from compiler.spec.variant import Options
-from pipelines import files, variant
+from compiler.spec.variant import Variant
+from pipelines import files
 from pipelines.cache.store import Store
 
 if TYPE_CHECKING:
@@ -26,16 +26,16 @@ class Checkpoint:
     note: str | None = None
 
 
-def locate(store: Store, options: Options, hub_timeout: float, *, ask_hub: bool = True) -> Checkpoint:
+def locate(store: Store, variant: Variant, hub_timeout: float, *, ask_hub: bool = True) -> Checkpoint:
     """Reads no weights and downloads nothing."""
-    if options.id is None:
+    if variant.source.id is None:
         return Checkpoint()
-    if not variant.is_on_hub(options):
-        return _local(Path(options.id), options.trust_remote_code)
+    if not variant.source.is_on_hub:
+        return _local(Path(variant.source.id), variant.source.trust_remote_code)
 
-    pin, note = _pin(store, options.id, options.revision, hub_timeout, ask_hub)
-    names = checkpoint_files.needed(pin.listing, options.trust_remote_code)
-    checkpoint_files.require_model(names, options.id)
+    pin, note = _pin(store, variant.source.id, variant.source.revision or "main", hub_timeout, ask_hub)
+    names = checkpoint_files.needed(pin.listing, variant.source.trust_remote_code)
+    checkpoint_files.require_model(names, variant.source.id)
     formats = tuple(ending for ending in (".safetensors", ".bin") if any(ending in name for name in names))
     is_sharded = any(name.endswith(".index.json") for name in names)
     weights = [name for name in (pin.sizes if is_sharded else names) if name.endswith(formats) and "/" not in name]
@@ -44,18 +44,18 @@ def locate(store: Store, options: Options, hub_timeout: float, *, ask_hub: bool 
     return Checkpoint(names, pin.commit, 4 * parameters or size, size or 2 * parameters, pin.sha256, note)
 
 
-def pin_key(options: Options) -> str:
-    return files.digest([options.id, options.revision])
+def pin_key(variant: Variant) -> str:
+    return files.digest([variant.source.id, variant.source.revision or "main"])
 
 
-def download_key(options: Options, checkpoint: Checkpoint) -> str:
-    return files.digest([options.id, checkpoint.commit, checkpoint.names])
+def download_key(variant: Variant, checkpoint: Checkpoint) -> str:
+    return files.digest([variant.source.id, checkpoint.commit, checkpoint.names])
 
 
 def _pin(store: Store, model_id: str, revision: str, timeout: float, ask_hub: bool) -> "tuple[Pin, str | None]":
     from compiler.frontend.hub import client  # a list of local models does without this import
 
-    key = pin_key(Options(id=model_id, revision=revision))
+    key = pin_key(Variant.of(id=model_id, revision=revision))
     record = store.recall("pins", key)
     remembered = client.Pin(**record) if record else None
     if remembered and (remembered.commit == revision or not ask_hub):
@@ -92,54 +92,58 @@ def _local(path: Path, with_code: bool) -> Checkpoint:
     return Checkpoint(names, weight_bytes=sum(map(checkpoint_files.float32_bytes, weights)))
 
 
-def is_downloaded(store: Store, options: Options, checkpoint: Checkpoint) -> bool:
+def is_downloaded(store: Store, variant: Variant, checkpoint: Checkpoint) -> bool:
     if checkpoint.commit is None:
         return True
-    recorded = store.recall("download", download_key(options, checkpoint))
+    recorded = store.recall("download", download_key(variant, checkpoint))
     try:
-        return bool(recorded) and store.digests(_snapshot(options, checkpoint), recorded, ours=True) == recorded
+        return bool(recorded) and store.digests(_snapshot(variant, checkpoint), recorded, ours=True) == recorded
     except OSError:
         return False
 
 
-def fetch(store: Store, options: Options, checkpoint: Checkpoint, hub_timeout: float) -> Path | None:
+def fetch(store: Store, variant: Variant, checkpoint: Checkpoint, hub_timeout: float) -> Path | None:
     """The checkpoint's path on this machine, with missing or damaged files downloaded."""
-    if options.id is None or checkpoint.commit is None:
-        return Path(options.id) if options.id else None
+    if variant.source.id is None or checkpoint.commit is None:
+        return Path(variant.source.id) if variant.source.id else None
     from compiler.frontend.hub import client
 
-    folder = _snapshot(options, checkpoint)
-    if is_downloaded(store, options, checkpoint):
+    folder = _snapshot(variant, checkpoint)
+    if is_downloaded(store, variant, checkpoint):
         return folder
     present = [folder / name for name in checkpoint_files.listing_of(folder)]
     files.require_space(folder, checkpoint.download_bytes - sum(file.stat().st_size for file in present))
-    names = client.download(options.id, options.revision, checkpoint.commit, checkpoint.names, hub_timeout)
-    key = download_key(options, checkpoint)
+    names = client.download(
+        variant.source.id, variant.source.revision or "main", checkpoint.commit, checkpoint.names, hub_timeout
+    )
+    key = download_key(variant, checkpoint)
     expected = store.recall("download", key) | checkpoint.sha256
     for name, actual in store.digests(folder, names, ours=True).items():
         if expected.get(name, actual) != actual:
-            client.download_file(options.id, checkpoint.commit, name, hub_timeout, again=True)
+            client.download_file(variant.source.id, checkpoint.commit, name, hub_timeout, again=True)
     digests = store.digests(folder, names, ours=True)
     if damaged := [name for name in names if checkpoint.sha256.get(name, digests[name]) != digests[name]]:
-        raise ConversionError(f"{', '.join(damaged)} of {options.id} arrived damaged; check any proxy on the way")
+        raise ConversionError(
+            f"{', '.join(damaged)} of {variant.source.id} arrived damaged; check any proxy on the way"
+        )
     store.remember("download", key, digests)
     return folder
 
 
-def _snapshot(options: Options, checkpoint: Checkpoint) -> Path:
+def _snapshot(variant: Variant, checkpoint: Checkpoint) -> Path:
     from compiler.frontend.hub import client
 
-    return client.snapshot(str(options.id), str(checkpoint.commit))
+    return client.snapshot(str(variant.source.id), str(checkpoint.commit))
 
 
-def source(options: Options, checkpoint: Checkpoint, module: str = "") -> dict[str, Any]:
+def source(variant: Variant, checkpoint: Checkpoint, module: str = "") -> dict[str, Any]:
     """What a manifest says of the model's origin. Of a local path it keeps the last part."""
-    fields = variant.changed_fields(variant.effective(options))
+    fields = variant.effective().given()
     for name in ("id", "factory", "calibration", "evaluation"):
         if name in fields and Path(fields[name]).is_absolute():
             fields[name] = Path(fields[name]).name
     origin = {"id": fields.pop("id", None), "commit": checkpoint.commit}
-    if options.factory:
+    if variant.source.factory:
         origin["factory"] = fields.pop("factory")
     fields.pop("name", None)
     # The revision is left out: a branch and the commit that it points to give one bundle.

@@ -2,14 +2,14 @@
 
 import os
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from compiler.errors import ConversionError, InputError
 from compiler.spec import origins, values
-from compiler.spec.variant import Options
-from pipelines import files, model_list, variant
+from compiler.spec.variant import Variant
+from pipelines import files, model_list
 from pipelines.cache.store import Store
 from pipelines.execution.run import Outcome
 from pipelines.results.publishing import MANIFEST
@@ -19,7 +19,7 @@ _NEEDS_THE_LIST = ("calibration", "evaluation", "trust_remote_code", "config")
 
 @dataclass
 class Origin:
-    options: Options
+    variant: Variant
     program_hashes: set[str]
 
 
@@ -40,21 +40,21 @@ def origin_of(store: Store, bundle: str, config: str) -> Origin:
         raise InputError(f"{bundle} is itself an extract; give the whole model's bundle")
 
     if config:
-        options = model_list.select(*identity, config).variants[0]
+        variant = model_list.select(*identity, config).variants[0]
     else:
-        options = _from_receipt(store, files.sha256(file)) or _from_manifest(manifest["name"], source)
-    return Origin(replace(options, revision=source.get("commit") or options.revision), hashes)
+        variant = _from_receipt(store, files.sha256(file)) or _from_manifest(manifest["name"], source)
+    return Origin(variant.but(revision=source.get("commit") or variant.source.revision), hashes)
 
 
-def _from_receipt(store: Store, manifest_sha256: str) -> Options | None:
+def _from_receipt(store: Store, manifest_sha256: str) -> Variant | None:
     for key, _ in store.held("receipts"):
         receipt = store.recall("receipts", key)
         if receipt and receipt["sha256"].get(MANIFEST) == manifest_sha256:
-            return variant.from_fields(receipt["options"])
+            return Variant.from_given(receipt["options"])
     return None
 
 
-def _from_manifest(name: str, source: dict[str, Any]) -> Options:
+def _from_manifest(name: str, source: dict[str, Any]) -> Variant:
     """A manifest may come from anyone, so it can name a model on the Hub, but no local file and no code to run."""
     fields = source["options"]
     is_on_hub = isinstance(source.get("commit"), str) and re.fullmatch(r"[\w.-]+(/[\w.-]+)?", str(source.get("id")))
@@ -63,16 +63,16 @@ def _from_manifest(name: str, source: dict[str, Any]) -> Options:
             "this cache does not know the bundle, which needs local files, code or a config; add --config LIST"
         )
     try:
-        options = replace(variant.from_fields(fields), name=name, id=source["id"])
-        model_list.select(source["id"], options.quantize, options.target, "")  # refuses what a list would
-    except TypeError:
+        variant = Variant.from_given(fields).but(name=name, id=source["id"])
+        model_list.select(source["id"], variant.recipe.name, variant.target.name, "")  # refuses what a list would
+    except (KeyError, TypeError):
         raise InputError("the bundle was made by another version of hf2mlir; convert it again first") from None
-    return options
+    return variant
 
 
-def options_of_part(whole: Options, module: str) -> Options:
+def options_of_part(whole: Variant, module: str) -> Variant:
     with values.located("--module-path"):
-        return replace(whole, name=origins.name(f"{whole.name}--{values.text(module)}"))
+        return whole.but(name=origins.name(f"{whole.name}--{values.text(module)}"))
 
 
 def require_same_program(store: Store, origin: Origin, lowered: Outcome) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from compiler.errors import InputError
 from compiler.spec import entries as entry_keys
 from compiler.spec import values
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from pipelines.yaml_reader import read_yaml
 
 DEFAULT_LIST = Path("configs/models.yaml")
@@ -21,7 +21,7 @@ _MAX_PROBLEMS_SHOWN = 20
 
 @dataclass
 class ModelList:
-    variants: list[Options] = field(default_factory=list)
+    variants: list[Variant] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def add(self, expansion: entry_keys.Expansion) -> None:
@@ -48,10 +48,10 @@ def select(model: str, quantize: str, target: str, config: str) -> ModelList:
         result.add(entry_keys.expand(wanted | entry_keys.checked({"id": model}, Path.cwd())))
         return result
     variants = load(config).variants
-    names = {variant.id: variant.name for variant in reversed(variants)}
+    names = {variant.source.id: variant.name for variant in reversed(variants)}
     name = values.one_of(names.get(model, model), dict.fromkeys(variant.name for variant in variants), "entry")
     for variant in variants:
-        choices = (("quantize", variant.quantize), ("targets", variant.target))
+        choices = (("quantize", variant.recipe.name), ("targets", variant.target.name))
         if variant.name == name and all(wanted[key] is None or value in wanted[key] for key, value in choices):
             result.variants.append(variant)
     if not result.variants:
@@ -59,12 +59,15 @@ def select(model: str, quantize: str, target: str, config: str) -> ModelList:
     return result
 
 
-def matching(variants: list[Options], pattern: str) -> list[Options]:
+def matching(variants: list[Variant], pattern: str) -> list[Variant]:
     """Those whose id, name, name/recipe or name/recipe/target fits a shell pattern, or else contains the text."""
 
-    def spellings(variant: Options) -> list[str]:
-        recipe = f"{variant.name}/{variant.quantize}"
-        return [text.casefold() for text in (variant.id or "", variant.name, recipe, f"{recipe}/{variant.target}")]
+    def spellings(variant: Variant) -> list[str]:
+        recipe = f"{variant.name}/{variant.recipe.name}"
+        return [
+            text.casefold()
+            for text in (variant.source.id or "", variant.name, recipe, f"{recipe}/{variant.target.name}")
+        ]
 
     wanted = pattern.casefold()
     found = [v for v in variants if any(text == wanted or fnmatchcase(text, wanted) for text in spellings(v))]

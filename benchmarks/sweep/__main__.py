@@ -28,7 +28,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 from benchmarks.sweep import report, trial
 from compiler import conversion
 from compiler.frontend.modules import subject_from_module
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 
 ROOT = Path(__file__).parents[2]
 _CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES = 90, 900, 3 << 30
@@ -70,7 +70,7 @@ def _warm_up() -> None:
     logging.getLogger("compiler").setLevel(logging.ERROR)
     for name in _SHARED_IMPORTS:
         importlib.import_module(name)
-    subject = subject_from_module(torch.nn.GLU(), (torch.ones(2, 2),), None, Options())
+    subject = subject_from_module(torch.nn.GLU(), (torch.ones(2, 2),), None, Variant())
     conversion.capture_program(subject.probe)
     gc.freeze()
 

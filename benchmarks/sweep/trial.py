@@ -13,13 +13,13 @@ from compiler.data.modalities import setting
 from compiler.errors import UnsupportedError
 from compiler.frontend.pretrained import subject_from_transformers
 from compiler.frontend.subject import Subject
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 
 TARGETS = ("tosa", "stablehlo")
 NOT_BUILT, NOT_STATIC, FAILED, VERIFIED = "not built", "not static", "failed", "verified"
 
-_OPTIONS = Options(task="feature-extraction", batch_size=(2,), sequence_length=(16,), audio_seconds=0.5)
+_OPTIONS = Variant.of(task="feature-extraction", batch_size=(2,), sequence_length=(16,), audio_seconds=0.5)
 _NOT_STATIC = re.compile("torch.export cannot capture|depends on the data|read from a tensor at run time")
 _IMAGE_SIZE = (64, 64)
 
@@ -37,10 +37,10 @@ def _subject(model_type: str) -> Subject:
     errors = []
     for config in tiny.candidates(model_type):
         try:
-            options = (
+            variant = (
                 _OPTIONS if setting(config, "image_size") else dataclasses.replace(_OPTIONS, image_size=_IMAGE_SIZE)
             )
-            return subject_from_transformers(tiny.random_model(config), None, options)
+            return subject_from_transformers(tiny.random_model(config), None, variant)
         except Exception as error:  # a model may reject a config or an input with any exception
             errors.append(error)
             if isinstance(error, ImportError) or "none of these is text" in str(error):
@@ -70,9 +70,9 @@ def outcomes(model_type: str) -> Iterator[Outcome]:
         yield {"status": FAILED, "sqnr_db": figures, "reason": f"{target} crashed, or ran out of time or memory"}
         try:
             with tempfile.TemporaryDirectory() as folder:
-                options = dataclasses.replace(_OPTIONS, target=target)
-                lowered = write_programs(exported.graphs, options, Path(folder))
-                verification = conversion.verify(exported, lowered, Path(folder), options, Path(folder) / "mismatch")
+                variant = dataclasses.replace(_OPTIONS, target=target)
+                lowered = write_programs(exported.graphs, variant, Path(folder))
+                verification = conversion.verify(exported, lowered, Path(folder), variant, Path(folder) / "mismatch")
                 figures[target] = verification["min_sqnr_db"]
         except Exception as error:
             reasons[target] = _reason(error)

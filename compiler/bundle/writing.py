@@ -12,7 +12,7 @@ import numpy as np
 
 from compiler.bundle.readme import readme
 from compiler.runtime.bundle import FORMAT_VERSION, MANIFEST
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.verify.exported import Exported
 from compiler.verify.outputs import program_array
 
@@ -44,7 +44,7 @@ def complete_bundle(
     exported: Exported,
     lowered: dict[str, Any],
     verification: dict[str, Any] | None,
-    options: Options,
+    variant: Variant,
     source: dict[str, Any],
 ) -> None:
     quantization = exported.sections["quantization"]
@@ -53,8 +53,8 @@ def complete_bundle(
     warnings = exported.sections["warnings"] + (verification.pop("warnings") if verification else [])
     manifest = {
         "format_version": FORMAT_VERSION,
-        "name": options.name,
-        "quantize": options.quantize,
+        "name": variant.name,
+        "quantize": variant.recipe.name,
         "status": "unverified" if verification is None else "degraded" if degraded else "verified",
         **lowered,
         "programs": described_programs(exported, lowered),

@@ -14,7 +14,7 @@ import torch
 from compiler.data import media
 from compiler.data.records import Record
 from compiler.errors import InputError
-from compiler.spec.variant import Options
+from compiler.spec.variant import DEFAULT_AUDIO_SECONDS, Variant
 
 logger = logging.getLogger("compiler")
 
@@ -156,12 +156,12 @@ class ImageSource:
 class AudioSource:
     """Cuts or pads each clip to one length."""
 
-    def __init__(self, extractor: Any, seconds: float) -> None:
+    def __init__(self, extractor: Any, seconds: float | None) -> None:
         self.preprocessor, self.rate = extractor, extractor.sampling_rate
         # An extractor with a window of its own pads every clip to it.
         window = getattr(extractor, "n_samples", None)
-        self.count = window or max(1, round(seconds * self.rate))
-        if window and seconds not in (Options().audio_seconds, window / self.rate):
+        self.count = window or max(1, round((seconds or DEFAULT_AUDIO_SECONDS) * self.rate))
+        if window and seconds not in (None, window / self.rate):
             logger.warning("audio_seconds has no effect: this model always takes %g seconds", window / self.rate)
 
     def features(self, wave: np.ndarray) -> Tensors:
@@ -181,24 +181,25 @@ class AudioSource:
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
-def image_sources(config: Any, processor: Any, options: Options) -> list[Source]:
+def image_sources(config: Any, processor: Any, variant: Variant) -> list[Source]:
     """The ways to make this model's pixels, likeliest first."""
     channels = setting(config, "num_channels", "in_channels") or 3
     if processor is not None:
-        return [ImageSource(processor, options.image_size, channels)]
-    size = options.image_size or setting(config, "image_size") or _USUAL_IMAGE_SIZE
+        return [ImageSource(processor, variant.shapes.image_size, channels)]
+    size = variant.shapes.image_size or setting(config, "image_size") or _USUAL_IMAGE_SIZE
     picture = (channels, *((size, size) if isinstance(size, int) else size))
     frames = setting(config, "num_frames")
     return [NoiseSource("pixel_values", shape) for shape in ([(frames, *picture)] if frames else []) + [picture]]
 
 
-def audio_sources(config: Any, extractor: Any, name: str, options: Options) -> list[Source]:
+def audio_sources(config: Any, extractor: Any, name: str, variant: Variant) -> list[Source]:
     """The ways to make this model's audio input `name`, likeliest first."""
     if extractor is not None:
-        return [AudioSource(extractor, options.audio_seconds)]
+        return [AudioSource(extractor, variant.shapes.audio_seconds)]
     bins = setting(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "feature_size")
-    count = round(options.audio_seconds * (setting(config, "sampling_rate") or _USUAL_SAMPLING_RATE))
-    frames = round(options.audio_seconds * _FRAMES_PER_SECOND)
+    seconds = variant.shapes.audio_seconds or DEFAULT_AUDIO_SECONDS
+    count = round(seconds * (setting(config, "sampling_rate") or _USUAL_SAMPLING_RATE))
+    frames = round(seconds * _FRAMES_PER_SECOND)
     shapes: list[tuple[int, ...]] = [(count,), (1, count)] if name == "input_values" else []
     if bins:
         window = 2 * (setting(config, "max_source_positions") or 0)  # such an encoder halves its frames first

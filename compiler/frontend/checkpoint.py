@@ -17,7 +17,7 @@ from compiler.data.preprocessing import Preprocessors, load_preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend import sentence_layers, tasks
 from compiler.frontend.timm_backbones import replace_timm_backbone
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 
 _SEED = 0
 _ATTENTION = ("sdpa", "eager")
@@ -33,27 +33,29 @@ class Checkpoint:
     licence: str | None = None
 
 
-def load_checkpoint(folder: Path, options: Options) -> Checkpoint:
+def load_checkpoint(folder: Path, variant: Variant) -> Checkpoint:
     if not (folder / "config.json").is_file():
         raise InputError(
             f"{folder} has no config.json, so it is not a transformers checkpoint. Use a `factory` for it."
         )
     try:
-        return _load(folder, options)
+        return _load(folder, variant)
     except (ConversionError, MemoryError):
         raise
     except Exception as error:  # transformers reports a bad checkpoint with many kinds of exception
-        raise _explained(error, options) from error
+        raise _explained(error, variant) from error
 
 
-def _load(folder: Path, options: Options) -> Checkpoint:
-    source = {"local_files_only": True, "trust_remote_code": options.trust_remote_code}
+def _load(folder: Path, variant: Variant) -> Checkpoint:
+    source = {"local_files_only": True, "trust_remote_code": variant.source.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **source)
     if quantization := getattr(config, "quantization_config", None):
         method = dict(quantization).get("quant_method", "bitsandbytes")
         raise UnsupportedError(f"the checkpoint is quantized with {method}, which is not supported. Use its original.")
-    overrides = dict(options.config)
-    wants_weights = overrides.get("output_attentions") or any("attentions" in name for name in options.outputs or ())
+    overrides = dict(variant.source.config or {})
+    wants_weights = overrides.get("output_attentions") or any(
+        "attentions" in name for name in variant.shapes.outputs or ()
+    )
     # None lets transformers take SDPA where the model has it, whatever kernel the checkpoint asks for.
     attention = overrides.pop("attn_implementation", "eager" if wants_weights else None)
     if attention not in (None, *_ATTENTION):
@@ -62,14 +64,16 @@ def _load(folder: Path, options: Options) -> Checkpoint:
     _override(config, overrides, "config")
 
     pooled = sentence_layers.has_pooling(folder)
-    if options.task:
-        task = tasks.canonical_task(options.task)
+    if variant.source.task:
+        task = tasks.canonical_task(variant.source.task)
     else:
         task = (
             "feature-extraction" if pooled else tasks.infer_task(config, next(iter(config.architectures or ()), None))
         )
     pooled = (
-        pooled and task == "feature-extraction" and "sentence_embedding" in (options.outputs or ["sentence_embedding"])
+        pooled
+        and task == "feature-extraction"
+        and "sentence_embedding" in (variant.shapes.outputs or ["sentence_embedding"])
     )
 
     renamed = replace_timm_backbone(config)
@@ -87,7 +91,7 @@ def _load(folder: Path, options: Options) -> Checkpoint:
         )
         sentence_embedding = sentence_layers.load_pooling(folder) if pooled else None
     missing = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
-    preprocessors = load_preprocessors(folder, options.trust_remote_code)
+    preprocessors = load_preprocessors(folder, variant.source.trust_remote_code)
     return Checkpoint(model, task, preprocessors, sentence_embedding, missing, _licence(folder))
 
 
@@ -121,9 +125,9 @@ def _typed_like(current: Any, value: Any) -> Any:
     return int(value) if type(current) is int and type(value) is float and value.is_integer() else value
 
 
-def _explained(error: Exception, options: Options) -> ConversionError:
+def _explained(error: Exception, variant: Variant) -> ConversionError:
     text = " ".join(str(error).split())
-    if "trust_remote_code" in text and not options.trust_remote_code:
+    if "trust_remote_code" in text and not variant.source.trust_remote_code:
         return InputError("the checkpoint needs its own Python code. Read it, then set `trust_remote_code: true`.")
     if isinstance(error, pickle.UnpicklingError) or "Weights only load failed" in text:
         return InputError(
@@ -131,7 +135,9 @@ def _explained(error: Exception, options: Options) -> ConversionError:
         )
     if isinstance(error, ImportError):
         return UnsupportedError(f"the checkpoint needs a package that is not installed: {text}")
-    remedy = "Check its files and the `config` overrides." if options.config else "Check that its files are whole."
+    remedy = (
+        "Check its files and the `config` overrides." if variant.source.config else "Check that its files are whole."
+    )
     return InputError(f"cannot load the checkpoint: {type(error).__name__}: {text} {remedy}")
 
 

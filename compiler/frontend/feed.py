@@ -16,7 +16,7 @@ from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import flat_outputs
 from compiler.graph.program import Inputs, Outputs
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 
 DECODER_INPUT = "decoder_input_ids"
 GENERATING_TASKS = ("text2text-generation", "automatic-speech-recognition", "image-to-text")
@@ -34,10 +34,10 @@ _SHORT_TEXTS = ("It rained all day.", "Nobody came.", "What a good idea!", "The 
 class TaskModule(torch.nn.Module):
     """A transformers model, taking tensors by position and returning them by name."""
 
-    def __init__(self, checkpoint: Checkpoint, names: list[str], fixed: dict[str, Any], options: Options) -> None:
+    def __init__(self, checkpoint: Checkpoint, names: list[str], fixed: dict[str, Any], variant: Variant) -> None:
         super().__init__()
         self.model, self.sentence_embedding = checkpoint.model, checkpoint.sentence_embedding
-        self.names, self.fixed, self.keep = names, fixed, options.outputs
+        self.names, self.fixed, self.keep = names, fixed, variant.shapes.outputs
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> Outputs:
@@ -109,7 +109,7 @@ def numbered_records(number: int, count: int, length: int = 0) -> list[Record]:
     return records
 
 
-def candidate_feeds(checkpoint: Checkpoint, pad_id: int, options: Options) -> Iterator[tuple[Feed, TaskModule]]:
+def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> Iterator[tuple[Feed, TaskModule]]:
     """The sets of inputs that the model's signature suggests, likeliest first."""
     model, task, preprocessors = checkpoint.model, checkpoint.task, checkpoint.preprocessors
     config = model.config
@@ -126,9 +126,9 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, options: Options) -> It
 
     def sources_for(name: str) -> Sequence[Source]:
         if _KINDS[name] == "image":
-            return modalities.image_sources(config, preprocessors.images, options)
+            return modalities.image_sources(config, preprocessors.images, variant)
         if _KINDS[name] == "audio":
-            return modalities.audio_sources(config, preprocessors.audio, name, options)
+            return modalities.audio_sources(config, preprocessors.audio, name, variant)
         return [text_source(decoder=False)]
 
     teacher_forced = DECODER_INPUT in parameters and (task in GENERATING_TASKS or task == "feature-extraction")
@@ -139,7 +139,7 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, options: Options) -> It
             feed = Feed(
                 {_KINDS[name]: source for name, source in zip(names, chosen, strict=True)}, parameters, decoder, start
             )
-            yield feed, TaskModule(checkpoint, feed.names, _fixed_arguments(config, feed, options), options)
+            yield feed, TaskModule(checkpoint, feed.names, _fixed_arguments(config, feed, variant), variant)
 
 
 def _input_text_config(config: Any) -> Any:
@@ -166,16 +166,16 @@ def _input_sets(model: Any, task: str, parameters: list[str]) -> list[list[str]]
     return [one_of_each[:1]] + [one_of_each] * (len(one_of_each) > 1)
 
 
-def _fixed_arguments(config: Any, feed: Feed, options: Options) -> dict[str, Any]:
+def _fixed_arguments(config: Any, feed: Feed, variant: Variant) -> dict[str, Any]:
     fixed: dict[str, Any] = {}
     if "use_cache" in feed.parameters or ("kwargs" in feed.parameters and setting(config, "use_cache")):
         fixed["use_cache"] = False
     for kind in ("hidden_states", "attentions"):
-        if any(name.partition(".")[0].endswith(kind) for name in options.outputs or ()):
+        if any(name.partition(".")[0].endswith(kind) for name in variant.shapes.outputs or ()):
             fixed[f"output_{kind}"] = True
     own_size = setting(config, "image_size")
     own_size = (own_size, own_size) if isinstance(own_size, int) else own_size and tuple(own_size)
-    if options.image_size not in (None, own_size) and "interpolate_pos_encoding" in feed.parameters:
+    if variant.shapes.image_size not in (None, own_size) and "interpolate_pos_encoding" in feed.parameters:
         fixed["interpolate_pos_encoding"] = True
     return fixed
 

@@ -14,27 +14,27 @@ import torch
 from compiler.errors import ConversionError, InputError
 from compiler.frontend.modules import subject_from_module
 from compiler.frontend.subject import Subject
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 
 _SEED = 0
 
 
-def load_subject(snapshot: Path | None, options: Options) -> Subject:
-    """`snapshot` is a checkpoint folder or a .pt2 file; None stands for `options.factory`."""
+def load_subject(snapshot: Path | None, variant: Variant) -> Subject:
+    """`snapshot` is a checkpoint folder or a .pt2 file; None stands for `options.source.factory`."""
     if snapshot is None:
-        if options.factory is None:
+        if variant.source.factory is None:
             raise InputError("an entry needs `id` or `factory`")
-        return subject_from_module(*_call_factory(options.factory), options)
+        return subject_from_module(*_call_factory(variant.source.factory), variant)
     if snapshot.is_dir():
         from compiler.frontend.checkpoint import load_checkpoint
         from compiler.frontend.pretrained import subject_from_checkpoint
 
-        return subject_from_checkpoint(load_checkpoint(snapshot, options), options)
+        return subject_from_checkpoint(load_checkpoint(snapshot, variant), variant)
     if not snapshot.exists():
         raise InputError(f"{snapshot} does not exist. Check the path.")
     from compiler.frontend.saved_programs import load_saved_program
 
-    return subject_from_module(load_saved_program(snapshot, options.trust_remote_code), (), None, options)
+    return subject_from_module(load_saved_program(snapshot, variant.source.trust_remote_code), (), None, variant)
 
 
 def _call_factory(factory: str) -> tuple[Any, Any, Any]:

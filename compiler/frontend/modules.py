@@ -21,7 +21,8 @@ from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import Call, flat_outputs
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.variant import Options, Sizes
+from compiler.spec.readers import Sizes
+from compiler.spec.variant import Variant
 
 logger = logging.getLogger("compiler")
 
@@ -49,11 +50,11 @@ def subject_from_module(
     model: torch.nn.Module | torch.export.ExportedProgram,
     args: Any,
     kwargs: Mapping[str, Any] | None,
-    options: Options,
+    variant: Variant,
     calibration: Iterable[Any] | None = None,
 ) -> Subject:
     """`calibration` yields argument tuples, and is read only if the recipe asks for data."""
-    _refuse_checkpoint_keys(options)
+    _refuse_checkpoint_keys(variant)
     args, kwargs = _as_arguments(args), dict(kwargs or {})
     if isinstance(model, torch.export.ExportedProgram):
         if not args and not kwargs and model.example_inputs:
@@ -64,19 +65,18 @@ def subject_from_module(
     if _caches_by_default(replica, args):
         kwargs = {"use_cache": False, **kwargs}
     call = Call(replica, args, kwargs)
-    module = FlatModule(replica, call, options.outputs)
-    if options.outputs is not None:
+    module = FlatModule(replica, call, variant.shapes.outputs)
+    if variant.shapes.outputs is not None:
         with torch.no_grad():
             module(*call.example)  # names a wrong output now, and not from inside a trace
 
-    sizes = _requested_sizes(options, call)
+    sizes = _requested_sizes(variant, call)
     programs, probe, facts = shapes.build_programs(_family(module, call, sizes), sizes)
-    return Subject(programs, probe, cache(partial(_data, probe, call, options, calibration)), facts=facts)
+    return Subject(programs, probe, cache(partial(_data, probe, call, variant, calibration)), facts=facts)
 
 
-def _refuse_checkpoint_keys(options: Options) -> None:
-    defaults = Options()
-    if given := [key for key in _CHECKPOINT_KEYS if getattr(options, key) != getattr(defaults, key)]:
+def _refuse_checkpoint_keys(variant: Variant) -> None:
+    if given := [key for key in _CHECKPOINT_KEYS if key in variant.given()]:
         raise InputError(
             f"{', '.join(given)}: only for transformers checkpoints, not for a module with example arguments. "
             "Remove it, or save the model with save_pretrained and list its folder as `id`."
@@ -108,14 +108,10 @@ def _caches_by_default(model: torch.nn.Module, args: Sequence[Any]) -> bool:
     return "use_cache" in list(inspect.signature(model.forward).parameters)[len(args) :]
 
 
-def _requested_sizes(options: Options, call: Call) -> dict[str, Sizes]:
+def _requested_sizes(variant: Variant, call: Call) -> dict[str, Sizes]:
     """The sizes that the user set. Without them a module keeps the shapes of its example."""
-    defaults = Options()
-    pairs = {
-        BATCH: (options.batch_size, defaults.batch_size),
-        SEQUENCE: (options.sequence_length, defaults.sequence_length),
-    }
-    sizes = {symbol: wanted for symbol, (wanted, default) in pairs.items() if wanted != default}
+    asked = {BATCH: variant.shapes.batch_size, SEQUENCE: variant.shapes.sequence_length}
+    sizes = {symbol: wanted for symbol, wanted in asked.items() if wanted is not None}
     if SEQUENCE in sizes and not any(x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point()) for x in call.example):
         # Not an error, because a list's `defaults` reach models of every kind.
         logger.warning("sequence_length has no effect: no argument is [batch, tokens] or [batch, steps, features]")
@@ -162,7 +158,7 @@ def _family(module: FlatModule, call: Call, sizes: Mapping[str, Sizes]) -> shape
     return shapes.Family(module, call.names, axes, example, sample, largest, usual)
 
 
-def _data(probe: Program, call: Call, options: Options, calibration: Iterable[Any] | None) -> Data:
+def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[Any] | None) -> Data:
     tensors = tensor_data.TensorSamples(probe)
 
     def from_file(path: Path | None) -> list | None:
@@ -174,13 +170,13 @@ def _data(probe: Program, call: Call, options: Options, calibration: Iterable[An
         return None if path is None else tensors.from_npz(path)
 
     if calibration is None:
-        given = from_file(options.calibration)
+        given = from_file(variant.data.calibration)
     else:
         calls = itertools.islice(calibration, tensor_data.MAX_EVALUATION_SAMPLES)
         given = [sample for item in calls for sample in tensors.from_call(call.tensors_of(item), "calibration")]
         if not given:
             raise InputError("calibration is empty. Give at least one tuple of arguments; an iterator works only once.")
-    chosen = tensor_data.choose_samples(given, from_file(options.evaluation), tensor_data.tensor_key)
+    chosen = tensor_data.choose_samples(given, from_file(variant.data.evaluation), tensor_data.tensor_key)
 
     def synthetic(first_seed: int) -> list:
         seeds = range(first_seed, first_seed + _SYNTHETIC_SAMPLES)

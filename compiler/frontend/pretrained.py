@@ -21,7 +21,8 @@ from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.frontend.task_data import task_data
 from compiler.graph.program import Outputs
-from compiler.spec.variant import Options, Sizes
+from compiler.spec.readers import Sizes
+from compiler.spec.variant import DEFAULT_SEQUENCE_LENGTH, Variant
 
 logger = logging.getLogger("compiler")
 
@@ -29,26 +30,30 @@ _LABELLED_TASKS = ("classification", "detection", "segmentation")
 _MAX_NAMED_WEIGHTS = 12
 
 
-def subject_from_transformers(model: Any, processor: Any, options: Options) -> Subject:
+def subject_from_transformers(model: Any, processor: Any, variant: Variant) -> Subject:
     """For a model in memory, which is left unchanged. Without a processor, inputs are made by parameter name."""
-    task = tasks.canonical_task(options.task) if options.task else tasks.infer_task(model.config, type(model).__name__)
+    task = (
+        tasks.canonical_task(variant.source.task)
+        if variant.source.task
+        else tasks.infer_task(model.config, type(model).__name__)
+    )
     replica = eval_replica(model)
     configs: dict[int, Any] = {}
     for module in replica.modules():
         if hasattr(module, "config"):
             module.config = copy.deepcopy(module.config, configs)
-    return subject_from_checkpoint(Checkpoint(replica, task, Preprocessors.of(processor)), options)
+    return subject_from_checkpoint(Checkpoint(replica, task, Preprocessors.of(processor)), variant)
 
 
-def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject:
+def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject:
     model = checkpoint.model
     model.config.return_dict = True
     use_dense_experts(model)
     notes: list[str] = []
     pad_id = _settle_padding(checkpoint, notes)
-    feed, module, shape, outputs = _working_feed(checkpoint, pad_id, options)
-    seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, options)
-    _note_unused_keys(feed, options)
+    feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant)
+    seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
+    _note_unused_keys(feed, variant)
 
     task = checkpoint.task
     if task == "feature-extraction" and list(feed.sources) == ["image"]:
@@ -63,11 +68,11 @@ def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject
     }
     facts |= _input_facts(feed, pad_id, notes)
 
-    sizes: dict[str, Sizes] = {BATCH: options.batch_size}
+    sizes: dict[str, Sizes] = {BATCH: variant.shapes.batches}
     if feed.token_names:
-        sizes[SEQUENCE] = options.sequence_length
+        sizes[SEQUENCE] = variant.shapes.lengths
     largest = cache(partial(_largest, checkpoint, feed, module))
-    usual = {BATCH: 1, SEQUENCE: int(Options().sequence_length[0])}
+    usual = {BATCH: 1, SEQUENCE: DEFAULT_SEQUENCE_LENGTH}
     if sizes.get(SEQUENCE) == "dynamic":
         usual[SEQUENCE] = min(usual[SEQUENCE], largest(SEQUENCE))
     family = shapes.Family(
@@ -81,18 +86,18 @@ def subject_from_checkpoint(checkpoint: Checkpoint, options: Options) -> Subject
         padding={name: pad_id for name in feed.token_names if name.endswith("input_ids")},
         causal=task == "text-generation",
     )
-    if options.kv_cache is not None:
-        refuse_cache_conflicts(checkpoint, feed, options)
+    if variant.shapes.kv_cache is not None:
+        refuse_cache_conflicts(checkpoint, feed, variant)
     programs, probe, bucket_facts = shapes.build_programs(family, sizes)
-    if options.kv_cache is not None:
-        programs, facts["generation"] = cached_programs(checkpoint, feed, probe, options, notes)
+    if variant.shapes.kv_cache is not None:
+        programs, facts["generation"] = cached_programs(checkpoint, feed, probe, variant, notes)
 
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)
         if task.endswith(_LABELLED_TASKS):
             save_labels(model.config, folder)
 
-    data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, options))
+    data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
     return Subject(programs, probe, data, save_files, facts | bucket_facts)
 
 
@@ -116,13 +121,13 @@ def _settle_padding(checkpoint: Checkpoint, notes: list[str]) -> int:
     return pad_id
 
 
-def _working_feed(checkpoint: Checkpoint, pad_id: int, options: Options) -> tuple[Feed, TaskModule, Shape, Outputs]:
+def _working_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> tuple[Feed, TaskModule, Shape, Outputs]:
     """The first set of inputs on which the model runs, with the shape tried and the outputs."""
     limit = _position_limit(checkpoint)
-    length = min(16, limit or 16) if options.sequence_length == "dynamic" else max(options.sequence_length)
+    length = min(16, limit or 16) if variant.shapes.lengths == "dynamic" else max(variant.shapes.lengths)
     shape = {BATCH: 1, SEQUENCE: length}
     failure: ConversionError | None = None
-    for feed, module in candidate_feeds(checkpoint, pad_id, options):
+    for feed, module in candidate_feeds(checkpoint, pad_id, variant):
         inputs = feed.numbered(0, shape)
         try:
             with torch.no_grad():
@@ -167,7 +172,7 @@ def _largest(checkpoint: Checkpoint, feed: Feed, module: TaskModule, symbol: str
 
 
 def _check_missing_weights(
-    checkpoint: Checkpoint, module: TaskModule, inputs: tuple, outputs: Outputs, options: Options
+    checkpoint: Checkpoint, module: TaskModule, inputs: tuple, outputs: Outputs, variant: Variant
 ) -> list[str]:
     """The weights that had to be seeded. Those that no output depends on, such as training aids, do not count."""
     missing = checkpoint.missing_weights
@@ -185,7 +190,7 @@ def _check_missing_weights(
         affected = [name for name in outputs if not torch.equal(outputs[name], changed[name])]
     except (RuntimeError, ValueError, IndexError):
         affected = list(outputs)
-    if affected and not options.allow_missing_weights:
+    if affected and not variant.source.allow_missing_weights:
         more = f" and {len(missing) - _MAX_NAMED_WEIGHTS} more" if len(missing) > _MAX_NAMED_WEIGHTS else ""
         sound = [name for name in outputs if name not in affected]
         raise InputError(
@@ -197,7 +202,7 @@ def _check_missing_weights(
     return missing if affected else []
 
 
-def _note_unused_keys(feed: Feed, options: Options) -> None:
+def _note_unused_keys(feed: Feed, variant: Variant) -> None:
     """Not an error, because a list's `defaults` reach models of every kind."""
     used = {
         "sequence_length": bool(feed.token_names),
@@ -205,7 +210,7 @@ def _note_unused_keys(feed: Feed, options: Options) -> None:
         "audio_seconds": "audio" in feed.sources,
     }
     for key in (key for key, applies in used.items() if not applies):
-        if getattr(options, key) != getattr(Options(), key):
+        if key in variant.given():
             logger.warning("%s has no effect: the model takes %s", key, ", ".join(feed.names))
 
 

@@ -11,7 +11,7 @@ import torch
 from compiler.data.jitter import non_finite_outputs
 from compiler.frontend.closeness import nearly_equal
 from compiler.graph.program import Inputs, Program
-from compiler.spec.variant import Sizes
+from compiler.spec.readers import Sizes
 
 BATCH, SEQUENCE = "batch", "sequence"
 MAX_DYNAMIC_BATCH = 64

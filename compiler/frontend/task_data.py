@@ -19,7 +19,7 @@ from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.feed import DECODER_INPUT, GENERATING_TASKS, Feed
 from compiler.frontend.generation import kv_cache
 from compiler.graph.program import Program
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 
 logger = logging.getLogger("compiler")
 
@@ -32,10 +32,13 @@ _CLASSIFIERS = ("text-classification", "image-classification", "audio-classifica
 
 
 def task_data(
-    checkpoint: Checkpoint, feed: Feed, probe: Program, outputs: Mapping[str, torch.Size], options: Options
+    checkpoint: Checkpoint, feed: Feed, probe: Program, outputs: Mapping[str, torch.Size], variant: Variant
 ) -> Data:
     maker = _BatchMaker(checkpoint, feed, probe, outputs)
-    given = [None if path is None else maker.read(path, options) for path in (options.calibration, options.evaluation)]
+    given = [
+        None if path is None else maker.read(path, variant)
+        for path in (variant.data.calibration, variant.data.evaluation)
+    ]
     calibration, evaluation = tensor_data.choose_samples(given[0], given[1], _sample_key)
 
     real_text = list(feed.sources) == ["text"] and checkpoint.preprocessors.tokenizer is not None
@@ -43,7 +46,9 @@ def task_data(
     built_in = [part if real_text else part[:_SYNTHETIC_SAMPLES] for part in records.built_in_records(pairs)]
     fallback = "built-in" if real_text else "synthetic"
     calibration_batches = maker.batches(calibration or built_in[0], "calibration", strict=False)
-    evaluation_batches = maker.batches(evaluation or built_in[1], "evaluation", strict=options.evaluation is not None)
+    evaluation_batches = maker.batches(
+        evaluation or built_in[1], "evaluation", strict=variant.data.evaluation is not None
+    )
     return Data(
         calibration_batches,
         evaluation_batches,
@@ -96,7 +101,7 @@ class _BatchMaker:
             return metrics.Correlation() if self.classes == 1 else metrics.Cosine(("logits",))
         return metrics.Accuracy()
 
-    def read(self, path: Path, options: Options) -> list:
+    def read(self, path: Path, variant: Variant) -> list:
         if path.suffix.lower() == ".npz":
             return self.tensors.from_npz(path)
         kind = self.feed.kind
@@ -105,7 +110,9 @@ class _BatchMaker:
                 f"{path}: the checkpoint has no tokenizer or processor for {kind}. Save one in its folder, "
                 f"or give an .npz file with the arrays {', '.join(self.feed.names)}."
             )
-        return tables.read_records(path, options.columns) if kind == "text" else media.media_records(path, kind)
+        return (
+            tables.read_records(path, variant.data.columns or {}) if kind == "text" else media.media_records(path, kind)
+        )
 
     def batches(self, samples: Sequence, purpose: str, strict: bool) -> list[RowBatch]:
         if isinstance(samples[0], Record):

@@ -16,7 +16,8 @@ from compiler.recipes import quality
 from compiler.recipes.calibration import Statistics, gather_statistics
 from compiler.recipes.drafting import Drafter, Step
 from compiler.recipes.search import search
-from compiler.spec.variant import CALIBRATED_RECIPES, Options
+from compiler.spec.recipes import CALIBRATED_RECIPES
+from compiler.spec.variant import Variant
 
 # Limits in multiplications. BERT-base takes 1.4e10 for 128 tokens.
 _CALIBRATION_WORK = 1.2e12
@@ -26,44 +27,46 @@ _MAX_CALIBRATION_BATCHES = 256
 _MAX_SEARCH_BATCHES = 32
 
 
-def make_plan(graph: Graph, subject: Subject, options: Options) -> Plan:
-    if options.quantize == "int8-integer":
+def make_plan(graph: Graph, subject: Subject, variant: Variant) -> Plan:
+    if variant.recipe.name == "int8-integer":
         from compiler.recipes.integer import planner
 
-        return planner.make_plan(graph, subject, options)
+        return planner.make_plan(graph, subject, variant)
     if any("quantize" in node.op.name() for node in graph.nodes):
-        raise InputError(f"the model is already quantized, so {options.quantize} does not apply. Use `quantize: none`.")
+        raise InputError(
+            f"the model is already quantized, so {variant.recipe.name} does not apply. Use `quantize: none`."
+        )
     graph, data = prepared(graph), subject.data()
-    require_real_calibration(data, options)
+    require_real_calibration(data, variant)
     everything = find_sites(graph)
-    sites = list(without_kept(everything, options.keep_float).values())
+    sites = list(without_kept(everything, variant.recipe.keep_float).values())
     if not any(site.weight_at is not None for site in everything.values()):
         raise InputError(
-            f"{options.quantize} has nothing to work on: the model has no matmul, convolution or embedding with "
+            f"{variant.recipe.name} has nothing to work on: the model has no matmul, convolution or embedding with "
             "float32 weights. Use `quantize: none`, or cast the model with .float()."
         )
-    drafter, raised = _tune(graph, sites, data, options)
+    drafter, raised = _tune(graph, sites, data, variant)
     plan = drafter.plan(raised)
-    plan.report = _report(graph, plan, drafter, raised, data, options)
+    plan.report = _report(graph, plan, drafter, raised, data, variant)
     if data.evaluation_source == "synthetic":
         plan.warnings.append("quality was not measured on real data: give `calibration` or `evaluation` to judge it")
     return plan
 
 
-def require_real_calibration(data: Data, options: Options) -> None:
+def require_real_calibration(data: Data, variant: Variant) -> None:
     if (
-        options.quantize in CALIBRATED_RECIPES
+        variant.recipe.name in CALIBRATED_RECIPES
         and data.calibration_source == "synthetic"
-        and options.max_loss is not None
+        and variant.recipe.max_loss is not None
     ):
         raise InputError(
-            f"{options.quantize} sets its scales from data, and the built-in samples for this model are synthetic. "
+            f"{variant.recipe.name} sets its scales from data, and the built-in samples for this model are synthetic. "
             "Give `calibration`, or set `max_loss: null` if you only want the IR."
         )
 
 
-def _tune(graph: Graph, sites: list[Site], data: Data, options: Options) -> tuple[Drafter, list[Step]]:
-    recipe, budget = options.quantize, options.max_loss
+def _tune(graph: Graph, sites: list[Site], data: Data, variant: Variant) -> tuple[Drafter, list[Step]]:
+    recipe, budget = variant.recipe.name, variant.recipe.max_loss
     searches = budget is not None and data.calibration_source != "synthetic"
     fitting, held_out = split_calibration(data, sites, searches)
 
@@ -115,7 +118,7 @@ def evaluation_batches(data: Data, sites: Sequence[Site]) -> Sequence[Batch]:
 
 
 def _report(
-    graph: Graph, plan: Plan, drafter: Drafter, raised: list[Step], data: Data, options: Options
+    graph: Graph, plan: Plan, drafter: Drafter, raised: list[Step], data: Data, variant: Variant
 ) -> dict[str, Any]:
     sites = list(find_sites(graph).values())
     by_key = {site.key: site for site in sites}
@@ -143,7 +146,7 @@ def _report(
     as_asked = [s for s in products if s.key in plan.layers and s.key not in reasons]
     return {
         "recipe": plan.recipe,
-        **quality.verdict(measured, data, options.max_loss, advice),
+        **quality.verdict(measured, data, variant.recipe.max_loss, advice),
         "calibration": data.calibration_source if drafter.statistics else None,
         "quantized_share": {
             "layers": round(len(as_asked) / max(len(products), 1), 4),

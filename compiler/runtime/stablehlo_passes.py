@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import VerificationError
-from compiler.spec.variant import DEFAULT_STABLEHLO_VERSION
+from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION
 from compiler.targets import mlir
 from compiler.targets.stablehlo.files import deserialize, serialize
 

@@ -1,57 +1,184 @@
-"""The settings of one variant: one model, one recipe, one target."""
+"""A variant is one model, in one recipe, for one target. Each of its fields declares a key of a model entry.
 
-from dataclasses import dataclass, field
+What the user left out is None, or off. Fields also have flat names, which manifests store: their own, or
+`quantize` and `target` for the names of the recipe and the target.
+"""
+
+from collections.abc import Mapping
+from dataclasses import Field, dataclass, fields, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-TARGETS = ("tosa", "stablehlo", "linalg")
+import msgspec
 
-# Each recipe with its default `max_loss`.
-RECIPES: dict[str, float | None] = {
-    "none": None,
-    "fp16": 0.01,
-    "bf16": 0.01,
-    "int8-weight": 0.02,
-    "int4-weight": 0.15,
-    "int8-dynamic": 0.02,
-    "int8-static": 0.03,
-    "int8-integer": 0.03,
-}
-CALIBRATED_RECIPES = ("int8-static", "int8-integer")
-DEFAULT_STABLEHLO_VERSION = "1.9.0"
+from compiler.spec import origins, readers, values
+from compiler.spec.keys import Key, count, key, mapping, one_of, one_or_more, several
+from compiler.spec.readers import Sizes
+from compiler.spec.recipes import RECIPES
+from compiler.spec.targets import TARGETS, TOSA_EXTENSIONS
 
-Sizes = tuple[int, ...] | Literal["dynamic"]
+DEFAULT_SEQUENCE_LENGTH = 128
+DEFAULT_AUDIO_SECONDS = 5.0
+
+checkpoint_key = partial(key, needs_checkpoint=True)
+
+
+def _sizes_key(about: str, limit: int) -> Any:
+    return key(about, partial(readers.sizes, limit=limit), one_or_more(count(limit)) | Literal["dynamic"])
+
+
+def _choices_key(about: str, valid: Any, kind: str, default: str, written: str) -> Any:
+    read = partial(readers.choices, valid=valid, kind=kind)
+    return key(about, read, one_or_more(one_of(valid)), default, written=written)
 
 
 @dataclass(frozen=True)
-class Options:
-    """Checked values, with defaults filled in and paths absolute."""
+class Source:
+    id: str | None = checkpoint_key(
+        "A Hub id or address, a local folder, or a .pt2 file", origins.model_id, is_path=True
+    )
+    factory: str | None = checkpoint_key("file.py:function or package.module:function", origins.factory, is_path=True)
+    revision: str | None = checkpoint_key("A branch, tag or commit", values.text)
+    task: str | None = checkpoint_key("A transformers task name", readers.task)
+    config: Mapping[str, Any] | None = checkpoint_key("Overrides of the model's config", readers.config, dict)
+    allow_missing_weights: bool = checkpoint_key("Seed the weights that the checkpoint lacks", values.flag, bool, False)
+    trust_remote_code: bool = checkpoint_key("Run the checkpoint's own code", values.flag, bool, False)
 
-    name: str = "model"
-    id: str | None = None
-    factory: str | None = None
-    revision: str = "main"
-    task: str | None = None
-    config: dict[str, Any] = field(default_factory=dict)
-    allow_missing_weights: bool = False
-    trust_remote_code: bool = False
+    @property
+    def is_on_hub(self) -> bool:
+        return self.id is not None and not Path(self.id).is_absolute()
 
-    batch_size: Sizes = (1,)
-    sequence_length: Sizes = (128,)
-    image_size: tuple[int, int] | None = None
-    audio_seconds: float = 5.0
-    kv_cache: int | None = None
-    outputs: tuple[str, ...] | None = None
+    @property
+    def is_checkpoint(self) -> bool:
+        """As opposed to a factory or a saved program."""
+        return self.id is not None and not self.id.lower().endswith(".pt2")
 
-    quantize: str = "none"
-    calibration: Path | None = None
-    evaluation: Path | None = None
-    columns: dict[str, str] = field(default_factory=dict)
-    max_loss: float | None = None  # None turns off the budget and the search
-    keep_float: tuple[str, ...] = ()
 
-    target: str = "stablehlo"
-    weights: Literal["embedded", "external"] | None = None  # None decides by size
-    stablehlo_version: str = DEFAULT_STABLEHLO_VERSION
-    quantized_types: bool = False
-    tosa_extensions: tuple[str, ...] | None = None  # None allows any
+@dataclass(frozen=True)
+class Shapes:
+    batch_size: Sizes | None = _sizes_key("One program for each size", readers.MAX_BATCH_SIZE)
+    sequence_length: Sizes | None = _sizes_key("One program for each length", readers.MAX_SEQUENCE_LENGTH)
+    image_size: tuple[int, int] | None = checkpoint_key(
+        "A side, or [height, width]", readers.image_size, one_or_more(count(readers.MAX_IMAGE_SIZE))
+    )
+    audio_seconds: float | None = checkpoint_key(
+        "A clip's length", readers.audio_seconds, Annotated[float, msgspec.Meta(gt=0, le=readers.MAX_AUDIO_SECONDS)]
+    )
+    kv_cache: int | None = checkpoint_key("The cache's length", readers.kv_cache, count(readers.MAX_SEQUENCE_LENGTH))
+    outputs: tuple[str, ...] | None = key("Which to keep", partial(values.several, read=values.text), one_or_more(str))
+
+    @property
+    def batches(self) -> Sizes:
+        """Of a checkpoint, which has no example to take its sizes from."""
+        return self.batch_size or (1,)
+
+    @property
+    def lengths(self) -> Sizes:
+        return self.sequence_length or (DEFAULT_SEQUENCE_LENGTH,)
+
+
+@dataclass(frozen=True)
+class DataFiles:
+    calibration: Path | None = key("Text, a table, a folder of media, or an .npz", values.path, is_path=True)
+    evaluation: Path | None = key("Like `calibration`, with labels if there are any", values.path, is_path=True)
+    columns: Mapping[str, str] | None = checkpoint_key(
+        "Which of a table's columns to read", readers.columns, mapping(one_of(readers.COLUMNS), str)
+    )
+
+
+@dataclass(frozen=True)
+class RecipeChoice:
+    name: str = _choices_key("One bundle for each recipe", RECIPES, "recipe", "none", "quantize")
+    # Here None turns off the budget and the search. An entry without the key gets its recipe's budget.
+    max_loss: float | None = key("The share of quality that may be lost", readers.max_loss, float | str | None)
+    keep_float: tuple[str, ...] = key(
+        "Modules to leave in float", partial(values.several, read=values.text, allow_empty=True), str | list[str], ()
+    )
+
+
+@dataclass(frozen=True)
+class TargetChoice:
+    name: str = _choices_key("One bundle for each target", TARGETS, "target", "stablehlo", "targets")
+    weights: Literal["embedded", "external"] | None = key(
+        "Where the weights go; by default their size decides",
+        partial(values.one_of, valid=("embedded", "external"), kind="value"),
+        Literal["embedded", "external"],
+    )
+    stablehlo_version: str | None = key("The oldest that must read it", readers.version, written="stablehlo.version")
+    quantized_types: bool = key("Use !quant.uniform", values.flag, bool, False, written="stablehlo.quantized_types")
+    tosa_extensions: tuple[str, ...] | None = key(
+        "Those of the device", readers.tosa_extensions, several(one_of(TOSA_EXTENSIONS)), written="tosa.extensions"
+    )
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str = key("The folder under the artifacts directory", origins.name, default="model")
+    source: Source = Source()
+    shapes: Shapes = Shapes()
+    data: DataFiles = DataFiles()
+    recipe: RecipeChoice = RecipeChoice()
+    target: TargetChoice = TargetChoice()
+
+    @classmethod
+    def of(cls, **flat: Any) -> Self:
+        return cls().but(**flat)
+
+    def but(self, **flat: Any) -> Self:
+        """A copy with other values, given by their flat names."""
+        variant = self
+        for name, value in flat.items():
+            section, field = FIELDS[name]
+            changed = {field.name: value}
+            variant = replace(
+                variant, **{section: replace(getattr(variant, section), **changed)} if section else changed
+            )
+        return variant
+
+    def given(self) -> dict[str, Any]:
+        """The fields that were not left out, as JSON values."""
+        flat = {name: getattr(getattr(self, section, self), field.name) for name, (section, field) in FIELDS.items()}
+        changed = {name: value for name, value in flat.items() if value != FIELDS[name][1].default}
+        return msgspec.json.decode(msgspec.json.encode(changed, enc_hook=str))
+
+    @classmethod
+    def from_given(cls, given: Mapping[str, Any]) -> Self:
+        """Raises KeyError for a field that this release does not have."""
+
+        def restored(name: str, value: Any) -> Any:
+            if name in ("calibration", "evaluation"):
+                return Path(value)
+            return tuple(value) if isinstance(value, list) else value
+
+        return cls.of(**{name: restored(name, value) for name, value in given.items()})
+
+    @property
+    def label(self) -> str:
+        """The bundle's path in the artifacts directory."""
+        return f"{self.name}/{self.recipe.name}/{self.target.name}"
+
+    def without_target(self) -> Self:
+        """What all targets of a recipe share. The integer recipe plans for the device's extensions."""
+        extensions = self.target.tosa_extensions if self.recipe.name == "int8-integer" else None
+        return replace(self, target=TargetChoice(tosa_extensions=extensions))
+
+    def without_recipe(self) -> Self:
+        return replace(self, recipe=RecipeChoice(), target=TargetChoice())
+
+    def effective(self) -> Self:
+        """Without the keys that an entry has for the sake of its other recipes, so that editing them reruns nothing."""
+        return self.but(calibration=None, keep_float=()) if self.recipe.name == "none" else self
+
+
+_FLAT_NAMES = {("recipe", "name"): "quantize", ("target", "name"): "target"}
+# Each field that is a key, by its flat name, with the name of its section.
+FIELDS: dict[str, tuple[str, Field[Any]]] = {
+    _FLAT_NAMES.get((top.name, leaf.name), leaf.name): ("" if leaf is top else top.name, leaf)
+    for top in fields(Variant)
+    for leaf in ([top] if top.metadata else fields(top.default))  # type: ignore[arg-type]
+}
+# By the name that users write, with its field's flat name.
+KEYS: dict[str, tuple[str, Key]] = {
+    field.metadata[Key].written or name: (name, field.metadata[Key]) for name, (_, field) in FIELDS.items()
+}

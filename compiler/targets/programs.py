@@ -8,7 +8,8 @@ from compiler.graph.batch_norms import without_batch_norms
 from compiler.graph.ir import Graph
 from compiler.lowering.qdq_fusion import FusingWalker
 from compiler.primitives.value import Function, Value
-from compiler.spec.variant import Options
+from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION
+from compiler.spec.variant import Variant
 from compiler.targets import weights
 from compiler.targets.linalg import files as linalg_files
 from compiler.targets.linalg.builder import LinalgBuilder
@@ -20,18 +21,21 @@ from compiler.targets.tosa import files as tosa_files
 from compiler.targets.tosa.builder import TosaBuilder
 
 
-def write_programs(graphs: dict[str, Graph], options: Options, folder: Path) -> dict[str, Any]:
+def write_programs(graphs: dict[str, Graph], variant: Variant, folder: Path) -> dict[str, Any]:
     """Write every program's files. Gives the manifest's "target", its section for that target, and "programs"."""
-    functions = {name: _lower(graph, options) for name, graph in graphs.items()}
-    external = _wants_external_weights(list(functions.values()), options)
+    functions = {name: _lower(graph, variant) for name, graph in graphs.items()}
+    external = _wants_external_weights(list(functions.values()), variant)
     if external:
         weights.move_outside(list(functions.values()), folder)
-    if options.target == "tosa":
-        section, write = tosa_files.requirements(list(functions.values()), options), tosa_files.write
-    elif options.target == "linalg":
+    if variant.target.name == "tosa":
+        section, write = tosa_files.requirements(list(functions.values()), variant), tosa_files.write
+    elif variant.target.name == "linalg":
         section, write = {"dialects": list(linalg_files.DIALECTS)}, linalg_files.write
     else:
-        section = {"version": options.stablehlo_version, "quantized_types": options.quantized_types}
+        section = {
+            "version": variant.target.stablehlo_version or DEFAULT_STABLEHLO_VERSION,
+            "quantized_types": variant.target.quantized_types,
+        }
         write = stablehlo_files.write
 
     programs = []
@@ -42,23 +46,25 @@ def write_programs(graphs: dict[str, Graph], options: Options, folder: Path) -> 
             program["weights"] = {"file": weights.FILE_NAME, "names": list(function.weights)}
             program["bytes"] += weights.weight_bytes(function)
         programs.append(program)
-    return {"target": options.target, options.target: section, "programs": programs}
+    return {"target": variant.target.name, variant.target.name: section, "programs": programs}
 
 
-def _lower(graph: Graph, options: Options) -> Function:
+def _lower(graph: Graph, variant: Variant) -> Function:
     graph = without_batch_norms(graph)
-    if options.target == "tosa":
+    if variant.target.name == "tosa":
         return FusingWalker(TosaBuilder(), has_tables=True).lower(graph)
-    if options.target == "linalg":
+    if variant.target.name == "linalg":
         return FusingWalker(LinalgBuilder()).lower(graph)
-    return (TypedWalker(TypedBuilder()) if options.quantized_types else FusingWalker(StablehloBuilder())).lower(graph)
+    return (TypedWalker(TypedBuilder()) if variant.target.quantized_types else FusingWalker(StablehloBuilder())).lower(
+        graph
+    )
 
 
-def _wants_external_weights(functions: list[Function], options: Options) -> bool:
+def _wants_external_weights(functions: list[Function], variant: Variant) -> bool:
     too_large = max(map(weights.weight_bytes, functions)) >= weights.EMBEDDED_LIMIT
-    if too_large and options.weights == "embedded" and options.target == "tosa":
+    if too_large and variant.target.weights == "embedded" and variant.target.name == "tosa":
         raise UnsupportedError("the weights reach 2 GiB, which a TOSA flatbuffer cannot hold. Use `weights: external`.")
-    return options.weights == "external" or (too_large and options.weights is None)
+    return variant.target.weights == "external" or (too_large and variant.target.weights is None)
 
 
 def _signature(function: Function, graph: Graph) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref, map_leaves, map_refs
 from compiler.graph.slicing import fixed_refs, subgraph
 from compiler.runtime.runners import open_program
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import Sample
 from compiler.verify.outputs import check_program, program_array
@@ -28,7 +28,7 @@ class _Found(Exception):
     pass
 
 
-def locate(graph: Graph, sample: Sample, options: Options, reproducer: Path) -> str:
+def locate(graph: Graph, sample: Sample, variant: Variant, reproducer: Path) -> str:
     """A sentence for the error. If an op is at fault, a program of it alone is saved in `reproducer`."""
     fixed, producers, tried = fixed_refs(graph), graph.producers(), set[str]()
     seen: dict[Ref, torch.Tensor] = dict(zip(graph.inputs.values(), sample.inputs.values(), strict=True))
@@ -45,7 +45,7 @@ def locate(graph: Graph, sample: Sample, options: Options, reproducer: Path) -> 
         if node.results[0] not in fixed and signature not in tried and len(tried) < _MAX_TRIALS:
             tried.add(signature)
             part = subgraph(graph, chosen)
-            if reason := _disagreement(part, [seen[ref] for ref in part.inputs.values()], options, reproducer):
+            if reason := _disagreement(part, [seen[ref] for ref in part.inputs.values()], variant, reproducer):
                 raise _Found(
                     f"The first op that diverges is {node.op} in {node.origin}: {reason}. "
                     f"A program of that op alone, with its inputs, is in {reproducer}"
@@ -72,7 +72,7 @@ def _with_dequantizers(node: Node, producers: dict[Ref, Node]) -> tuple[list[Nod
     return chosen, [operand for each in chosen for operand in each.operands]
 
 
-def _disagreement(part: Graph, inputs: list[torch.Tensor], options: Options, reproducer: Path) -> str | None:
+def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, reproducer: Path) -> str | None:
     if part.bounds:
         part = _at_sizes(part, inputs)
     sample = Sample(dict(zip(part.inputs, inputs, strict=True)), run(part, inputs))
@@ -81,7 +81,7 @@ def _disagreement(part: Graph, inputs: list[torch.Tensor], options: Options, rep
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         try:
-            lowered = write_programs({"main": part}, replace(options, weights=None, quantized_types=False), folder)
+            lowered = write_programs({"main": part}, variant.but(weights=None, quantized_types=False), folder)
             arrays = {name: program_array(name, tensor) for name, tensor in (sample.inputs | sample.expected).items()}
         except ConversionError as error:
             return str(error) if "cannot be narrowed" in str(error) else None

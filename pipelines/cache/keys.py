@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import InputError
-from compiler.spec.variant import Options
-from pipelines import files, variant
+from compiler.spec.variant import Variant
+from pipelines import files
 from pipelines.cache import factory_reads, software
 from pipelines.cache.store import Store
 from pipelines.checkpoint import Checkpoint
@@ -32,40 +32,40 @@ def stage_order(module: str = "") -> tuple[str, ...]:
     return ("quantize", "export", *(("extract",) if module else ()), "lower", "verify", "bundle")
 
 
-def require_data(options: Options) -> None:
+def require_data(variant: Variant) -> None:
     for role in ("calibration", "evaluation"):
-        path = getattr(options, role)
+        path = getattr(variant.data, role)
         if path and not path.exists():
             raise InputError(f"the {role} data {path} does not exist; paths are relative to the model list")
 
 
-def read_inputs(store: Store, options: Options, checkpoint: Checkpoint) -> Inputs:
-    require_data(options)
-    options = variant.effective(options)
-    if options.factory:
-        inputs = _factory_inputs(store, options.factory)
+def read_inputs(store: Store, variant: Variant, checkpoint: Checkpoint) -> Inputs:
+    require_data(variant)
+    variant = variant.effective()
+    if variant.source.factory:
+        inputs = _factory_inputs(store, variant.source.factory)
     elif checkpoint.commit:
-        inputs = {"commit": files.digest([options.id, checkpoint.commit, checkpoint.names])}
+        inputs = {"commit": files.digest([variant.source.id, checkpoint.commit, checkpoint.names])}
     else:
-        path = Path(str(options.id))
+        path = Path(str(variant.source.id))
         folder = path if path.is_dir() else path.parent
         inputs = {"checkpoint": files.digest([path.name, store.digests(folder, checkpoint.names)])}
     for role in ("calibration", "evaluation"):
-        if data := getattr(options, role):
+        if data := getattr(variant.data, role):
             digests = store.digests(data, _data_files(data)) if data.is_dir() else _of_file(store, data)
             inputs[role] = files.digest(digests)
     return inputs
 
 
-def stage_keys(options: Options, inputs: Inputs, source: dict[str, Any], module: str = "") -> dict[str, str]:
+def stage_keys(variant: Variant, inputs: Inputs, source: dict[str, Any], module: str = "") -> dict[str, str]:
     """Each key covers the one before it. `source` is what the manifest says of the model's origin."""
-    model = [inputs, _settings(variant.without_target(options))]
+    model = [inputs, _settings(variant.without_target())]
     own = {
-        "quantize": None if options.quantize == "none" else model,  # the empty plan is the same for every model
+        "quantize": None if variant.recipe.name == "none" else model,  # the empty plan is the same for every model
         "export": model,
         "extract": module,
-        "lower": _settings(options),
-        "bundle": [options.name, source],
+        "lower": _settings(variant),
+        "bundle": [variant.name, source],
     }
     keys: dict[str, str] = {}
     previous = None
@@ -75,10 +75,10 @@ def stage_keys(options: Options, inputs: Inputs, source: dict[str, Any], module:
     return keys
 
 
-def fingerprint(options: Options, inputs: Inputs) -> dict[str, str]:
+def fingerprint(variant: Variant, inputs: Inputs) -> dict[str, str]:
     """A short digest for each of `CAUSES`, which the index keeps to explain the next change."""
     parts: dict[str, list[Any]] = {
-        "options": [_settings(options)],
+        "options": [_settings(variant)],
         "code": [software.code(stage) for stage in stage_order()],
         "libraries": [software.libraries(stage) for stage in stage_order()],
     }
@@ -87,8 +87,8 @@ def fingerprint(options: Options, inputs: Inputs) -> dict[str, str]:
     return {part: files.digest(content)[:12] for part, content in parts.items()}
 
 
-def _settings(options: Options) -> dict[str, Any]:
-    fields = variant.changed_fields(variant.effective(options))
+def _settings(variant: Variant) -> dict[str, Any]:
+    fields = variant.effective().given()
     return {name: value for name, value in fields.items() if name not in ("name", *_BY_CONTENT)}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from compiler.errors import ConversionError
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from pipelines import checkpoint, files
 from pipelines.cache import factory_reads, keys
 from pipelines.cache.store import Store
@@ -15,7 +15,7 @@ _BY_NEED = ("quantize", "export", "extract", "lower", "verify", "reproducers", "
 _BY_FOLDER = {"receipts": "destination", "digests": "folder"}
 
 
-def unneeded(store: Store, variants: Sequence[Options]) -> list[Path]:
+def unneeded(store: Store, variants: Sequence[Variant]) -> list[Path]:
     needed = _needed(store, variants)
     found = [
         path
@@ -50,19 +50,19 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
         yield from (path / name for name in files.names_under(path)) if path.is_dir() else [path]
 
 
-def _needed(store: Store, variants: Sequence[Options]) -> defaultdict[str, set[str]]:
+def _needed(store: Store, variants: Sequence[Variant]) -> defaultdict[str, set[str]]:
     needed: defaultdict[str, set[str]] = defaultdict(set)
-    for options in variants:
-        needed["pins"].add(checkpoint.pin_key(options))
+    for variant in variants:
+        needed["pins"].add(checkpoint.pin_key(variant))
         try:
-            found = checkpoint.locate(store, options, hub_timeout=0, ask_hub=False)
-            inputs = keys.read_inputs(store, options, found)
+            found = checkpoint.locate(store, variant, hub_timeout=0, ask_hub=False)
+            inputs = keys.read_inputs(store, variant, found)
         except (ConversionError, OSError):
             continue  # nothing in the cache can serve a model that is not there
-        needed["download"].add(checkpoint.download_key(options, found))
-        if options.factory:
-            needed["factories"].add(factory_reads.memo_key(options.factory))
-        for stage, key in keys.stage_keys(options, inputs, checkpoint.source(options, found)).items():
+        needed["download"].add(checkpoint.download_key(variant, found))
+        if variant.source.factory:
+            needed["factories"].add(factory_reads.memo_key(variant.source.factory))
+        for stage, key in keys.stage_keys(variant, inputs, checkpoint.source(variant, found)).items():
             needed[stage].add(key)
     needed["reproducers"] = needed["verify"]
     return needed

@@ -15,16 +15,16 @@ def show(jobs: Sequence[Job]) -> None:
     for job in jobs:
         planned = job.planned()
         if planned.error:
-            failures[job.options.name] = planned.error
+            failures[job.variant.name] = planned.error
             states = ["would fail", *[""] * (len(STAGES) - 1)]
         elif job.up_to_date():
             states = [_CACHED] * len(STAGES)
         else:
             store, found = job.run.store, checkpoint.Checkpoint(**planned.checkpoint)
-            cached = [checkpoint.is_downloaded(store, job.options, found)]
+            cached = [checkpoint.is_downloaded(store, job.variant, found)]
             cached += [store.find(stage, planned.keys[stage]) is not None for stage in STAGES[1:-1]]
             states = [_CACHED if is_cached else _WOULD_RUN for is_cached in (*cached, False)]
-        rows.append([job.options.name, job.options.quantize, job.options.target, *states])
+        rows.append([job.variant.name, job.variant.recipe.name, job.variant.target.name, *states])
     terminal.say(terminal.table(("model", "recipe", "target", *STAGES), rows))
     for name, error in failures.items():
         terminal.say(f"\n{name} would fail: {error}")

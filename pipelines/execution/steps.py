@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import ConversionError
-from compiler.spec.variant import Options
-from pipelines import checkpoint, files, variant
+from compiler.spec.variant import Variant
+from pipelines import checkpoint, files
 from pipelines.cache import factory_reads, keys
 from pipelines.checkpoint import Checkpoint
 from pipelines.execution import isolation, memory, preloading
@@ -32,20 +32,20 @@ class Job:
     """A variant in a run, or the part of it that `module` names."""
 
     run: Run
-    options: Options
+    variant: Variant
     module: str = ""
 
     def locate(self) -> Outcome:
         """Pins the checkpoint, once for all of an entry's variants and all of a run's workers."""
-        entry = variant.without_recipe(self.options)
-        file = self.run.records / f"locate-{files.digest(variant.changed_fields(entry))}.json"
+        entry = self.variant.without_recipe()
+        file = self.run.records / f"locate-{files.digest(entry.given())}.json"
         with nullcontext() if file.exists() else files.locked(file.with_suffix(".lock")):
             if not file.exists():
                 outcome = Outcome("download")
                 with _recording_failure(outcome):
                     keys.require_data(entry)
-                    if entry.factory:
-                        factory_reads.own_file(entry.factory)
+                    if entry.source.factory:
+                        factory_reads.own_file(entry.source.factory)
                     found = checkpoint.locate(self.run.store, entry, self.run.hub_timeout)
                     outcome.checkpoint = asdict(found)
                     outcome.warnings = [found.note] if found.note else []
@@ -57,7 +57,7 @@ class Job:
         outcome = self.locate()
         if not outcome.error:
             with _recording_failure(outcome):
-                outcome.inputs = keys.read_inputs(self.run.store, self.options, Checkpoint(**outcome.checkpoint))
+                outcome.inputs = keys.read_inputs(self.run.store, self.variant, Checkpoint(**outcome.checkpoint))
                 outcome.keys = self._keys(outcome)
         return outcome
 
@@ -75,7 +75,7 @@ class Job:
 
     @property
     def destination(self) -> Path:
-        return self.run.artifacts / variant.label(self.options)
+        return self.run.artifacts / self.variant.label
 
     def perform(self, stage: str, upstream: Outcome | None) -> Outcome:
         """Never raises for a model's sake: a failure is an outcome, which the later stages pass on."""
@@ -90,9 +90,9 @@ class Job:
 
     def _download(self, outcome: Outcome) -> None:
         found = Checkpoint(**outcome.checkpoint)
-        if not self.options.config:  # which may cut the model down
+        if not self.variant.source.config:  # which may cut the model down
             memory.require_fit(found.weight_bytes, memory.budget(self.run.memory_gib))
-        if not checkpoint.is_downloaded(self.run.store, self.options, found):
+        if not checkpoint.is_downloaded(self.run.store, self.variant, found):
             with self._timed(outcome):
                 self._isolated("download", lambda: str(self._snapshot(outcome)))
 
@@ -124,25 +124,25 @@ class Job:
                 note = outcome.checkpoint["note"]
                 receipt = {
                     "key": key,
-                    "options": variant.changed_fields(self.options),
+                    "options": self.variant.given(),
                     "seconds": outcome.seconds,
                     "warnings": [warning for warning in outcome.warnings if warning != note],
                 }
                 publishing.publish(store, scratch, self.destination, receipt)
 
     def _keys(self, outcome: Outcome) -> dict[str, str]:
-        return keys.stage_keys(self.options, outcome.inputs, self._source(outcome), self.module)
+        return keys.stage_keys(self.variant, outcome.inputs, self._source(outcome), self.module)
 
     def _source(self, outcome: Outcome) -> dict[str, Any]:
-        return checkpoint.source(self.options, Checkpoint(**outcome.checkpoint), self.module)
+        return checkpoint.source(self.variant, Checkpoint(**outcome.checkpoint), self.module)
 
     def _snapshot(self, outcome: Outcome) -> Path | None:
         # Asked again by each stage that loads the model, which may run on another machine than the download did.
-        return checkpoint.fetch(self.run.store, self.options, Checkpoint(**outcome.checkpoint), self.run.hub_timeout)
+        return checkpoint.fetch(self.run.store, self.variant, Checkpoint(**outcome.checkpoint), self.run.hub_timeout)
 
     def _refresh_inputs(self, outcome: Outcome) -> None:
         """A result must never be filed under the digest of content other than that which it was made from."""
-        inputs = keys.read_inputs(self.run.store, self.options, Checkpoint(**outcome.checkpoint))
+        inputs = keys.read_inputs(self.run.store, self.variant, Checkpoint(**outcome.checkpoint))
         for label, before in outcome.inputs.items():
             if label != "libraries" and inputs.get(label) != before:  # which may differ between machines
                 what = label.replace("factory reads ", "file ")
@@ -151,16 +151,16 @@ class Job:
 
     def _compile(self, outcome: Outcome, out: Path) -> list[str]:
         """Runs the stage into `out` and returns its warnings."""
-        stage, store, factory = outcome.stage, self.run.store, self.options.factory
+        stage, store, factory = outcome.stage, self.run.store, self.variant.source.factory
         weight_bytes = self._weight_bytes(outcome)
         files.require_space(out, self._space_needed(stage, weight_bytes))
-        preloading.preload(variant.is_checkpoint(self.options))
+        preloading.preload(self.variant.source.is_checkpoint)
 
         def work() -> list[str]:
             if not factory or stage not in _LOADS_THE_MODEL:
                 self._call_compiler(outcome, out)
                 return []
-            data = filter(None, (self.options.calibration, self.options.evaluation))
+            data = filter(None, (self.variant.data.calibration, self.variant.data.evaluation))
             with factory_reads.watching(factory, [store.folder("quantize", ""), out, *data]) as paths:
                 self._call_compiler(outcome, out)
             return paths
@@ -176,36 +176,36 @@ class Job:
     def _call_compiler(self, outcome: Outcome, out: Path) -> None:
         from compiler import stages
 
-        options = variant.effective(self.options)
+        variant = self.variant.effective()
         done = {stage: self.run.store.folder(stage, key) for stage, key in outcome.keys.items()}
         exported = done.get("extract") or done.get("export") or Path()
         match outcome.stage:
             case "quantize":
-                stages.quantize(self._snapshot(outcome), options, out)
+                stages.quantize(self._snapshot(outcome), variant, out)
             case "export":
-                stages.export(self._snapshot(outcome), options, done["quantize"], out)
+                stages.export(self._snapshot(outcome), variant, done["quantize"], out)
             case "extract":
                 stages.extract(exported, self.module, out)
             case "lower":
-                stages.lower(exported, options, out)
+                stages.lower(exported, variant, out)
             case "verify":
                 reproducer = self.run.store.folder("reproducers", self._keys(outcome)["verify"])
                 files.remove_tree(reproducer)
                 reproducer.parent.mkdir(exist_ok=True)
-                stages.verify(exported, done["lower"], options, out, reproducer)
+                stages.verify(exported, done["lower"], variant, out, reproducer)
             case "bundle":
-                stages.bundle(exported, done["lower"], done["verify"], options, self._source(outcome), out)
+                stages.bundle(exported, done["lower"], done["verify"], variant, self._source(outcome), out)
 
     def _weight_bytes(self, outcome: Outcome) -> int:
         for stage in ("extract", "export"):
             if stage in outcome.contents:
                 return files.size_of(self.run.store.folder(stage, outcome.keys[stage]))
-        return 0 if self.options.config else outcome.checkpoint["weight_bytes"]
+        return 0 if self.variant.source.config else outcome.checkpoint["weight_bytes"]
 
     def _space_needed(self, stage: str, weight_bytes: int) -> int:
         """A lower bound, so that nothing is refused that would have fitted."""
         if stage == "export":
-            return weight_bytes if self.options.quantize == "none" else weight_bytes // 8
+            return weight_bytes if self.variant.recipe.name == "none" else weight_bytes // 8
         return weight_bytes // 2 if stage == "lower" else 0
 
     def _isolated(self, stage: str, work: Callable[[], Any]) -> isolation.Result:
@@ -216,7 +216,7 @@ class Job:
 
     @contextmanager
     def _timed(self, outcome: Outcome) -> Iterator[None]:
-        is_instant = outcome.stage == "quantize" and self.options.quantize == "none"
+        is_instant = outcome.stage == "quantize" and self.variant.recipe.name == "none"
         if not is_instant:
             self._tell(outcome.stage, "started")
         start = time.monotonic()
@@ -228,7 +228,7 @@ class Job:
 
     def _tell(self, stage: str, text: str) -> None:
         depth = {"download": 1, "quantize": 2, "export": 2, "extract": 2}.get(stage, 3)
-        terminal.progress(stage, "/".join(variant.label(self.options).split("/")[:depth]), text)
+        terminal.progress(stage, "/".join(self.variant.label.split("/")[:depth]), text)
 
 
 @contextmanager

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from compiler.errors import InputError
-from compiler.spec.variant import Options
-from pipelines import files, variant
+from compiler.spec.variant import Variant
+from pipelines import files
 from pipelines.execution.run import Outcome, Run
 from pipelines.results import index, page, tables, terminal
 from pipelines.results.summary import Summary, label_of, summarize
@@ -32,10 +32,10 @@ def claim(artifacts: Path) -> None:
     artifacts.mkdir(parents=True, exist_ok=True)
 
 
-def update(run: Run, outcomes: Sequence[tuple[Options, Outcome]], listed: Collection[str] | None) -> list[Summary]:
+def update(run: Run, outcomes: Sequence[tuple[Variant, Outcome]], listed: Collection[str] | None) -> list[Summary]:
     """Writes all four files, and returns the summaries of `outcomes`."""
     artifacts = run.artifacts
-    labels = [variant.label(options) for options, _ in outcomes]
+    labels = [variant.label for variant, _ in outcomes]
     # Each of a run's workers gets here, and must not take the first one's index for the previous run's.
     done = run.records / f"indexed-{files.digest([artifacts, labels])}"
     with files.locked(artifacts / ".hf2mlir-lock"):

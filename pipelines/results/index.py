@@ -6,8 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from compiler.spec.variant import RECIPES, TARGETS, Options
-from pipelines import files, variant
+from compiler.spec.recipes import RECIPES
+from compiler.spec.targets import TARGETS
+from compiler.spec.variant import Variant
+from pipelines import files
 from pipelines.cache import keys
 from pipelines.execution.run import Outcome
 from pipelines.results.publishing import MANIFEST
@@ -45,14 +47,14 @@ def found_on_disk(artifacts: Path) -> list[Entry]:
 
 
 def merge(
-    artifacts: Path, earlier: list[Entry], outcomes: Sequence[tuple[Options, Outcome]], listed: Collection[str] | None
+    artifacts: Path, earlier: list[Entry], outcomes: Sequence[tuple[Variant, Outcome]], listed: Collection[str] | None
 ) -> list[Entry]:
     """`listed` holds the labels of ConvertAll's list; other tasks give None, and leave that mark as it is."""
     before = {label_of(entry): entry for entry in earlier}
     entries = {label: kept for label, entry in before.items() if (kept := _carried_over(artifacts, entry))}
-    for options, outcome in outcomes:
-        label = variant.label(options)
-        entries[label] = _entry(artifacts, options, outcome, before.get(label, {}))
+    for variant, outcome in outcomes:
+        label = variant.label
+        entries[label] = _entry(artifacts, variant, outcome, before.get(label, {}))
     for label, entry in entries.items():
         entry["listed"] = before.get(label, {}).get("listed", False) if listed is None else label in listed
     return list(entries.values())
@@ -98,13 +100,13 @@ def _carried_over(artifacts: Path, entry: Entry) -> Entry | None:
     return {**{key: value for key, value in entry.items() if key != "cause"}, "change": "same"} if is_there else None
 
 
-def _entry(artifacts: Path, options: Options, outcome: Outcome, before: Entry) -> Entry:
-    label = variant.label(options)
-    entry: Entry = {"name": options.name, "quantize": options.quantize, "target": options.target}
+def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry) -> Entry:
+    label = variant.label
+    entry: Entry = {"name": variant.name, "quantize": variant.recipe.name, "target": variant.target.name}
     # A failed entry remembers its last bundle, so that the next success is compared with that.
     last = before.get("last_bundle") or {key: before[key] for key in ("program_sha256", "inputs") if key in before}
     published = _published(artifacts, label)
-    log = f"{LOGS}/{options.name}/{options.quantize}.{options.target}.log"
+    log = f"{LOGS}/{variant.name}/{variant.recipe.name}.{variant.target.name}.log"
 
     if outcome.error or not published:
         error = outcome.error or "the bundle was removed or damaged during the run; run again"
@@ -118,7 +120,7 @@ def _entry(artifacts: Path, options: Options, outcome: Outcome, before: Entry) -
             with suppress(OSError):  # they stay while they hold other logs
                 (artifacts / log).parent.rmdir()
                 (artifacts / LOGS).rmdir()
-        inputs = keys.fingerprint(options, outcome.inputs)
+        inputs = keys.fingerprint(variant, outcome.inputs)
         entry |= published | _change(last, published["program_sha256"], inputs) | {"inputs": inputs}
     entry |= {"seconds": outcome.seconds, "ran": outcome.ran}
     return entry | ({"warnings": list(dict.fromkeys(outcome.warnings))} if outcome.warnings else {})

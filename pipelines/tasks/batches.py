@@ -7,8 +7,8 @@ from functools import cached_property
 import luigi
 
 from compiler.errors import ConversionError
-from compiler.spec.variant import Options
-from pipelines import extraction, model_list, variant
+from compiler.spec.variant import Variant
+from pipelines import extraction, model_list
 from pipelines.execution import dry_run, preloading
 from pipelines.execution.steps import Job
 from pipelines.model_list import ModelList
@@ -26,8 +26,8 @@ class Batch(Task):
     def listed(self) -> set[str] | None:
         return None
 
-    def bundle_task(self, options: Options) -> Stage:
-        return Bundle.of(self, options)
+    def bundle_task(self, variant: Variant) -> Stage:
+        return Bundle.of(self, variant)
 
     @cached_property
     def prepared(self) -> list[Stage] | ConversionError | OSError:
@@ -38,7 +38,7 @@ class Batch(Task):
                 directory.claim(self.context.artifacts)
             for note in asked.notes:
                 terminal.say(f"note: {note}")
-            bundles = [self.bundle_task(options) for options in asked.variants]
+            bundles = [self.bundle_task(variant) for variant in asked.variants]
             self._survey(bundles)
         except (ConversionError, OSError) as error:
             return error
@@ -46,7 +46,7 @@ class Batch(Task):
 
     def _survey(self, bundles: list[Stage]) -> None:
         """Settles the bundles that need no work, which spares the scheduler all of their stages."""
-        on_hub = {task.model: task.job for task in bundles if variant.is_on_hub(task.job.options)}
+        on_hub = {task.model: task.job for task in bundles if task.job.variant.source.is_on_hub}
         with ThreadPoolExecutor(_HUB_REQUESTS_AT_ONCE) as pool:
             list(pool.map(Job.locate, on_hub.values()))
         if self.changes_nothing:
@@ -58,10 +58,10 @@ class Batch(Task):
             if outcome := task.job.up_to_date():
                 self.context.record(task.record, outcome)
             elif not task.job.locate().error:
-                pending.append(task.job.options)
+                pending.append(task.job.variant)
         if pending:
             terminal.say(f"converting {len(pending)} of {len(bundles)} bundles")
-            preloading.preload(any(map(variant.is_checkpoint, pending)))
+            preloading.preload(any(each.source.is_checkpoint for each in pending))
 
     def complete(self) -> bool:
         return False
@@ -77,7 +77,7 @@ class Batch(Task):
             if self.changes_nothing:
                 dry_run.show([task.job for task in self.prepared])
                 return
-            outcomes = [(task.job.options, task.outcome()) for task in self.prepared]
+            outcomes = [(task.job.variant, task.outcome()) for task in self.prepared]
             summaries = directory.update(self.context, outcomes, self.listed())
             terminal.conclude(summaries, self.context.artifacts)
             if any(summary.entry["status"] != "verified" for summary in summaries):
@@ -105,7 +105,7 @@ class ConvertAll(Batch):
         return ModelList(model_list.matching(self.whole_list.variants, self.only), self.whole_list.notes)
 
     def listed(self) -> set[str]:
-        return set(map(variant.label, self.whole_list.variants))
+        return {each.label for each in self.whole_list.variants}
 
 
 class Convert(Batch):
@@ -133,20 +133,20 @@ class Extract(Batch):
         return extraction.origin_of(self.context.store, self.bundle, self.config)
 
     def asked_for(self) -> ModelList:
-        return ModelList([extraction.options_of_part(self.origin.options, self.module_path)])
+        return ModelList([extraction.options_of_part(self.origin.variant, self.module_path)])
 
-    def bundle_task(self, options: Options) -> Stage:
-        return Bundle.of(self, options, self.module_path)
+    def bundle_task(self, variant: Variant) -> Stage:
+        return Bundle.of(self, variant, self.module_path)
 
     def run(self) -> Iterator[list[Stage]]:  # type: ignore[override]
         with self.running():
             if not isinstance(self.prepared, list):
                 raise self.prepared
-            whole = Lower.of(self, self.origin.options)
+            whole = Lower.of(self, self.origin.variant)
             extraction.require_same_program(self.context.store, self.origin, whole.outcome())
         # Only now, so that nothing is published from another program than the bundle's.
         yield self.prepared
         super().run()
 
     def requires(self) -> list[Stage]:
-        return [Lower.of(self, self.origin.options)] if isinstance(self.prepared, list) else []
+        return [Lower.of(self, self.origin.variant)] if isinstance(self.prepared, list) else []

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import luigi
 
 from compiler.errors import ConversionError, InputError
-from compiler.spec.variant import Options
-from pipelines import files, model_list, variant
+from compiler.spec.variant import Variant
+from pipelines import files, model_list
 from pipelines.execution.run import Outcome
 from pipelines.execution.steps import Job
 from pipelines.results import directory, terminal
@@ -23,27 +23,27 @@ class Stage(Task):
     quantize = luigi.Parameter(default="", description="the recipe")
     target = luigi.Parameter(default="", description="tosa, stablehlo or linalg")
     config = luigi.Parameter(default="", description="a model list that holds the entry")
-    fields = internal()  # of the variant's `Options`
+    fields = internal()  # of the variant's `Variant`
     part = internal()  # the path of the sub-module, under Extract
 
     @classmethod
-    def view(cls, options: Options) -> Options:
+    def view(cls, variant: Variant) -> Variant:
         """Variants that look the same in this view share the task."""
-        return options
+        return variant
 
     @classmethod
-    def of(cls, parent: Task, options: Options, part: str = "") -> "Stage":
-        fields = variant.changed_fields(cls.view(options))
+    def of(cls, parent: Task, variant: Variant, part: str = "") -> "Stage":
+        fields = cls.view(variant).given()
         shown: dict[str, Any] = {"quantize": fields.get("quantize", ""), "target": fields.get("target", "")}
-        return cls(model=options.name, fields=json.dumps(fields), part=part, **shown, **parent.shared_flags())
+        return cls(model=variant.name, fields=json.dumps(fields), part=part, **shown, **parent.shared_flags())
 
     def upstream(self) -> "Stage | None":
         return None
 
     @cached_property
     def job(self) -> Job:
-        options = self._asked_for() if self.is_command else variant.from_fields(json.loads(self.fields))
-        return Job(self.context, options, self.part)
+        variant = self._asked_for() if self.is_command else Variant.from_given(json.loads(self.fields))
+        return Job(self.context, variant, self.part)
 
     @cached_property
     def record(self) -> Path:
@@ -82,10 +82,10 @@ class Stage(Task):
         key = outcome.keys.get(self.stage)
         terminal.say(f"{self.stage}: {self.context.store.folder(self.stage, key) if key else 'the files are there'}")
 
-    def _asked_for(self) -> Options:
+    def _asked_for(self) -> Variant:
         asked = model_list.select(self.model, self.quantize, self.target, self.config).variants
-        if any(self.view(options) != self.view(asked[0]) for options in asked):
-            choices = ", ".join(map(variant.label, asked))
+        if any(self.view(variant) != self.view(asked[0]) for variant in asked):
+            choices = ", ".join(each.label for each in asked)
             raise InputError(f"{self.task_family} takes one variant; choose by --quantize and --target from {choices}")
         return self.view(asked[0])
 
@@ -96,8 +96,8 @@ class Download(Stage):
     stage = "download"
 
     @classmethod
-    def view(cls, options: Options) -> Options:
-        return variant.without_recipe(options)
+    def view(cls, variant: Variant) -> Variant:
+        return variant.without_recipe()
 
 
 class Quantize(Stage):
@@ -106,11 +106,11 @@ class Quantize(Stage):
     stage = "quantize"
 
     @classmethod
-    def view(cls, options: Options) -> Options:
-        return variant.without_target(options)
+    def view(cls, variant: Variant) -> Variant:
+        return variant.without_target()
 
     def upstream(self) -> Stage:
-        return Download.of(self, self.job.options)
+        return Download.of(self, self.job.variant)
 
 
 class Export(Stage):
@@ -119,11 +119,11 @@ class Export(Stage):
     stage = "export"
 
     @classmethod
-    def view(cls, options: Options) -> Options:
-        return variant.without_target(options)
+    def view(cls, variant: Variant) -> Variant:
+        return variant.without_target()
 
     def upstream(self) -> Stage:
-        return Quantize.of(self, self.job.options)
+        return Quantize.of(self, self.job.variant)
 
 
 class ExportPart(Stage):
@@ -132,7 +132,7 @@ class ExportPart(Stage):
     stage = "extract"
 
     def upstream(self) -> Stage:
-        return Export.of(self, self.job.options)
+        return Export.of(self, self.job.variant)
 
 
 class Lower(Stage):
@@ -141,7 +141,7 @@ class Lower(Stage):
     stage = "lower"
 
     def upstream(self) -> Stage:
-        return ExportPart.of(self, self.job.options, self.part) if self.part else Export.of(self, self.job.options)
+        return ExportPart.of(self, self.job.variant, self.part) if self.part else Export.of(self, self.job.variant)
 
 
 class Verify(Stage):
@@ -150,7 +150,7 @@ class Verify(Stage):
     stage = "verify"
 
     def upstream(self) -> Stage:
-        return Lower.of(self, self.job.options, self.part)
+        return Lower.of(self, self.job.variant, self.part)
 
 
 class Bundle(Stage):
@@ -161,10 +161,10 @@ class Bundle(Stage):
     def upstream(self) -> Stage:
         if self.is_command:
             directory.claim(self.context.artifacts)
-        return Verify.of(self, self.job.options, self.part)
+        return Verify.of(self, self.job.variant, self.part)
 
     def conclude(self, outcome: Outcome) -> None:
-        (summary,) = directory.update(self.context, [(self.job.options, outcome)], listed=None)
+        (summary,) = directory.update(self.context, [(self.job.variant, outcome)], listed=None)
         terminal.conclude([summary], self.context.artifacts)
         if summary.entry["status"] != "verified":
             raise Unsuccessful

@@ -11,7 +11,7 @@ from compiler.data import media
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.loading import load_subject
 from compiler.frontend.pretrained import subject_from_transformers
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from tests import tiny
 from tests.tiny import build, run, saved
 
@@ -27,7 +27,7 @@ CAPTIONER = {
 
 
 def load(folder, length=16, **keys):
-    return load_subject(folder, Options(sequence_length=(length,) if isinstance(length, int) else length, **keys))
+    return load_subject(folder, Variant.of(sequence_length=(length,) if isinstance(length, int) else length, **keys))
 
 
 def self_quality(subject, batches=None):
@@ -202,7 +202,7 @@ def test_code_in_a_checkpoint_is_not_run_unasked(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     with pytest.raises(InputError, match="trust_remote_code: true"):
         load(tmp_path)
-    torch.save({"weight": Options()}, saved(tmp_path, transformers.BertConfig(**tiny.TEXT)) / "pytorch_model.bin")
+    torch.save({"weight": Variant()}, saved(tmp_path, transformers.BertConfig(**tiny.TEXT)) / "pytorch_model.bin")
     with pytest.raises(InputError, match="pickle that would run code"):
         load(tmp_path)
     assert not (tmp_path / "ran").exists()
@@ -266,7 +266,7 @@ def test_sentence_embedding_follows_the_checkpoints_own_modules(tmp_path, mode, 
 )
 def test_the_saved_image_processor_gives_the_programs_size(tmp_path, processor):
     model = build("AutoModelForImageClassification", "vit", tiny.VIT)
-    subject = subject_from_transformers(model, processor(), Options(image_size=(24, 32)))
+    subject = subject_from_transformers(model, processor(), Variant.of(image_size=(24, 32)))
     subject.save_files(tmp_path)
     pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path)(media.synthetic_image(0, (90, 50))).pixel_values
     assert np.shape(pixels) == subject.probe.example[0].shape == (1, 3, 24, 32)
@@ -280,7 +280,7 @@ def test_labelled_files_give_accuracy_and_stay_out_of_calibration(tmp_path):
     (tmp_path / "e.csv").write_text("text,label\n" + "".join(f"{a},{b}\n" for a, b in zip(texts, labels, strict=True)))
     (tmp_path / "c.txt").write_text("the river\nhe was\n")
     files = {"calibration": tmp_path / "c.txt", "evaluation": tmp_path / "e.csv"}
-    subject = subject_from_transformers(model, tokenizer, Options(sequence_length=(8,), batch_size=(2,), **files))
+    subject = subject_from_transformers(model, tokenizer, Variant.of(sequence_length=(8,), batch_size=(2,), **files))
     quality = self_quality(subject)
     assert (quality.metric, quality.value, quality.samples) == ("accuracy", 0.8, 5)
     (batch,) = subject.data().calibration
@@ -291,7 +291,7 @@ def test_audio_files_go_through_the_feature_extractor(tmp_path):
     wave = media.synthetic_audio(0, 1600, 16000)
     soundfile.write(tmp_path / "a.wav", wave, 16000, "FLOAT")
     model, (extractor,) = build("AutoModelForCTC", "wav2vec2", tiny.WAV2VEC2), waves()
-    data = subject_from_transformers(model, extractor, Options(audio_seconds=0.1, calibration=tmp_path)).data()
+    data = subject_from_transformers(model, extractor, Variant.of(audio_seconds=0.1, calibration=tmp_path)).data()
     expected = extractor(wave, sampling_rate=16000, return_tensors="pt").input_values
     torch.testing.assert_close(data.calibration[0].inputs[0], expected)
     assert (data.calibration_source, data.evaluation_source) == ("user", "synthetic")
@@ -301,7 +301,7 @@ def test_audio_files_go_through_the_feature_extractor(tmp_path):
 def test_dense_experts_match_the_models_own_routing_and_leave_it_unchanged(model_type):
     model = build("AutoModelForCausalLM", model_type, tiny.DECODER, num_local_experts=4, num_experts_per_tok=2)
     before = model.config._experts_implementation
-    program = subject_from_transformers(model, None, Options(sequence_length=(8,))).probe
+    program = subject_from_transformers(model, None, Variant.of(sequence_length=(8,))).probe
     assert model.config._experts_implementation == before
     exported = torch.export.export(program.module, program.example).module()
     assert program.module.model.model.layers[0].mlp.experts.config._experts_implementation == "dense"
@@ -333,4 +333,4 @@ def test_a_timm_resnet_backbone_loads_without_timm(tmp_path):
 def test_a_model_with_inputs_of_another_kind_points_to_factories():
     model = build("AutoModel", "patchtst", {"d_model": 8, "num_attention_heads": 1, "num_hidden_layers": 1})
     with pytest.raises(UnsupportedError, match=r"past_values.*factory"):
-        subject_from_transformers(model, None, Options())
+        subject_from_transformers(model, None, Variant())

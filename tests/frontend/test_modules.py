@@ -14,7 +14,7 @@ from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.loading import load_subject
 from compiler.frontend.modules import subject_from_module
 from compiler.frontend.signature import unique_names
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from tests.tiny import run
 
 
@@ -28,7 +28,7 @@ class Function(nn.Module):
 
 
 def subject(model, *args, calibration=None, **keys):
-    return subject_from_module(model, args, None, Options(**keys), calibration)
+    return subject_from_module(model, args, None, Variant.of(**keys), calibration)
 
 
 def test_inputs_are_named_after_parameters_and_other_arguments_stay_fixed():
@@ -37,7 +37,7 @@ def test_inputs_are_named_after_parameters_and_other_arguments_stay_fixed():
             return (pair[0] - pair[1]["b"]) * scale + first - 2 * second
 
     a, b, c, d = torch.randn(4, 3)
-    program = subject_from_module(Nested(), ([a, {"b": b}], 3), {"second": d, "first": c}, Options()).probe
+    program = subject_from_module(Nested(), ([a, {"b": b}], 3), {"second": d, "first": c}, Variant()).probe
     assert program.input_names == ["pair.0", "pair.1.b", "first", "second"]
     torch.testing.assert_close(run(program, (d, c, b, a))["output_0"], (d - c) * 3 + b - 2 * a)
 
@@ -189,7 +189,7 @@ def test_npz_with_labels_is_judged_by_accuracy(tmp_path):
 def test_a_bad_npz_is_explained(tmp_path, arrays, message):
     np.savez(tmp_path / "c.npz", **arrays)
     with pytest.raises(InputError, match=message):
-        subject_from_module(nn.Linear(3, 2), torch.ones(1, 3), None, Options(calibration=tmp_path / "c.npz")).data()
+        subject_from_module(nn.Linear(3, 2), torch.ones(1, 3), None, Variant.of(calibration=tmp_path / "c.npz")).data()
 
 
 def test_keys_for_checkpoints_are_refused():
@@ -204,12 +204,12 @@ def test_a_factory_imports_its_neighbours_and_gives_the_same_weights_each_time(t
         "def build():\n    return torch.nn.Linear(WIDTH, 2), (torch.randn(1, WIDTH),)\n"
         "def broken():\n    return 1 / 0\n"
     )
-    first, second = (load_subject(None, Options(factory=f"{tmp_path}/nets.py:build")).probe for _ in range(2))
+    first, second = (load_subject(None, Variant.of(factory=f"{tmp_path}/nets.py:build")).probe for _ in range(2))
     torch.testing.assert_close(run(first, first.example), run(second, second.example), rtol=0, atol=0)
     with pytest.raises(InputError, match="line 6: ZeroDivisionError"):
-        load_subject(None, Options(factory=f"{tmp_path}/nets.py:broken"))
+        load_subject(None, Variant.of(factory=f"{tmp_path}/nets.py:broken"))
     with pytest.raises(InputError, match="no function 'absent'"):
-        load_subject(None, Options(factory=f"{tmp_path}/nets.py:absent"))
+        load_subject(None, Variant.of(factory=f"{tmp_path}/nets.py:absent"))
 
 
 class Touch:
@@ -224,13 +224,13 @@ def test_a_saved_program_loads_but_its_pickles_do_not_run(tmp_path):
     model, x = nn.Linear(3, 2), torch.randn(1, 3)
     program = torch.export.export(model, (x,))
     torch.export.save(program, tmp_path / "good.pt2")
-    loaded = load_subject(tmp_path / "good.pt2", Options()).probe
+    loaded = load_subject(tmp_path / "good.pt2", Variant()).probe
     torch.testing.assert_close(run(loaded, (2 * x,))["output_0"], model(2 * x))
 
     program._example_inputs = ((Touch(tmp_path / "ran"),), {})
     torch.export.save(program, tmp_path / "bad.pt2")
     with pytest.raises(InputError, match="would run code"):
-        load_subject(tmp_path / "bad.pt2", Options())
+        load_subject(tmp_path / "bad.pt2", Variant())
     assert not (tmp_path / "ran").exists()
 
 

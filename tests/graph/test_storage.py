@@ -4,7 +4,7 @@ from torch import nn
 from compiler import conversion
 from compiler.frontend.modules import subject_from_module
 from compiler.graph.interpreter import run
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.verify.exported import Exported
 
 
@@ -19,7 +19,7 @@ class Tied(nn.Module):
 
 
 def test_an_export_survives_the_disk_with_its_ties_and_symbols(tmp_path):
-    subject = subject_from_module(Tied(), torch.tensor([[1, 2], [3, 4]]), None, Options(batch_size="dynamic"))
+    subject = subject_from_module(Tied(), torch.tensor([[1, 2], [3, 4]]), None, Variant.of(batch_size="dynamic"))
     conversion.export(subject, None).save(tmp_path)
     assert (tmp_path / "constants.safetensors").stat().st_size < 1.1 * 300 * 64 * 4
 

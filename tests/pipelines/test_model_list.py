@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from compiler.errors import InputError
 from compiler.spec import entries
-from compiler.spec.variant import RECIPES, TARGETS, Options
-from pipelines import model_list, variant
+from compiler.spec.recipes import RECIPES
+from compiler.spec.targets import TARGETS
+from compiler.spec.variant import Variant
+from pipelines import model_list
 from tests.pipelines.commands import ROOT
 
 SCHEMA = json.loads((ROOT / "pipelines/schemas/model-list.schema.json").read_text())
@@ -47,15 +49,15 @@ def load(tmp_path_factory):
 
 def test_an_entry_becomes_one_variant_for_each_recipe_and_target(load):
     variants = load(LIST).variants
-    assert [variant.label(options) for options in variants if options.target == "tosa"] == [
+    assert [variant.label for variant in variants if variant.target.name == "tosa"] == [
         "acme--plain/none/tosa",
         "acme--plain/int8-dynamic/tosa",
         "café/int8-weight/tosa",
         "nets--build/none/tosa",
         "nets--build/int8-dynamic/tosa",
     ]
-    assert [options.max_loss for options in variants[:4]] == [None, None, 0.02, 0.02]
-    assert variants[5] == Options(
+    assert [variant.recipe.max_loss for variant in variants[:4]] == [None, None, 0.02, 0.02]
+    assert variants[5] == Variant.of(
         name="café", id="acme/net", task="text-generation", quantize="int8-weight", target="stablehlo",
         sequence_length=(16, 64), max_loss=0.05, allow_missing_weights=True,
     )  # fmt: skip
@@ -85,13 +87,20 @@ def test_a_list_means_the_same_however_it_was_saved(load, saved):
 
 
 def test_text_is_not_taken_for_a_number_except_under_config(load):
-    (options,) = load("""
+    (variant,) = load("""
 models:
   - {id: a/b, name: no, revision: 0123456, targets: stablehlo, stablehlo: {version: 1.10},
      config: {layers: 2, eps: 1e-5, causal: false, act: gelu, label: "2", rope: null}}
 """).variants
-    assert (options.name, options.revision, options.stablehlo_version) == ("no", "0123456", "1.10.0")
-    assert options.config == {"layers": 2, "eps": 1e-5, "causal": False, "act": "gelu", "label": "2", "rope": None}
+    assert (variant.name, variant.source.revision, variant.target.stablehlo_version) == ("no", "0123456", "1.10.0")
+    assert variant.source.config == {
+        "layers": 2,
+        "eps": 1e-5,
+        "causal": False,
+        "act": "gelu",
+        "label": "2",
+        "rope": None,
+    }
 
 
 def test_an_entry_overrides_defaults_and_merged_keys(load):
@@ -101,14 +110,14 @@ models:
   - &base {id: a/b, sequence_length: 8, max_loss: null, config: {b: 2}}
   - {<<: *base, id: "https://huggingface.co/a/c/tree/v2"}
 """).variants
-    assert (first.max_loss, first.config) == (None, {"a": 1, "b": 2})
-    assert (second.id, second.revision, second.sequence_length) == ("a/c", "v2", (8,))
+    assert (first.recipe.max_loss, first.source.config) == (None, {"a": 1, "b": 2})
+    assert (second.source.id, second.source.revision, second.shapes.sequence_length) == ("a/c", "v2", (8,))
 
 
 def test_local_paths_are_relative_to_the_list(load):
     (load.folder / "runs/best").mkdir(parents=True)
     variants = load("defaults: {targets: tosa}\nmodels: [runs/best, ./absent, net.pt2, /models/far]").variants
-    assert [(options.name, options.id) for options in variants] == [
+    assert [(variant.name, variant.source.id) for variant in variants] == [
         ("runs--best", f"{load.folder}/runs/best"),
         ("absent", f"{load.folder}/absent"),
         ("net.pt2", f"{load.folder}/net.pt2"),
@@ -118,7 +127,7 @@ def test_local_paths_are_relative_to_the_list(load):
 
 def test_impossible_combinations_are_skipped_with_a_note(load):
     result = load("models: [{id: a/b, quantize: int8-integer}, {id: a/c, batch_size: dynamic}]")
-    assert list(map(variant.label, result.variants)) == ["a--b/int8-integer/tosa", "a--c/none/stablehlo"]
+    assert [each.label for each in result.variants] == ["a--b/int8-integer/tosa", "a--c/none/stablehlo"]
     assert "a--b: int8-integer on stablehlo is skipped" in result.notes[0]
     assert "buckets" in result.notes[1]
 
@@ -172,27 +181,21 @@ def test_all_wrong_entries_are_named_at_once(load):
         load("models: [{id: a/a, bad: 1}, a/b, {id: a/c, worse: 1}]")
 
 
-def test_what_is_not_built_is_refused(load, monkeypatch):
-    monkeypatch.setitem(entries.NOT_BUILT, "bf16", "use fp16")
-    with pytest.raises(InputError, match="'bf16' is not built yet; use fp16"):
-        load("models: [{id: a/b, quantize: BF16}]")
-
-
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=12)
 words = st.sampled_from([*RECIPES, *TARGETS, "dynamic", "..", "a/b", "n.py:f", "8", "version", "extensions", "text"])
 anything = st.recursive(scalars | words, lambda inner: st.lists(inner) | st.dictionaries(words, inner), max_leaves=4)
 
 
 @seeded
-@given(st.dictionaries(st.sampled_from(entries.KEYS), anything, max_size=2))
+@given(st.dictionaries(st.sampled_from(entries.TOP_KEYS), anything, max_size=2))
 def test_any_entry_is_refused_or_gives_options_that_survive_as_a_task_parameter(load, keys):
     try:
         variants = load(yaml.safe_dump({"models": [{"id": "a/b", **keys}]})).variants
     except InputError:
         return
-    for options in variants:
-        assert variant.from_fields(json.loads(json.dumps(variant.changed_fields(options)))) == options
-        assert Path("/out", options.name).resolve().parent == Path("/out")
+    for variant in variants:
+        assert Variant.from_given(json.loads(json.dumps(variant.given()))) == variant
+        assert Path("/out", variant.name).resolve().parent == Path("/out")
 
 
 @seeded
@@ -214,7 +217,7 @@ def test_the_shipped_lists_load_and_fit_the_schema(name):
 
 def test_the_schema_and_the_docs_know_every_key():
     keys = SCHEMA["$defs"]["keys"]["properties"]
-    assert set(keys) == set(entries.KEYS)
+    assert set(keys) == set(entries.TOP_KEYS)
     assert keys["quantize"]["anyOf"][0]["enum"] == list(RECIPES)
     page = (ROOT / "docs/model-list.md").read_text()
     assert [word for word in (*keys, *RECIPES) if f"`{word}`" not in page] == []
@@ -240,8 +243,8 @@ def test_only_that_matches_nothing_is_an_error(load):
 
 
 def test_a_call_takes_the_same_keys():
-    options = entries.options_for_call("TOSA", "int8-integer", {"tosa": {"extensions": ["EXT-INT16"]}})
-    assert options == Options(target="tosa", quantize="int8-integer", max_loss=0.03, tosa_extensions=("int16",))
+    variant = entries.variant_for_call("TOSA", "int8-integer", {"tosa": {"extensions": ["EXT-INT16"]}})
+    assert variant == Variant.of(target="tosa", quantize="int8-integer", max_loss=0.03, tosa_extensions=("int16",))
 
 
 @pytest.mark.parametrize(
@@ -258,4 +261,4 @@ def test_a_call_takes_the_same_keys():
 )
 def test_a_call_refuses_keys_that_make_no_sense_in_memory(target, keys, message):
     with pytest.raises(InputError, match=message):
-        entries.options_for_call(target, "none", keys)
+        entries.variant_for_call(target, "none", keys)

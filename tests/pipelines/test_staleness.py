@@ -121,9 +121,9 @@ def test_the_same_inputs_give_the_same_bytes_anywhere(project):
 
 
 KEYS = """
-from compiler.options import Options
+from compiler.options import Variant
 from pipelines.cache import keys
-print(*keys.stage_keys(Options(), {}, {}).values())
+print(*keys.stage_keys(Variant(), {}, {}).values())
 """
 
 

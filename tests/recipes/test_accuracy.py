@@ -21,7 +21,7 @@ from compiler.quantize.rounding import restored, rounded
 from compiler.recipes.calibration import gather_statistics
 from compiler.recipes.drafting import Drafter
 from compiler.runtime.agreement import sqnr
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from tests.support import disturbed
 
 
@@ -30,9 +30,9 @@ def calls(make, count=24):
 
 
 def planned(model, calibration, recipe, max_loss=None):
-    options = Options(quantize=recipe, max_loss=max_loss)
-    subject = subject_from_module(model, calibration[0], None, options, calibration)
-    return conversion.quantize(subject, options), conversion.capture_program(subject.probe)
+    variant = Variant.of(quantize=recipe, max_loss=max_loss)
+    subject = subject_from_module(model, calibration[0], None, variant, calibration)
+    return conversion.quantize(subject, variant), conversion.capture_program(subject.probe)
 
 
 def decibels(graph, model, x):
@@ -95,7 +95,7 @@ def test_range_clips_an_outlier_only_if_it_does_not_matter():
 def test_padding_is_left_out_of_the_statistics():
     x = torch.randn(1, 6, 4)
     x[:, 4:] = 1000
-    subject = subject_from_module(nn.Linear(4, 4), x, None, Options())
+    subject = subject_from_module(nn.Linear(4, 4), x, None, Variant())
     graph = prepared(conversion.capture_program(subject.probe))
     batch = Batch((x,), (torch.arange(6)[None] < 4,))
     (found,) = gather_statistics(graph, list(find_sites(graph).values()), [batch], subject.data().metric).values()
@@ -119,7 +119,7 @@ def test_channels_that_calibration_never_lit_are_not_clipped(tmp_path):
 def test_a_classifier_weighs_the_samples_that_it_is_sure_of_too():
     head = nn.Linear(2, 2, bias=False)
     head.weight.data = torch.eye(2)
-    graph = prepared(conversion.capture_program(subject_from_module(head, torch.ones(1, 2), None, Options()).probe))
+    graph = prepared(conversion.capture_program(subject_from_module(head, torch.ones(1, 2), None, Variant()).probe))
     graph.outputs = {"logits": next(iter(graph.outputs.values()))}
 
     def weight(margin):

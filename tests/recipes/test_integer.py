@@ -16,7 +16,7 @@ from compiler import stages
 from compiler.lowering.integer import registry, walker  # noqa: F401  (the walker registers the rules)
 from compiler.lowering.integer.fixed import times
 from compiler.primitives import fixed_point
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.targets.tosa.files import validate
 from tests.frontend.prequantized import test_eager_ops
 from tests.frontend.prequantized.models import QuantLinear, mnist_net, pt2e, tiny_bert
@@ -126,15 +126,15 @@ def test_stages_store_the_plan_and_serve_several_shapes(tmp_path):
         "import torch\ndef build():\n    torch.manual_seed(0)\n"
         "    return torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU()), (torch.randn(2, 8),)\n"
     )
-    options = Options(factory=f"{tmp_path}/net.py:build", batch_size=(2, 4), **INTEGER)
+    variant = Variant.of(factory=f"{tmp_path}/net.py:build", batch_size=(2, 4), **INTEGER)
     plan, exported, lowered, verified, out = folders = [tmp_path / name for name in "abcde"]
     for folder in folders:
         folder.mkdir()
-    stages.quantize(None, options, plan)
-    stages.export(None, options, plan, exported)
-    stages.lower(exported, options, lowered)
-    stages.verify(exported, lowered, options, verified, tmp_path / "reproducer")
-    stages.bundle(exported, lowered, verified, options, {}, out)
+    stages.quantize(None, variant, plan)
+    stages.export(None, variant, plan, exported)
+    stages.lower(exported, variant, lowered)
+    stages.verify(exported, lowered, variant, verified, tmp_path / "reproducer")
+    stages.bundle(exported, lowered, verified, variant, {}, out)
     assert compiler.load_bundle(out).run(input=torch.randn(3, 8))["output_0"].shape == (3, 8)
 
 

@@ -14,7 +14,7 @@ from compiler.frontend.pretrained import subject_from_transformers
 from compiler.runtime.decoding import next_token
 from compiler.runtime.generation import verify_steps
 from compiler.runtime.runners import open_program
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime.bundles import bundle_of
 from tests.tiny import build, run
@@ -172,7 +172,7 @@ def test_speech_with_a_detected_or_a_named_language(tmp_path):
 )
 def test_decode_samples_are_successive_steps_of_the_plain_model(model_type, sizes):
     model = language_model(model_type, sizes)
-    prefill, decode = subject_from_transformers(model, None, Options(**CACHED)).programs
+    prefill, decode = subject_from_transformers(model, None, Variant.of(**CACHED)).programs
     prompt = prefill.samples()[0][0][0, :4].tolist()
     fed = [int(sample[0]) for sample in decode.samples()]
     assert fed == greedy(model, prompt, 3)
@@ -192,7 +192,7 @@ def test_decode_samples_are_successive_steps_of_the_plain_model(model_type, size
 )
 def test_what_a_fixed_cache_cannot_do_is_refused(model_type, more, keys, error, message):
     with pytest.raises(error, match=message):
-        subject_from_transformers(language_model(model_type, tiny.TEXT, **more), None, Options(**CACHED | keys))
+        subject_from_transformers(language_model(model_type, tiny.TEXT, **more), None, Variant.of(**CACHED | keys))
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)

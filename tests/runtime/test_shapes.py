@@ -9,7 +9,7 @@ import compiler
 from compiler.errors import InputError
 from compiler.frontend.modules import subject_from_module
 from compiler.runtime.agreement import sqnr
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime.bundles import bundle_of, written
 
@@ -73,8 +73,8 @@ class Mean(nn.Module):
 
 def test_padding_that_would_change_the_outputs_is_refused(tmp_path):
     x = torch.randn(2, 4, 3)
-    options = Options(target="tosa", sequence_length=(4, 8))
-    bundle = written(subject_from_module(Mean(), (x,), None, options), options, tmp_path)
+    variant = Variant.of(target="tosa", sequence_length=(4, 8))
+    bundle = written(subject_from_module(Mean(), (x,), None, variant), variant, tmp_path)
     np.testing.assert_allclose(bundle.run(x=x)["output_0"], x.mean(1), atol=1e-6)
     with pytest.raises(InputError, match="sequence cannot be padded"):
         bundle.run(x=x[:, :3])
@@ -86,8 +86,8 @@ class Last(nn.Module):
 
 
 def test_a_model_that_reads_its_last_position_is_padded_on_the_left(tmp_path):
-    x, options = torch.randn(2, 5, 3), Options(target="tosa", sequence_length=(4, 8))
-    outputs = written(subject_from_module(Last(), (x,), None, options), options, tmp_path).run(x=x)
+    x, variant = torch.randn(2, 5, 3), Variant.of(target="tosa", sequence_length=(4, 8))
+    outputs = written(subject_from_module(Last(), (x,), None, variant), variant, tmp_path).run(x=x)
     torch.testing.assert_close(tuple(map(torch.tensor, outputs.values())), Last()(x))
 
 

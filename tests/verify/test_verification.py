@@ -19,7 +19,7 @@ from compiler.frontend.modules import subject_from_module
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.registry import RULES
 from compiler.runtime.agreement import shortfall, sqnr
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.targets.tosa.builder import TosaBuilder
 from compiler.verify import references
@@ -48,16 +48,16 @@ def break_rule(monkeypatch, op, spoil):
     )
 
 
-def verify_with_edited_weight(net, options, folder, edit):
-    subject = subject_from_module(*net, None, options)
-    exported = conversion.export(subject, conversion.quantize(subject, options))
+def verify_with_edited_weight(net, variant, folder, edit):
+    subject = subject_from_module(*net, None, variant)
+    exported = conversion.export(subject, conversion.quantize(subject, variant))
     graph = exported.graphs["main"]
     weight = next(ref for node in graph.nodes for ref in node.operands if ref.name == "last.weight")
     right = weight.data
     weight.data = edit(right.clone())
-    lowered = write_programs(exported.graphs, options, folder)
+    lowered = write_programs(exported.graphs, variant, folder)
     weight.data = right
-    conversion.verify(exported, lowered, folder, options, folder / "reproducer")
+    conversion.verify(exported, lowered, folder, variant, folder / "reproducer")
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -83,7 +83,7 @@ def test_a_perturbed_weight_fails(target, net, tmp_path):
         return weight
 
     with pytest.raises(compiler.VerificationError, match=r"needs 70\.\nEach op is right"):
-        verify_with_edited_weight(net, Options(target=target), tmp_path, nudge)
+        verify_with_edited_weight(net, Variant.of(target=target), tmp_path, nudge)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -93,7 +93,7 @@ def test_a_nan_in_the_program_fails(target, net, tmp_path):
         return weight
 
     with pytest.raises(compiler.VerificationError, match="holds NaN"):
-        verify_with_edited_weight(net, Options(target=target), tmp_path, spoil)
+        verify_with_edited_weight(net, Variant.of(target=target), tmp_path, spoil)
 
 
 def test_a_nan_in_the_model_fails(net, tmp_path):
@@ -108,7 +108,7 @@ def test_rounding_does_not_excuse_a_wrong_weight(recipe, net, tmp_path):
         return weight[:, [1, 0, *range(2, 64)]]
 
     with pytest.raises(compiler.VerificationError, match="agrees with PyTorch to"):
-        verify_with_edited_weight(net, Options(target="tosa", quantize=recipe), tmp_path, swap_columns)
+        verify_with_edited_weight(net, Variant.of(target="tosa", quantize=recipe), tmp_path, swap_columns)
 
 
 def test_coarser_rounding_than_the_recipe_fails(net, tmp_path, monkeypatch):
@@ -158,9 +158,9 @@ def margins_of_correct_programs(directions, seed):
     """How far above the floor differently rounded runs are, for one vector that has so many directions to err in."""
     torch.manual_seed(seed)
     model = nn.Sequential(nn.Linear(512, directions), Function(lambda y: (y + 3).expand(-1, 512)))
-    options = Options(quantize="int8-dynamic", max_loss=None)
-    subject = subject_from_module(model, torch.randn(1, 512), None, options)
-    exported = conversion.export(subject, conversion.quantize(subject, options))
+    variant = Variant.of(quantize="int8-dynamic", max_loss=None)
+    subject = subject_from_module(model, torch.randn(1, 512), None, variant)
+    exported = conversion.export(subject, conversion.quantize(subject, variant))
     graph, (tolerance,) = exported.graphs["main"], exported.tolerances["main"].values()
     rounding, generator = references._rounding_nodes(graph), torch.Generator().manual_seed(1)
     for sample in exported.samples["main"] * 10:
@@ -181,8 +181,8 @@ def test_a_pooled_output_leaves_the_floor_of_a_large_one_alone():
     def floor(outputs):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 300), Function(outputs))
-        options = Options(quantize="int8-dynamic", max_loss=None)
-        subject = subject_from_module(model, torch.randn(1, 16, 64), None, options)
-        return conversion.export(subject, conversion.quantize(subject, options)).tolerances["main"]["tokens"]
+        variant = Variant.of(quantize="int8-dynamic", max_loss=None)
+        subject = subject_from_module(model, torch.randn(1, 16, 64), None, variant)
+        return conversion.export(subject, conversion.quantize(subject, variant)).tolerances["main"]["tokens"]
 
     assert floor(lambda y: {"tokens": y, "pooled": y.mean(1)}) == floor(lambda y: {"tokens": y})

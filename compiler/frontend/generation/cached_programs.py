@@ -17,7 +17,7 @@ from compiler.frontend.generation import kv_cache
 from compiler.frontend.generation.decoding_rules import decoding_rules
 from compiler.frontend.shapes import BATCH, SEQUENCE
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 
 logger = logging.getLogger("compiler")
 
@@ -92,33 +92,33 @@ class Decode(torch.nn.Module):
         return {"logits": result.logits, **_named("present", kv_cache.cached_tensors(slots))}
 
 
-def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, options: Options) -> None:
-    assert options.kv_cache is not None
+def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant) -> None:
+    assert variant.shapes.kv_cache is not None
     if checkpoint.task != "text-generation" and not (checkpoint.task in GENERATING_TASKS and feed.decoder):
         raise InputError(
             f"kv_cache is for decoder-only and encoder-decoder generation, not this {checkpoint.task} model"
         )
-    for key in ("batch_size", "sequence_length"):
-        if getattr(options, key) == "dynamic" or len(getattr(options, key)) > 1:
+    for key, sizes in (("batch_size", variant.shapes.batches), ("sequence_length", variant.shapes.lengths)):
+        if sizes == "dynamic" or len(sizes) > 1:
             raise InputError(f"with kv_cache, {key} must be one number. A longer prompt is prefilled in chunks.")
-    if options.quantize == "int8-integer":
+    if variant.recipe.name == "int8-integer":
         raise InputError("kv_cache keeps a float cache, so it cannot be int8-integer. Use int8-static.")
-    if options.outputs not in (None, ("logits",)):
+    if variant.shapes.outputs not in (None, ("logits",)):
         raise InputError("with kv_cache the outputs are the logits and the cache. Remove `outputs`.")
-    if not feed.decoder and options.kv_cache < int(options.sequence_length[0]):
+    if not feed.decoder and variant.shapes.kv_cache < int(variant.shapes.lengths[0]):
         raise InputError(
-            f"kv_cache {options.kv_cache} is shorter than sequence_length {options.sequence_length[0]}, "
+            f"kv_cache {variant.shapes.kv_cache} is shorter than sequence_length {variant.shapes.lengths[0]}, "
             "so one prefill would not fit. Raise the first or lower the second."
         )
 
 
 def cached_programs(
-    checkpoint: Checkpoint, feed: Feed, probe: Program, options: Options, notes: list[str]
+    checkpoint: Checkpoint, feed: Feed, probe: Program, variant: Variant, notes: list[str]
 ) -> tuple[list[Program], dict[str, Any]]:
     """The two programs, and what `generate` needs to know."""
-    model, length = checkpoint.model, options.kv_cache
+    model, length = checkpoint.model, variant.shapes.kv_cache
     assert length is not None
-    shape = {BATCH: int(options.batch_size[0]), SEQUENCE: int(options.sequence_length[0])}
+    shape = {BATCH: int(variant.shapes.batches[0]), SEQUENCE: int(variant.shapes.lengths[0])}
     rules = decoding_rules(model.generation_config, feed.decoder_start if feed.decoder else None)
     facts = {"cache_length": length, **rules}
     try:

@@ -23,7 +23,7 @@ from compiler.recipes.calibration import gather_statistics, real_rows
 from compiler.recipes.drafting import Drafter
 from compiler.recipes.integer.float_distance import require_near_float, with_rounded_attention
 from compiler.recipes.integer.rewrite import simulate, with_plan
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 
 log = logging.getLogger("compiler")
 
@@ -34,12 +34,12 @@ _RANKING_BATCHES = 2
 _LEAST_SHARE = 0.002
 
 
-def make_plan(graph: Graph, subject: Subject, options: Options) -> Plan:
+def make_plan(graph: Graph, subject: Subject, variant: Variant) -> Plan:
     graph, data = prepared(graph), subject.data()
     arrived_quantized = is_quantized(graph)
     if not arrived_quantized:
-        planner.require_real_calibration(data, options)
-    elif options.keep_float or any(_is_dynamic(node) for node in graph.nodes):
+        planner.require_real_calibration(data, variant)
+    elif variant.recipe.keep_float or any(_is_dynamic(node) for node in graph.nodes):
         raise InputError(
             "int8-integer takes a quantized model as it is, so its scales must be static, and `keep_float` does not "
             "apply. Use `quantize: none`, or start from the float model."
@@ -47,11 +47,11 @@ def make_plan(graph: Graph, subject: Subject, options: Options) -> Plan:
     everything = find_sites(graph)
     sites = [] if arrived_quantized else [site for site in everything.values() if site.kind != "bank"]
     is_real = data.calibration_source != "synthetic"
-    searches = bool(sites) and is_real and options.max_loss is not None
+    searches = bool(sites) and is_real and variant.recipe.max_loss is not None
     fitting, held_out = planner.split_calibration(data, list(everything.values()), searches)
-    ranges = _ranges(graph, [*fitting, *held_out]) if is_real or options.max_loss is None else {}
+    ranges = _ranges(graph, [*fitting, *held_out]) if is_real or variant.recipe.max_loss is None else {}
     extras = {
-        "extensions": options.tosa_extensions,
+        "extensions": variant.target.tosa_extensions,
         "ranges": {key: ranges[ref] for ref, key in tensor_keys(graph).items() if ref in ranges},
     }
     with_plan(Plan("int8-integer", extras=extras), graph)  # refuse what has no integer form before the long work
@@ -59,17 +59,20 @@ def make_plan(graph: Graph, subject: Subject, options: Options) -> Plan:
     drafter = Drafter("int8-static", [site for site in sites if site.key in statistics], statistics)
 
     # There is no float to keep a layer in, so `keep_float` gives it the most that there is.
-    spared = without_kept(everything, options.keep_float)
+    spared = without_kept(everything, variant.recipe.keep_float)
     reasons = {
         site.key: "`keep_float` names it" for site in sites if site.key not in spared and site.kind != "embedding"
     }
     draft = partial(_draft, drafter, sites, extras)
     gains, unavoidable = _gains(graph, drafter, sites if searches else [], ranges, held_out, data)
     total = sum(gains.values()) + unavoidable or 1
-    if searches and options.max_loss is not None:
+    if searches and variant.recipe.max_loss is not None:
         loss_with = _measurer(graph, held_out, data, lambda keys: draft([*reasons, *keys]))
         found = _search(
-            {k: gain for k, gain in gains.items() if k not in reasons}, unavoidable, loss_with, options.max_loss / 2
+            {k: gain for k, gain in gains.items() if k not in reasons},
+            unavoidable,
+            loss_with,
+            variant.recipe.max_loss / 2,
         )
         reasons |= {
             key: f"rounding its activations was {gains[key] / total:.1%} of the estimated loss" for key in found
@@ -83,7 +86,7 @@ def make_plan(graph: Graph, subject: Subject, options: Options) -> Plan:
     advice = "Give more `calibration` data like your real inputs, or use int8-static or a larger `max_loss`."
     plan.report = {
         "recipe": plan.recipe,
-        **quality.verdict(measured, data, options.max_loss, advice),
+        **quality.verdict(measured, data, variant.recipe.max_loss, advice),
         "calibration": data.calibration_source if ranges else None,
         "sqnr_to_model_db": distances,
         "raised": [

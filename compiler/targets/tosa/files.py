@@ -12,7 +12,7 @@ import torch
 
 from compiler.errors import UnsupportedError, VerificationError
 from compiler.primitives.value import Function, Value, in_order
-from compiler.spec.variant import Options
+from compiler.spec.variant import Variant
 from compiler.targets import mlir
 from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
@@ -20,13 +20,15 @@ from compiler.targets.tosa.emitter import TosaEmitter
 VERSION, LEVEL = "1.0", "8k"
 
 
-def requirements(functions: Sequence[Function], options: Options) -> dict[str, Any]:
+def requirements(functions: Sequence[Function], variant: Variant) -> dict[str, Any]:
     """The manifest's "tosa" section: exactly what the programs need of a device."""
     values = [
         value for function in functions for value in (*function.inputs.values(), *in_order(function.outputs.values()))
     ]
     extensions = sorted({name for value in values for name in _extensions_of(value)})
-    if options.tosa_extensions is not None and (lacking := set(extensions) - set(options.tosa_extensions)):
+    if variant.target.tosa_extensions is not None and (
+        lacking := set(extensions) - set(variant.target.tosa_extensions)
+    ):
         raise UnsupportedError(
             f"the program needs the TOSA extension {', '.join(sorted(lacking))}, which `tosa.extensions` does not "
             "list. Add it if the device has it, or choose another recipe."

@@ -1,0 +1,99 @@
+"""Readers of the keys whose values have a form of their own. Each raises `InputError`."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+from compiler.errors import InputError
+from compiler.spec import values
+from compiler.spec.targets import TOSA_EXTENSIONS
+from compiler.spec.tasks import ALIASES, TASKS
+
+COLUMNS = ("text", "text_pair", "label")
+MAX_BATCH_SIZE = 4096
+MAX_SEQUENCE_LENGTH = 131_072
+MAX_IMAGE_SIZE = 8192
+MAX_AUDIO_SECONDS = 3600
+
+Sizes = tuple[int, ...] | Literal["dynamic"]
+
+
+def choices(value: Any, valid: Collection[str], kind: str) -> tuple[str, ...]:
+    items = value.split(",") if isinstance(value, str) else value
+    return values.several(items, lambda item: values.one_of(item, valid, kind))
+
+
+def task(value: Any) -> str:
+    task = values.one_of(value, [*TASKS, *ALIASES], "task")
+    return ALIASES.get(task, task)
+
+
+def config(value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        raise InputError(f"expected settings such as {{num_hidden_layers: 2}}, but got {values.shown(value)}")
+    try:
+        json.dumps(value)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"only what a config.json can hold is allowed ({error})") from None
+    return dict(value)
+
+
+def sizes(value: Any, limit: int) -> Sizes:
+    if isinstance(value, str) and value.strip().isalpha():
+        values.one_of(value, ["dynamic"], "size")
+        return "dynamic"
+    return tuple(sorted(values.several(value, lambda item: values.count(item, limit))))
+
+
+def image_size(value: Any) -> tuple[int, int]:
+    if isinstance(value, Mapping):
+        named = values.keyed(value, ("height", "width"))
+        value = [named.get("height"), named.get("width")]
+    sides = value if isinstance(value, list | tuple) else [value, value]
+    if len(sides) != 2:
+        raise InputError(f"expected one number or [height, width], but got {values.shown(value)}")
+    return values.count(sides[0], MAX_IMAGE_SIZE), values.count(sides[1], MAX_IMAGE_SIZE)
+
+
+def audio_seconds(value: Any) -> float:
+    seconds = values.number(value)
+    if not 0 < seconds <= MAX_AUDIO_SECONDS:
+        raise InputError(f"expected more than 0 and at most the limit of {MAX_AUDIO_SECONDS}, but got {seconds:g}")
+    return seconds
+
+
+def max_loss(value: Any) -> float | None:
+    if value is None:
+        return None
+    is_percent = isinstance(value, str) and value.strip().endswith("%")
+    loss = values.number(value.strip()[:-1]) / 100 if is_percent else values.number(value)
+    if loss < 0:
+        raise InputError(f"expected a fraction of 0 or more, such as 0.02, or null, but got {loss:g}")
+    return loss
+
+
+def kv_cache(value: Any) -> int | None:
+    if str(value).strip().lower() in ("false", "off", "no"):
+        return None
+    if str(value).strip().lower() in ("true", "on", "yes"):
+        raise InputError("give the cache's length in tokens, such as 256")
+    return values.count(value, MAX_SEQUENCE_LENGTH)
+
+
+def columns(value: Any) -> dict[str, str]:
+    return {role: values.text(column) for role, column in values.keyed(value, COLUMNS).items()}
+
+
+def version(value: Any) -> str:
+    found = re.fullmatch(r"v?(\d{1,3}\.\d{1,3})(\.\d{1,3})?", values.text(value), re.ASCII)
+    if not found:
+        raise InputError(f"expected a version such as 1.9.0, but got {values.shown(value)}")
+    return found[1] + (found[2] or ".0")
+
+
+def tosa_extensions(value: Any) -> tuple[str, ...]:
+    def extension(item: Any) -> str:
+        return values.one_of(re.sub(r"(?i)^ext[-_]", "", values.text(item)), TOSA_EXTENSIONS, "extension")
+
+    return tuple(sorted(values.several(value, extension, allow_empty=True)))
