@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
+from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._sympy import functions as size_functions
 
@@ -38,10 +39,9 @@ def may_alias(op: Op) -> bool:
 
 def plain_region(target: Any, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]] | None:
     """The body and operands of a `no_grad` block, or of one that turns autocast off. Neither changes a value."""
-    name = getattr(target, "__name__", "")
-    if name == "wrap_with_set_grad_enabled":
+    if target is wrap_with_set_grad_enabled:
         return args[1], args[2:]
-    return (args[4], args[5:]) if name == "wrap_with_autocast" and not args[2] else None
+    return (args[4], args[5:]) if target is wrap_with_autocast and not args[2] else None
 
 
 def complete_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -75,7 +75,3 @@ def size_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> symp
         size_functions.FloorToInt: sympy.floor,
     }
     return sympy.sympify(size.node.expr).replace(lambda e: type(e) in plain, lambda e: plain[type(e)](*e.args))
-
-
-def int8_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch._int_mm(a, b)
