@@ -1,0 +1,37 @@
+"""The "model" section of a manifest: what a bundle's reader needs to know of the model itself."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from compiler.spec.generation import GenerationRules
+
+
+class Buckets(Struct, frozen=True):
+    """How a call is padded to the nearest program of fixed sizes."""
+
+    # For each input and output, the symbol that each of its axes follows.
+    axes: dict[str, dict[int, str]]
+    # The symbols along which padding leaves the results as they are, with the side to pad on.
+    padded: dict[str, Literal["left", "right"]]
+    # The value to pad an input with, where it is not 0.
+    padding: dict[str, int]
+
+
+class ModelFacts(Struct, kw_only=True, omit_defaults=True):
+    """A plain PyTorch module has none of the facts of a checkpoint, and its manifest leaves them out."""
+
+    module: str | None = None  # the sub-module, in an extract
+    task: str | None = None
+    architecture: str | None = None
+    license: str | UnsetType | None = UNSET  # None for a checkpoint that states no licence
+    parameters: int | None = None
+    seeded_weights: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    pad_token_id: int | None = None
+    image_size: Sequence[int] | None = None
+    sampling_rate: int | None = None
+    audio_seconds: float | None = None
+    generation: GenerationRules | None = None
+    buckets: Buckets | None = None
