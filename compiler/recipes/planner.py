@@ -16,7 +16,7 @@ from compiler.recipes import quality
 from compiler.recipes.calibration import Statistics, gather_statistics
 from compiler.recipes.drafting import Drafter, Step
 from compiler.recipes.search import search
-from compiler.spec.recipes import CALIBRATED_RECIPES
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 
 # Limits in multiplications. BERT-base takes 1.4e10 for 128 tokens.
@@ -28,7 +28,7 @@ _MAX_SEARCH_BATCHES = 32
 
 
 def make_plan(graph: Graph, subject: Subject, variant: Variant) -> Plan:
-    if variant.recipe.name == "int8-integer":
+    if RECIPES[variant.recipe.name].integer_only:
         from compiler.recipes.integer import planner
 
         return planner.make_plan(graph, subject, variant)
@@ -55,7 +55,7 @@ def make_plan(graph: Graph, subject: Subject, variant: Variant) -> Plan:
 
 def require_real_calibration(data: Data, variant: Variant) -> None:
     if (
-        variant.recipe.name in CALIBRATED_RECIPES
+        RECIPES[variant.recipe.name].needs_calibration
         and data.calibration_source == "synthetic"
         and variant.recipe.max_loss is not None
     ):
@@ -74,7 +74,7 @@ def _tune(graph: Graph, sites: list[Site], data: Data, variant: Variant) -> tupl
     def statistics() -> dict[str, Statistics]:
         return gather_statistics(graph, sites, fitting, data.metric, recipe == "int8-static", recipe == "int4-weight")
 
-    calibrates = recipe in CALIBRATED_RECIPES or data.calibration_source == "user" or searches
+    calibrates = RECIPES[recipe].needs_calibration or data.calibration_source == "user" or searches
     drafter = Drafter(recipe, sites, statistics() if calibrates and recipe not in HALF_TYPES else {})
     if budget is None or not searches:
         return drafter, []

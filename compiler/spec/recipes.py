@@ -1,14 +1,86 @@
-"""The recipes."""
+"""The recipes, and the number formats that they are made of."""
 
-# Each recipe with its default `max_loss`.
-RECIPES: dict[str, float | None] = {
-    "none": None,
-    "fp16": 0.01,
-    "bf16": 0.01,
-    "int8-weight": 0.02,
-    "int4-weight": 0.15,
-    "int8-dynamic": 0.02,
-    "int8-static": 0.03,
-    "int8-integer": 0.03,
-}
-CALIBRATED_RECIPES = ("int8-static", "int8-integer")
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class Dtype(StrEnum):
+    FP16 = "fp16"
+    BF16 = "bf16"
+    INT16 = "int16"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+class Granularity(StrEnum):
+    """Which values share a scale. For activations, a channel is a token or an image."""
+
+    TENSOR = "tensor"
+    CHANNEL = "channel"
+    GROUP = "group"
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """How a tensor is rounded. Without a granularity it has no scales, and is only cast."""
+
+    dtype: Dtype
+    granularity: Granularity | None = None
+    group: int | None = None  # input channels for each scale
+    symmetric: bool = True
+    dynamic: bool = False  # the program finds the scales from each input
+
+    @property
+    def is_cast(self) -> bool:
+        return self.granularity is None
+
+    @property
+    def is_static(self) -> bool:
+        return not self.is_cast and not self.dynamic
+
+
+FP16, BF16 = Scheme(Dtype.FP16), Scheme(Dtype.BF16)
+INT8_CHANNELS = Scheme(Dtype.INT8, Granularity.CHANNEL)
+INT4_GROUPS = Scheme(Dtype.INT4, Granularity.GROUP, group=32, symmetric=False)
+INT8_DYNAMIC = Scheme(Dtype.INT8, Granularity.CHANNEL, dynamic=True)
+INT8_STATIC = Scheme(Dtype.INT8, Granularity.TENSOR, symmetric=False)
+INT16_STATIC = Scheme(Dtype.INT16, Granularity.TENSOR)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A scheme of None leaves those tensors as they are."""
+
+    name: str
+    weights: Scheme | None = None
+    activations: Scheme | None = None
+    max_loss: float | None = None  # the default budget
+    integer_only: bool = False  # no float tensor is left between the layers either
+
+    @property
+    def quantizes(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def needs_calibration(self) -> bool:
+        return self.activations is not None and self.activations.is_static
+
+
+RECIPES: dict[str, Recipe] = {}
+
+
+def register(recipe: Recipe) -> Recipe:
+    """Make the recipe a value of the key `quantize`."""
+    if RECIPES.setdefault(recipe.name, recipe) != recipe:
+        raise ValueError(f"there already is a recipe named {recipe.name!r}")
+    return recipe
+
+
+NONE = register(Recipe("none"))
+register(Recipe("fp16", FP16, FP16, max_loss=0.01))
+register(Recipe("bf16", BF16, BF16, max_loss=0.01))
+register(Recipe("int8-weight", INT8_CHANNELS, max_loss=0.02))
+register(Recipe("int4-weight", INT4_GROUPS, max_loss=0.15))
+register(Recipe("int8-dynamic", INT8_CHANNELS, INT8_DYNAMIC, max_loss=0.02))
+register(Recipe("int8-static", INT8_CHANNELS, INT8_STATIC, max_loss=0.03))
+INTEGER = register(Recipe("int8-integer", INT8_CHANNELS, INT8_STATIC, max_loss=0.03, integer_only=True))
