@@ -1,0 +1,128 @@
+"""A bundle's manifest.json. A key whose field has a default is left out where it holds that default."""
+
+from typing import Annotated, Any, Literal, Self
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType, field
+
+from compiler.spec.model_facts import ModelFacts
+from compiler.spec.quantization import QuantizationReport
+from compiler.spec.targets import LinalgSection, StablehloSection, TosaSection
+from compiler.spec.verification import Verification
+
+MANIFEST = "manifest.json"
+FORMAT_VERSION: Literal[1] = 1
+
+Json = dict[str, Any]
+Status = Literal["verified", "degraded", "unverified"]
+Size = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(description="A symbolic size")]
+
+
+class Annotation(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a tensor's type and shape do not say of its values."""
+
+    scale: Annotated[float, Meta(gt=0, description="A value q stands for (q - zero_point) * scale")] | None = None
+    zero_point: int | None = None
+    range: Annotated[tuple[int, int], Meta(description="The least and the greatest valid index")] | None = None
+    layout: Annotated[str, Meta(description="The order of the axes, where it is not PyTorch's")] | None = None
+
+    def but(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Tensor(Annotation, frozen=True):
+    name: str
+    dtype: Annotated[str, Meta(description="A NumPy name")]
+    shape: list[Size]
+
+
+class Input(Tensor, frozen=True, kw_only=True):
+    """With `from`, it is that output of the call before, and starts as zeros or as the file `initial`."""
+
+    carried_from: str | None = field(default=None, name="from")
+    initial: str | None = None
+
+
+class Output(Tensor, frozen=True, kw_only=True):
+    """With `length`, it is padded at the end, and the output of that name says how much of it is real."""
+
+    min_sqnr_db: Annotated[float | None, Meta(description="What a correct runtime reaches; null is exact")]
+    length: str | None = None
+
+
+class OpCount(Struct, frozen=True):
+    op: str
+    type: str
+    count: int
+
+
+class Bounds(Struct, frozen=True):
+    min: int
+    max: int
+
+
+class ExternalWeights(Struct, frozen=True):
+    """Arguments that follow the inputs."""
+
+    file: str
+    names: list[str]
+
+
+class ProgramSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    name: str
+    file: Annotated[str, Meta(description="What a runtime loads")]
+    mlir: Annotated[str, Meta(description="The MLIR bytecode")]
+    ops: list[OpCount]
+    inputs: list[Input]
+    outputs: list[Output]
+    symbols: dict[str, Bounds] = {}
+    bytes: int
+    weights: ExternalWeights | None = None
+    samples: list[str]
+
+    def but(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Source(Struct, frozen=True, omit_defaults=True):
+    """An entry of a model list has `id`, `commit` and `options`. A call of `convert` has `class`."""
+
+    id: str | UnsetType | None = UNSET
+    commit: str | UnsetType | None = UNSET
+    factory: str | None = None
+    module: Annotated[str, Meta(description="The sub-module, in an extract")] | None = None
+    options: Json | None = None
+    class_name: str | None = field(default=None, name="class")
+
+
+class Lowered(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What a target's writer knows, which is enough to run the programs. Each section has its target's name."""
+
+    target: str
+    tosa: TosaSection | None = None
+    stablehlo: StablehloSection | None = None
+    linalg: LinalgSection | None = None
+    programs: Annotated[list[ProgramSpec], Meta(min_length=1)]
+
+    def but(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Manifest(Lowered, frozen=True, kw_only=True):
+    """An hf2mlir bundle's manifest."""
+
+    format_version: Literal[1]
+    name: str
+    quantize: str
+    status: Status
+    source: Source | None
+    model: ModelFacts
+    quantization: QuantizationReport | None
+    verification: Verification | None
+    warnings: list[str]
+    versions: dict[str, str]
+    specialized: Annotated[dict[str, int], Meta(description="The values given to symbolic sizes")] = {}
+    files: Annotated[
+        dict[str, Annotated[str, Meta(pattern="^[0-9a-f]{64}$")]],
+        Meta(description="The SHA-256 of every file but the manifest"),
+    ]
