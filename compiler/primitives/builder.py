@@ -14,7 +14,8 @@ import torch
 from compiler.graph.ir import Ref, Size, numel
 from compiler.primitives.dag import constant_data
 from compiler.primitives.layout import LayoutBuilder, inverse, is_pending, replaced
-from compiler.primitives.value import COMPARISONS, VIEWS, Value
+from compiler.primitives.primitive import COMPARISONS, VIEWS, Dispatcher, P
+from compiler.primitives.value import Value
 
 Pads = Sequence[tuple[int, int]]
 _NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0}
@@ -57,12 +58,12 @@ def narrowest_type(x: Value) -> torch.dtype:
     """The type that `x` was widened from, or its own."""
     while x.kind in _MOVES:
         x = x.source
-    return x.source.dtype if x.kind == "cast" and _holds(x.dtype, x.source.dtype) else x.dtype
+    return x.source.dtype if x.kind == P.CAST and _holds(x.dtype, x.source.dtype) else x.dtype
 
 
 def uniform(x: Value) -> Any:
     """The one number that a constant holds everywhere, or None."""
-    data = x.source.data if x.kind == "broadcast" else x.data
+    data = x.source.data if x.kind == P.BROADCAST else x.data
     if data is None or data.numel() == 0:
         return None
     first = data[(0,) * data.dim()]
@@ -74,7 +75,9 @@ def is_power_of_two(x: Value) -> bool:
     return abs(math.frexp(uniform(x) or 0)[0]) == 0.5
 
 
-class Builder(LayoutBuilder):
+class Builder(LayoutBuilder, Dispatcher):
+    """A target's builder `handles` the primitives that the target lacks: it gives a replacement, or None."""
+
     title = ""
 
     def __init__(self) -> None:
@@ -83,6 +86,14 @@ class Builder(LayoutBuilder):
         self.results: list[Ref] = []
         # What rules have found out about values, such as the integers that a float was dequantized from.
         self.notes: dict[tuple[str, Value], Any] = {}
+        # The operands of each quotient that the target computes as a product with a reciprocal.
+        self.quotients: dict[Value, tuple[Value, Value]] = {}
+        # The int8 that a uint8 value was made from.
+        self.signed: dict[Value, Value] = {}
+
+    def legalize(self, value: Value) -> Value | None:
+        rewrite = self.handlers.get(value.kind)
+        return rewrite(self, value, *value.operands, **value.attributes) if rewrite else None
 
     @property
     def out(self) -> Ref:
@@ -91,7 +102,7 @@ class Builder(LayoutBuilder):
     def elementwise(self, kind: str, operands: Sequence[Value], dtype: torch.dtype, **attributes: Any) -> Value:
         shape = broadcast_shapes(*(x.shape for x in operands))
         operands = [self.with_rank(x, len(shape)) for x in operands]
-        operands = [x.source if x.kind == "broadcast" else x for x in operands]
+        operands = [x.source if x.kind == P.BROADCAST else x for x in operands]
         if order := self.shared_transpose(operands):
             inner = [self.transpose(x, inverse(order)) for x in operands]
             result = self.transpose(self.elementwise(kind, inner, dtype, **attributes), order)
@@ -104,7 +115,7 @@ class Builder(LayoutBuilder):
         return self.cast(x, dtype) if isinstance(x, Value) else self.scalar(x, dtype)
 
     def cast(self, x: Value, dtype: torch.dtype) -> Value:
-        if x.kind == "cast" and _holds(x.dtype, x.source.dtype):
+        if x.kind == P.CAST and _holds(x.dtype, x.source.dtype):
             x = x.source
         if x.dtype == dtype:
             return x
@@ -112,11 +123,11 @@ class Builder(LayoutBuilder):
             return self.node(x.kind, [self.cast(x.source, dtype)], x.shape, dtype, **x.attributes)
         if dtype == torch.bool:
             return ~self.equal(self.cast(x, accumulator_type(x.dtype)), 0)
-        return self.elementwise("cast", [x], dtype)
+        return self.elementwise(P.CAST, [x], dtype)
 
     def round_to(self, x: Value, dtype: torch.dtype) -> Value:
         """The nearest integer, ties to even, saturated to the type."""
-        return self.elementwise("round_to", [x], dtype)
+        return self.elementwise(P.ROUND_TO, [x], dtype)
 
     def unary(self, kind: str, x: Value) -> Value:
         if x.kind == kind and kind in ("not", "neg"):
@@ -139,27 +150,29 @@ class Builder(LayoutBuilder):
         return self.elementwise(kind, [a, b], torch.bool if kind in COMPARISONS else dtype)
 
     def equal(self, a: Any, b: Any) -> Value:
-        return self.binary("eq", a, b)
+        return self.binary(P.EQ, a, b)
 
     def maximum(self, a: Any, b: Any) -> Value:
-        return self.binary("max", a, b)
+        return self.binary(P.MAX, a, b)
 
     def minimum(self, a: Any, b: Any) -> Value:
-        return self.binary("min", a, b)
+        return self.binary(P.MIN, a, b)
 
     def abs(self, x: Value) -> Value:
-        return self.unary("abs", x)
+        return self.unary(P.ABS, x)
 
     def is_negative(self, x: Value) -> Value:
         """The sign bit, which -0.0 has too."""
-        return (x < 0) | (self.unary("reciprocal", x) < 0) if x.is_float else x < 0
+        return (x < 0) | (self.unary(P.RECIPROCAL, x) < 0) if x.is_float else x < 0
 
     def rounded_quotient(self, a: Value, b: Value) -> Value:
         """`a / b` to the last bit, for a quotient that is rounded to an integer next. Plain `/` may be a bit off."""
-        return self.elementwise("rounded_div", [a, b], a.dtype)
+        return self.elementwise(P.ROUNDED_DIV, [a, b], a.dtype)
 
     def to_last_bit(self, x: Value, depth: int = 6) -> Value:
         """`x` for an op that is not continuous: a quotient just below a whole number would floor to one less."""
+        if x in self.quotients:
+            return self.rounded_quotient(*self.quotients[x])
         if ("quotient", x) in self.notes:
             return self.rounded_quotient(*self.notes["quotient", x])
         if not (depth and x.is_float and x.kind in _EXACT) or x.fixed:
@@ -171,11 +184,11 @@ class Builder(LayoutBuilder):
         """`dtype` is needed only when both choices are numbers."""
         dtype = dtype or (a if isinstance(a, Value) else b).dtype
         a, b = self.value(a, dtype), self.value(b, dtype)
-        if condition.kind == "not":
+        if condition.kind == P.NOT:
             condition, a, b = condition.source, b, a
         if (choice := uniform(condition)) is not None:
             return self.broadcast(a if choice else b, broadcast_shapes(condition.shape, a.shape, b.shape))
-        return self.elementwise("select", [condition, a, b], dtype)
+        return self.elementwise(P.SELECT, [condition, a, b], dtype)
 
     def clamp(self, x: Value, low: float | None = None, high: float | None = None) -> Value:
         """Between two numbers. As in PyTorch, `high` wins where they cross."""
@@ -183,7 +196,7 @@ class Builder(LayoutBuilder):
         low = min(lowest(x.dtype) if low is None else max(low, lowest(x.dtype)), high)
         if (low, high) == (lowest(x.dtype), highest(x.dtype)):
             return x
-        return self.elementwise("clamp", [x], x.dtype, low=low, high=high)
+        return self.elementwise(P.CLAMP, [x], x.dtype, low=low, high=high)
 
     def reduce(self, combine: str, x: Value, axes: Iterable[int]) -> Value:
         """The "sum", "prod", "max" or "min" over the axes, which stay with size 1."""
@@ -196,7 +209,7 @@ class Builder(LayoutBuilder):
         if is_pending(x):
             order = x.attributes["order"]
             return self.transpose(self.reduce(combine, x.source, [order[axis] for axis in axes]), order)
-        return self.node("reduce", [x], shape, x.dtype, combine=combine, axes=axes)
+        return self.node(P.REDUCE, [x], shape, x.dtype, combine=combine, axes=axes)
 
     def mean(self, x: Value, axes: Iterable[int]) -> Value:
         axes = {x.axis(dim) for dim in axes} if x.rank else set()
@@ -207,7 +220,7 @@ class Builder(LayoutBuilder):
         axis = x.axis(axis)
         if not x.rank or x.shape[axis] == 1:
             return self.full(x.shape, 0, torch.int32)
-        return self.node("argmax", [x], replaced(x.shape, axis, 1), torch.int32, axis=axis)
+        return self.node(P.ARGMAX, [x], replaced(x.shape, axis, 1), torch.int32, axis=axis)
 
     def argmax_by_comparing(self, x: Value, axis: int) -> Value:
         found = self.equal(x, self.reduce("max", x, [axis]))
@@ -222,12 +235,12 @@ class Builder(LayoutBuilder):
         shape, dtype = (*batch, a.shape[-2], b.shape[-1]), accumulator_type(a.dtype)
         if a.shape[-1] == 0:
             return self.full(shape, 0, dtype)
-        if b.kind == "broadcast" and numel(b.source.shape[:-2]) == 1 and b.source.shape[-2:] == b.shape[-2:]:
+        if b.kind == P.BROADCAST and numel(b.source.shape[:-2]) == 1 and b.source.shape[-2:] == b.shape[-2:]:
             b = b.source
         a = self.broadcast(a, (*batch, *a.shape[-2:]))
         shared = numel(b.shape[:-2]) == 1
         b = self.reshape(b, b.shape[-2:]) if shared else self.broadcast(b, (*batch, *b.shape[-2:]))
-        return self.node("matmul", [a, b], shape, dtype)
+        return self.node(P.MATMUL, [a, b], shape, dtype)
 
     def conv(
         self,
@@ -250,7 +263,7 @@ class Builder(LayoutBuilder):
         if 0 in x.shape:
             return self.broadcast(bias, shape)
         geometry = {"strides": tuple(strides), "pads": tuple(map(tuple, pads)), "dilations": tuple(dilations)}
-        return self.node("conv", [x, weight, bias], shape, dtype, **geometry, groups=groups, zero_point=zero_point)
+        return self.node(P.CONV, [x, weight, bias], shape, dtype, **geometry, groups=groups, zero_point=zero_point)
 
     def patches(
         self, x: Value, kernel: Sequence[int], counts: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
@@ -274,7 +287,7 @@ class Builder(LayoutBuilder):
         """The "max" or "mean" of windows over [N, *spatial, C]. Padding takes no part in either."""
         shape = (x.shape[0], *_window_counts(x, kernel, strides, pads, [1] * len(kernel)), x.shape[-1])
         geometry = {"kernel": tuple(kernel), "strides": tuple(strides), "pads": tuple(map(tuple, pads))}
-        return self.node("pool", [x], shape, x.dtype, combine=combine, **geometry)
+        return self.node(P.POOL, [x], shape, x.dtype, combine=combine, **geometry)
 
     def take_each(self, x: Value, indices: Value) -> Value:
         """The rows [N, W, C] of [N, K, C] at `indices`: [N, W], or [1, W] for the same rows of each table."""
@@ -291,7 +304,7 @@ class Builder(LayoutBuilder):
 
         Of several writes to one row the last wins, unless they and the row `combine` as in `reduce`.
         """
-        return x if 0 in rows.shape else self.node("put", [x, indices, rows], x.shape, x.dtype, combine=combine)
+        return x if 0 in rows.shape else self.node(P.PUT, [x, indices, rows], x.shape, x.dtype, combine=combine)
 
     def last_writes(self, indices: Value, length: Size) -> Value:
         """For each number below `length`, its last place in each list of `indices` [N, W], or -1."""
@@ -308,7 +321,7 @@ class Builder(LayoutBuilder):
         shape = (x.shape[0], x.shape[1] if count is None else count)
         if x.shape[1] == 1:
             return self.full(shape, 0, torch.int32)
-        return self.node("argsort", [x], shape, torch.int32, descending=descending)
+        return self.node(P.ARGSORT, [x], shape, torch.int32, descending=descending)
 
     def count_below(self, ordered: Value, wanted: Value, inclusive: bool) -> Value:
         """How many elements of the sorted lists [N, L] are below each of `wanted` [N, W]. Either N may be 1."""
@@ -336,7 +349,7 @@ class Builder(LayoutBuilder):
         `scales` is one number, or one for each index of the last axis.
         """
         real = (self.cast(x, torch.float32) - input_zero_point) * self.const(scales.float())
-        return self.round_to(self.unary("round", real) + zero_point if zero_point % 2 else real + zero_point, dtype)
+        return self.round_to(self.unary(P.ROUND, real) + zero_point if zero_point % 2 else real + zero_point, dtype)
 
 
 def _window_counts(

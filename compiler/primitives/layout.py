@@ -12,6 +12,7 @@ import torch
 from compiler.graph.folding import without_repeats
 from compiler.graph.ir import Size, numel, simplify
 from compiler.primitives.dag import SMALL, Dag
+from compiler.primitives.primitive import P
 from compiler.primitives.value import ELEMENTWISE, Value
 
 
@@ -29,7 +30,7 @@ def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
 
 def is_pending(x: Value) -> bool:
     """Whether `x` is a transpose that its users should apply after their own work."""
-    return x.kind == "transpose" and not x.fixed
+    return x.kind == P.TRANSPOSE and not x.fixed
 
 
 class LayoutBuilder(Dag):
@@ -53,7 +54,7 @@ class LayoutBuilder(Dag):
         if isinstance(length, int):
             line = self.literal(torch.arange(length, dtype=torch.int32))
         else:
-            line = self.node("iota", [], (length,), torch.int32)
+            line = self.node(P.IOTA, [], (length,), torch.int32)
         return self.along(line, axis, rank)
 
     def along(self, line: Value, axis: int, rank: int) -> Value:
@@ -65,18 +66,18 @@ class LayoutBuilder(Dag):
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         shape = tuple(map(simplify, shape))
-        if x.kind == "reshape":
+        if x.kind == P.RESHAPE:
             x = x.source
         if x.shape == shape:
             return x
-        if x.kind == "broadcast" and numel(x.source.shape) == 1:
+        if x.kind == P.BROADCAST and numel(x.source.shape) == 1:
             return self.broadcast(self.reshape(x.source, ()), shape)
-        if x.kind == "broadcast" and _without_ones(x.shape) == _without_ones(shape):
+        if x.kind == P.BROADCAST and _without_ones(x.shape) == _without_ones(shape):
             sizes = iter(inner for inner, outer in zip(x.source.shape, x.shape, strict=True) if outer != 1)
             return self.broadcast(self.reshape(x.source, [1 if n == 1 else next(sizes) for n in shape]), shape)
         if is_pending(x) and len(shape) != x.rank and _without_ones(x.shape) == _without_ones(shape):
             return self._reshape_before_transposing(x, shape)
-        return self.node("reshape", [x], shape, x.dtype)
+        return self.node(P.RESHAPE, [x], shape, x.dtype)
 
     def _reshape_before_transposing(self, x: Value, shape: tuple[Size, ...]) -> Value:
         """Adding or dropping axes of size 1, as 1-D convolutions do, need not force the transpose."""
@@ -89,20 +90,20 @@ class LayoutBuilder(Dag):
 
     def transpose(self, x: Value, order: Sequence[int]) -> Value:
         order = tuple(order)
-        if x.kind == "transpose":
+        if x.kind == P.TRANSPOSE:
             x, order = x.source, permuted(x.attributes["order"], order)
         shape = permuted(x.shape, order)
         moved = [axis for axis in order if x.shape[axis] != 1]
         if moved == sorted(moved):
             return self.reshape(x, shape)
-        if x.kind == "broadcast":
+        if x.kind == P.BROADCAST:
             return self.broadcast(self.transpose(x.source, order), shape)
         if _is_unpacked(x):
             operands = [self.transpose(operand, order) for operand in x.operands]
             return self.node(x.kind, operands, shape, x.dtype, **x.attributes)
         if groups := _merged_axes(x):
             return self.reshape(self.transpose(x.source, [inner for axis in order for inner in groups[axis]]), shape)
-        return self.node("transpose", [x], shape, x.dtype, order=order)
+        return self.node(P.TRANSPOSE, [x], shape, x.dtype, order=order)
 
     def move_axis(self, x: Value, source: int, destination: int) -> Value:
         order = [axis for axis in range(x.rank) if axis != x.axis(source)]
@@ -112,9 +113,9 @@ class LayoutBuilder(Dag):
     def broadcast(self, x: Value, shape: Sequence[Size]) -> Value:
         shape = tuple(map(simplify, shape))
         x = self.with_rank(x, len(shape))
-        if x.kind == "broadcast":
+        if x.kind == P.BROADCAST:
             x = x.source
-        return x if x.shape == shape else self.node("broadcast", [x], shape, x.dtype)
+        return x if x.shape == shape else self.node(P.BROADCAST, [x], shape, x.dtype)
 
     def window(
         self, x: Value, starts: Sequence[Size], shape: Sequence[Size], steps: Sequence[int] | None = None
@@ -124,11 +125,11 @@ class LayoutBuilder(Dag):
         steps = tuple(1 if size == 1 else step for size, step in zip(shape, steps or [1] * x.rank, strict=True))
         if shape == x.shape:
             return x
-        if x.kind == "slice":
+        if x.kind == P.SLICE:
             outer = zip(x.attributes["starts"], x.attributes["steps"], starts, steps, strict=True)
             pairs = [(first + stride * start, stride * step) for first, stride, start, step in outer]
             return self.window(x.source, [pair[0] for pair in pairs], shape, [pair[1] for pair in pairs])
-        if x.kind == "broadcast" and 0 not in shape:
+        if x.kind == P.BROADCAST and 0 not in shape:
             kept = [size != 1 for size in x.source.shape]
             inner_starts = [start if keep else 0 for start, keep in zip(starts, kept, strict=True)]
             inner_shape = [size if keep else 1 for size, keep in zip(shape, kept, strict=True)]
@@ -137,7 +138,7 @@ class LayoutBuilder(Dag):
             order = x.attributes["order"]
             inner = [permuted(items, inverse(order)) for items in (starts, shape, steps)]
             return self.transpose(self.window(x.source, *inner), order)
-        return self.node("slice", [x], shape, x.dtype, starts=starts, steps=steps)
+        return self.node(P.SLICE, [x], shape, x.dtype, starts=starts, steps=steps)
 
     def slice(self, x: Value, axis: int, start: Size, length: Size, step: int = 1) -> Value:
         axis = x.axis(axis)
@@ -153,7 +154,7 @@ class LayoutBuilder(Dag):
             inner = [self.transpose(part, inverse(order)) for part in parts]
             return self.transpose(self.concat(inner, order[axis]), order)
         shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
-        return self.node("concat", parts, shape, parts[0].dtype, axis=axis)
+        return self.node(P.CONCAT, parts, shape, parts[0].dtype, axis=axis)
 
     def pad(self, x: Value, pads: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
         """`pads` has a (before, after) pair for each axis. Negative amounts crop."""
@@ -169,11 +170,11 @@ class LayoutBuilder(Dag):
         if is_pending(x):
             order = x.attributes["order"]
             return self.transpose(self.pad(x.source, permuted(pads, inverse(order)), fill), order)
-        return self.node("pad", [x, self.scalar(fill, x.dtype)], shape, x.dtype, pads=tuple(map(tuple, pads)))
+        return self.node(P.PAD, [x, self.scalar(fill, x.dtype)], shape, x.dtype, pads=tuple(map(tuple, pads)))
 
     def reverse(self, x: Value, axis: int) -> Value:
         axis = x.axis(axis)
-        return x if not x.rank or x.shape[axis] == 1 else self.node("reverse", [x], x.shape, x.dtype, axis=axis)
+        return x if not x.rank or x.shape[axis] == 1 else self.node(P.REVERSE, [x], x.shape, x.dtype, axis=axis)
 
     def take(self, x: Value, indices: Value, axis: int) -> Value:
         """`x` with one axis replaced by the axes of `indices`, which are int32 and in range."""
@@ -186,11 +187,11 @@ class LayoutBuilder(Dag):
             return self.broadcast(self.reshape(x, replaced(x.shape, axis, *[1] * indices.rank)), shape)
         if _is_unpacked(x):
             operands = [self.take(operand, indices, axis) for operand in x.operands]
-            operands = [operand.source if operand.kind == "broadcast" else operand for operand in operands]
+            operands = [operand.source if operand.kind == P.BROADCAST else operand for operand in operands]
             return self.node(x.kind, operands, shape, x.dtype, **x.attributes)
         if (groups := _merged_axes(x)) and len(groups[axis]) == 1:
             return self.reshape(self.take(x.source, indices, groups[axis][0]), shape)
-        return self.node("take", [x, indices], shape, x.dtype, axis=axis)
+        return self.node(P.TAKE, [x, indices], shape, x.dtype, axis=axis)
 
     def shared_transpose(self, operands: Sequence[Value]) -> tuple[int, ...] | None:
         """A pending transpose that every operand has, or can take on for free."""
@@ -201,7 +202,7 @@ class LayoutBuilder(Dag):
 
     def _undoes_freely(self, x: Value, order: tuple[int, ...]) -> bool:
         undo = inverse(order)
-        if x.kind == "transpose":
+        if x.kind == P.TRANSPOSE:
             x, undo = x.source, permuted(x.attributes["order"], undo)
         moved = [axis for axis in undo if x.shape[axis] != 1]
         return moved == sorted(moved)
@@ -213,12 +214,12 @@ def _without_ones(shape: Sequence[Size]) -> list[Size]:
 
 def _is_unpacked(x: Value) -> bool:
     """A weight that is widened or dequantized at run time. Transposes and lookups go to what is stored instead."""
-    return x.fixed and x.kind in ELEMENTWISE and x.kind != "table"
+    return x.fixed and x.kind in ELEMENTWISE and x.kind != P.TABLE
 
 
 def _merged_axes(x: Value) -> list[list[int]] | None:
     """For an unpacked weight that a reshape flattens, the axes that each of its axes is made of."""
-    if x.kind != "reshape" or not _is_unpacked(x.source):
+    if x.kind != P.RESHAPE or not _is_unpacked(x.source):
         return None
     groups, axis = [], 0
     for size in x.shape:

@@ -7,33 +7,24 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler.graph.ir import Origin, Shape
+from compiler.primitives.primitive import ELEMENTWISE, VIEWS, Attributes, P, Primitive
 
 if TYPE_CHECKING:
     from compiler.primitives.builder import Builder
 
-UNARY = frozenset(
-    {"abs", "neg", "not", "clz", "floor", "ceil", "round", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt"}
-    | {"reciprocal", "sin", "cos", "tanh", "sigmoid", "erf"}
-)
-COMPARISONS = frozenset({"eq", "gt", "ge"})
-# `div` of integers truncates, `rem` has the dividend's sign, and `shr` keeps the sign.
-BINARY = COMPARISONS | {"add", "sub", "mul", "div", "rounded_div", "rem", "pow", "atan2", "max", "min"}
-BINARY |= {"and", "or", "xor", "shl", "shr"}
-# `cast` truncates floats and wraps integers; `round_to` rounds floats to the nearest even integer and saturates.
-ELEMENTWISE = UNARY | BINARY | {"select", "clamp", "cast", "round_to", "table"}
-VIEWS = frozenset({"reshape", "transpose", "slice"})
+__all__ = ["ELEMENTWISE", "VIEWS", "Function", "Value", "in_order"]
 
 
 @dataclass(eq=False, repr=False)
 class Value:
     builder: "Builder"
-    kind: str
+    kind: Primitive
     operands: tuple["Value", ...]
     shape: Shape
     dtype: torch.dtype
-    attributes: dict[str, Any] = field(default_factory=dict)
+    attributes: Attributes = field(default_factory=Attributes)
     origin: Origin = field(default_factory=Origin)
-    data: torch.Tensor | None = None  # of a "const"
+    data: torch.Tensor | None = None  # of a constant
     fixed: bool = False  # depends on constants alone
 
     @property
@@ -56,55 +47,55 @@ class Value:
         return f"{self.kind}{list(self.shape)}:{self.dtype}"
 
     def __add__(self, other: Any) -> "Value":
-        return self.builder.binary("add", self, other)
+        return self.builder.binary(P.ADD, self, other)
 
     def __sub__(self, other: Any) -> "Value":
-        return self.builder.binary("sub", self, other)
+        return self.builder.binary(P.SUB, self, other)
 
     def __rsub__(self, other: Any) -> "Value":
-        return self.builder.binary("sub", other, self)
+        return self.builder.binary(P.SUB, other, self)
 
     def __mul__(self, other: Any) -> "Value":
-        return self.builder.binary("mul", self, other)
+        return self.builder.binary(P.MUL, self, other)
 
     def __truediv__(self, other: Any) -> "Value":
-        return self.builder.binary("div", self, other)
+        return self.builder.binary(P.DIV, self, other)
 
     def __rtruediv__(self, other: Any) -> "Value":
-        return self.builder.binary("div", other, self)
+        return self.builder.binary(P.DIV, other, self)
 
     def __and__(self, other: Any) -> "Value":
-        return self.builder.binary("and", self, other)
+        return self.builder.binary(P.AND, self, other)
 
     def __or__(self, other: Any) -> "Value":
-        return self.builder.binary("or", self, other)
+        return self.builder.binary(P.OR, self, other)
 
     def __xor__(self, other: Any) -> "Value":
-        return self.builder.binary("xor", self, other)
+        return self.builder.binary(P.XOR, self, other)
 
     def __lshift__(self, other: Any) -> "Value":
-        return self.builder.binary("shl", self, other)
+        return self.builder.binary(P.SHL, self, other)
 
     def __rshift__(self, other: Any) -> "Value":
-        return self.builder.binary("shr", self, other)
+        return self.builder.binary(P.SHR, self, other)
 
     def __gt__(self, other: Any) -> "Value":
-        return self.builder.binary("gt", self, other)
+        return self.builder.binary(P.GT, self, other)
 
     def __ge__(self, other: Any) -> "Value":
-        return self.builder.binary("ge", self, other)
+        return self.builder.binary(P.GE, self, other)
 
     def __lt__(self, other: Any) -> "Value":
-        return self.builder.binary("gt", other, self)
+        return self.builder.binary(P.GT, other, self)
 
     def __le__(self, other: Any) -> "Value":
-        return self.builder.binary("ge", other, self)
+        return self.builder.binary(P.GE, other, self)
 
     def __neg__(self) -> "Value":
-        return self.builder.unary("neg", self)
+        return self.builder.unary(P.NEG, self)
 
     def __invert__(self) -> "Value":
-        return self.builder.unary("not", self)
+        return self.builder.unary(P.NOT, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a Value has no truth value while the program is being built; compare it with None")
