@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from compiler.graph.program import Inputs, Outputs
+from compiler.spec.quality import DataSource, Quality
 
 
 @dataclass
@@ -17,18 +18,6 @@ class Batch:
     # Bool [batch, tokens] masks of the real positions: one, or the encoder's and the decoder's.
     masks: tuple[torch.Tensor, ...] = ()
     labels: torch.Tensor | None = None
-
-
-@dataclass
-class Quality:
-    """A quantized model against its float original. `loss` is what `max_loss` limits."""
-
-    metric: str
-    float_value: float
-    value: float
-    loss: float
-    interval: tuple[float, float]  # 95%, of the loss
-    samples: int
 
 
 class Metric(Protocol):
@@ -48,6 +37,5 @@ class Data:
     calibration: Sequence[Batch]
     evaluation: Sequence[Batch]
     metric: Metric
-    # "user", "built-in" (real text) or "synthetic" (cannot calibrate or judge quality)
-    calibration_source: str
-    evaluation_source: str
+    calibration_source: DataSource
+    evaluation_source: DataSource

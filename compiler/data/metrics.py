@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from compiler.data.batches import Batch, Quality
+from compiler.data.batches import Batch
 from compiler.errors import InputError
 from compiler.graph.program import Outputs
+from compiler.spec.quality import Quality
 
 IGNORED = -100  # the label of a position that is not scored
 

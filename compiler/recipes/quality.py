@@ -3,12 +3,12 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 import torch
+from msgspec import structs, to_builtins
 
-from compiler.data.batches import Batch, Data, Quality
+from compiler.data.batches import Batch, Data
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Ref
 from compiler.graph.program import Inputs, Outputs
@@ -16,6 +16,7 @@ from compiler.graph.slicing import activations, fixed_refs
 from compiler.quantize.layers import Site
 from compiler.recipes.calibration import real_rows
 from compiler.runtime.agreement import sqnr
+from compiler.spec.quality import Judgement, Quality
 
 log = logging.getLogger("compiler")
 
@@ -64,20 +65,22 @@ def layer_agreement(original: Graph, quantized: Graph, sites: Sequence[Site], ba
     return agreement
 
 
-def verdict(quality: Quality, data: Data, max_loss: float | None, advice: str) -> dict[str, Any]:
-    """The report's "max_loss", "quality" and "message". Only an interval wholly over the budget gives a message."""
-    judged = max_loss is not None and data.evaluation_source != "synthetic"
-    message = None
-    if judged and max_loss is not None and not quality.interval[0] <= max_loss:
-        message = (
+def judge(quality: Quality, data: Data, max_loss: float | None, advice: str) -> Judgement:
+    figures = Quality(*map(_finite, structs.astuple(structs.replace(quality, data=data.evaluation_source))))
+    judgement = Judgement(max_loss=max_loss, quality=figures)
+    if judgement.verdict == "over":
+        judgement.message = (
             f"{quality.metric} went from {quality.float_value:.4g} to {quality.value:.4g}: a loss of "
             f"{quality.loss:.1%} (at least {quality.interval[0]:.1%}), over the budget of {max_loss:.1%}. {advice}"
         )
-    figures = {key: _finite(value) for key, value in asdict(quality).items()}
-    return {"max_loss": max_loss, "quality": figures | {"data": data.evaluation_source}, "message": message}
+    return judgement
+
+
+def verdict(quality: Quality, data: Data, max_loss: float | None, advice: str) -> Any:
+    return to_builtins(judge(quality, data, max_loss, advice))
 
 
 def _finite(value: Any) -> Any:
     if isinstance(value, tuple):
-        return [_finite(item) for item in value]
+        return tuple(map(_finite, value))
     return (round(value, 6) if math.isfinite(value) else 1e30) if isinstance(value, float) else value

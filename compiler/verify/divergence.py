@@ -13,12 +13,13 @@ import torch
 from compiler.errors import ConversionError, VerificationError
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref, map_leaves, map_refs
+from compiler.graph.op_sets import DEQUANTIZE
 from compiler.graph.slicing import fixed_refs, subgraph
 from compiler.runtime.runners import open_program
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import Sample
-from compiler.verify.outputs import check_program, program_array
+from compiler.verify.outputs import Mismatch, check_program, program_array
 from compiler.verify.references import tolerances
 
 _MAX_TRIALS = 400
@@ -68,7 +69,7 @@ def locate(graph: Graph, sample: Sample, variant: Variant, reproducer: Path) -> 
 def _with_dequantizers(node: Node, producers: dict[Ref, Node]) -> tuple[list[Node], list[Ref]]:
     """The node and those that it is fused with, and all of their operands."""
     sources = dict.fromkeys(producers[ref] for ref in node.operands if ref in producers)
-    chosen = [*(source for source in sources if "dequantize" in source.op.name()), node]
+    chosen = [*(source for source in sources if source.op.overloadpacket in DEQUANTIZE), node]
     return chosen, [operand for each in chosen for operand in each.operands]
 
 
@@ -82,9 +83,12 @@ def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, rep
         folder = Path(scratch)
         try:
             lowered = write_programs({"main": part}, variant.but(weights=None, quantized_types=False), folder)
+        except ConversionError:
+            return None
+        try:
             arrays = {name: program_array(name, tensor) for name, tensor in (sample.inputs | sample.expected).items()}
-        except ConversionError as error:
-            return str(error) if "cannot be narrowed" in str(error) else None
+        except VerificationError as error:
+            return str(error)
         try:
             check_program(
                 "main", open_program(folder, lowered, lowered["programs"][0]), [sample], tolerances(part, [sample])
@@ -93,7 +97,7 @@ def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, rep
             for name, array in arrays.items():
                 np.save(folder / f"{name}.npy", array)
             shutil.copytree(folder, reproducer, dirs_exist_ok=True)
-            return str(error).removeprefix("on sample 0 of main, ")
+            return error.reason if isinstance(error, Mismatch) else str(error)
     return None
 
 

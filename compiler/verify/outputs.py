@@ -26,9 +26,9 @@ _WEAK_FLOOR_DB = 10
 class Mismatch(VerificationError):
     """A program ran, and gave other values than PyTorch on this sample."""
 
-    def __init__(self, message: str, program: str = "", sample: int = 0) -> None:
-        super().__init__(message)
-        self.program, self.sample = program, sample
+    def __init__(self, reason: str, program: str = "", sample: int | None = None) -> None:
+        super().__init__(reason if sample is None else f"on sample {sample} of {program}, {reason}")
+        self.reason, self.program, self.sample = reason, program, sample or 0
 
 
 def program_array(name: str, tensor: torch.Tensor) -> np.ndarray:
@@ -78,7 +78,7 @@ def check_program(
         for (name, tolerance), actual in zip(tolerances.items(), results, strict=True):
             expected = program_array(name, sample.expected[name])
             if reason := shortfall(expected, actual, tolerance.to_expected):
-                raise Mismatch(f"on sample {index} of {program}, the output {name} {reason}", program, index)
+                raise Mismatch(f"the output {name} {reason}", program, index)
             agreement[name] = min(agreement[name], sqnr(expected, actual))
             if tolerance.to_original is not None:
                 distances[name] += powers(as_array(sample.original[name]), actual)

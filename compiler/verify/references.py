@@ -10,6 +10,7 @@ import torch
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node
+from compiler.graph.op_sets import PER_CHANNEL, QUANTIZE
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten, may_alias
@@ -143,7 +144,7 @@ def _rounding_nodes(graph: Graph) -> set[Node]:
 
 
 def _quantizes(node: Node) -> bool:
-    return node.op.name().partition("::")[2].startswith("quantize_per_")
+    return node.op.overloadpacket in QUANTIZE
 
 
 def _halves(node: Node) -> bool:
@@ -161,7 +162,7 @@ def _disturbed(
             return call(node, args, kwargs)
         if _quantizes(node):
             x, step = args[0], torch.as_tensor(args[1]).float()
-            if "per_channel" in node.op.name():
+            if node.op.overloadpacket in PER_CHANNEL:
                 step = step.reshape([-1 if axis == args[3] % x.dim() else 1 for axis in range(x.dim())])
             noise = torch.randn(x.shape, generator=generator) * step * _DITHER_STEPS
             return call(node, (x + noise.to(x.dtype), *args[1:]), kwargs)
