@@ -1,70 +1,76 @@
 """From graphs to a target's files."""
 
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, Generic, Protocol, TypeVar
+
+import msgspec
 
 from compiler.errors import UnsupportedError
 from compiler.graph.batch_norms import without_batch_norms
 from compiler.graph.ir import Graph
-from compiler.lowering.qdq_fusion import FusingWalker
 from compiler.primitives.value import Function, Value
-from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION
+from compiler.spec.targets import TARGETS
 from compiler.spec.variant import Variant
 from compiler.targets import weights
-from compiler.targets.linalg import files as linalg_files
-from compiler.targets.linalg.builder import LinalgBuilder
-from compiler.targets.stablehlo import files as stablehlo_files
-from compiler.targets.stablehlo.builder import StablehloBuilder
-from compiler.targets.stablehlo.quantized_types import TypedBuilder
-from compiler.targets.stablehlo.quantized_walker import TypedWalker
-from compiler.targets.tosa import files as tosa_files
-from compiler.targets.tosa.builder import TosaBuilder
+
+Section = TypeVar("Section")
+
+
+class Backend(Protocol):
+    def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> dict[str, Any]:
+        """Write every program's files. Gives the manifest's "target", its section for that target, and "programs"."""
+
+    def validate(self, bytecode: Path, section: Any) -> None:
+        """Raises if the program is not legal."""
+
+
+def backend_of(target: str) -> Backend:
+    return resolve_name(TARGETS[target].backend)
 
 
 def write_programs(graphs: dict[str, Graph], variant: Variant, folder: Path) -> dict[str, Any]:
-    """Write every program's files. Gives the manifest's "target", its section for that target, and "programs"."""
-    functions = {name: _lower(graph, variant) for name, graph in graphs.items()}
-    external = _wants_external_weights(list(functions.values()), variant)
-    if external:
-        weights.move_outside(list(functions.values()), folder)
-    if variant.target.name == "tosa":
-        section, write = tosa_files.requirements(list(functions.values()), variant), tosa_files.write
-    elif variant.target.name == "linalg":
-        section, write = {"dialects": list(linalg_files.DIALECTS)}, linalg_files.write
-    else:
-        section = {
-            "version": variant.target.stablehlo_version or DEFAULT_STABLEHLO_VERSION,
-            "quantized_types": variant.target.quantized_types,
-        }
-        write = stablehlo_files.write
+    return backend_of(variant.target.name).write_programs(graphs, variant, folder)
 
-    programs = []
-    for name, function in functions.items():
-        program = {"name": name, **write(function, name, folder, section), **_signature(function, graphs[name])}
-        program["bytes"] = (folder / program["file"]).stat().st_size
+
+@dataclass(frozen=True)
+class PrimitiveBackend(Generic[Section]):
+    """The backend of a target that is emitted from primitives."""
+
+    lower: Callable[[Graph, Variant], Function]
+    section: Callable[[Sequence[Function], Variant], Section]
+    write: Callable[[Function, str, Path, Section], dict[str, Any]]
+    # For rules beyond those of MLIR's verifier, which every module passes before it is written.
+    validate: Callable[[Path, Section], None] = lambda bytecode, section: None
+    # The kind of file that it writes, if that cannot hold 2 GiB.
+    limited_file: str | None = None
+
+    def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> dict[str, Any]:
+        functions = {name: self.lower(without_batch_norms(graph), variant) for name, graph in graphs.items()}
+        external = self._wants_external_weights(list(functions.values()), variant.target.weights)
         if external:
-            program["weights"] = {"file": weights.FILE_NAME, "names": list(function.weights)}
-            program["bytes"] += weights.weight_bytes(function)
-        programs.append(program)
-    return {"target": variant.target.name, variant.target.name: section, "programs": programs}
+            weights.move_outside(list(functions.values()), folder)
+        section = self.section(list(functions.values()), variant)
+        programs = []
+        for name, function in functions.items():
+            files = self.write(function, name, folder, section)
+            program = {"name": name, **files, **_signature(function, graphs[name])}
+            program["bytes"] = (folder / program["file"]).stat().st_size
+            if external:
+                program["weights"] = {"file": weights.FILE_NAME, "names": list(function.weights)}
+                program["bytes"] += weights.weight_bytes(function)
+            programs.append(program)
+        return {"target": variant.target.name, variant.target.name: msgspec.to_builtins(section), "programs": programs}
 
-
-def _lower(graph: Graph, variant: Variant) -> Function:
-    graph = without_batch_norms(graph)
-    if variant.target.name == "tosa":
-        return FusingWalker(TosaBuilder(), has_tables=True).lower(graph)
-    if variant.target.name == "linalg":
-        return FusingWalker(LinalgBuilder()).lower(graph)
-    return (TypedWalker(TypedBuilder()) if variant.target.quantized_types else FusingWalker(StablehloBuilder())).lower(
-        graph
-    )
-
-
-def _wants_external_weights(functions: list[Function], variant: Variant) -> bool:
-    too_large = max(map(weights.weight_bytes, functions)) >= weights.EMBEDDED_LIMIT
-    if too_large and variant.target.weights == "embedded" and variant.target.name == "tosa":
-        raise UnsupportedError("the weights reach 2 GiB, which a TOSA flatbuffer cannot hold. Use `weights: external`.")
-    return variant.target.weights == "external" or (too_large and variant.target.weights is None)
+    def _wants_external_weights(self, functions: list[Function], choice: str | None) -> bool:
+        too_large = max(map(weights.weight_bytes, functions)) >= weights.EMBEDDED_LIMIT
+        if too_large and choice == "embedded" and self.limited_file:
+            raise UnsupportedError(
+                f"the weights reach 2 GiB, which a {self.limited_file} cannot hold. Use `weights: external`."
+            )
+        return choice == "external" or (too_large and choice is None)
 
 
 def _signature(function: Function, graph: Graph) -> dict[str, Any]:

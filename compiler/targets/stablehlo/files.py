@@ -5,24 +5,25 @@ from typing import Any
 
 from compiler.errors import UnsupportedError
 from compiler.primitives.value import Function
+from compiler.spec.targets import StablehloSection
 from compiler.targets import mlir
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 from compiler.targets.stablehlo.quantized_types import TypedEmitter
 from compiler.targets.stablehlo.splicing import StandIns, write_spliced
 
 
-def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
-    emitter = TypedEmitter if section["quantized_types"] else StablehloEmitter
+def write(function: Function, name: str, folder: Path, section: StablehloSection) -> dict[str, Any]:
+    emitter = TypedEmitter if section.quantized_types else StablehloEmitter
     stand_ins = StandIns()
     module = emitter(function).module(stand_ins.splat)
     ops = mlir.count_ops(module)
     with (folder / f"{name}.mlirbc").open("wb") as file:
         mlir.write_text(module, folder / f"{name}.mlir", stand_ins.attributes)
         distinct = stand_ins.are_distinct(module)
-        if not (distinct and write_spliced(serialize(module, section["version"]), stand_ins.weights, file)):
+        if not (distinct and write_spliced(serialize(module, section.version), stand_ins.weights, file)):
             module = emitter(function).module()
             mlir.write_text(module, folder / f"{name}.mlir")
-            file.write(serialize(module, section["version"]))
+            file.write(serialize(module, section.version))
     return {"file": f"{name}.mlirbc", "mlir": f"{name}.mlirbc", "ops": ops}
 
 

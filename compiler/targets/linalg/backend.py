@@ -1,4 +1,4 @@
-"""A linalg program's files: bytecode, and its text."""
+"""How linalg programs are made: as StableHLO, which its own passes convert."""
 
 import re
 from pathlib import Path
@@ -9,8 +9,12 @@ import torch
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Origin
 from compiler.graph.refusals import Problem, unsupported
+from compiler.lowering.qdq_fusion import FusingWalker
 from compiler.primitives.value import Function, Value
+from compiler.spec.targets import LinalgSection
 from compiler.targets import mlir
+from compiler.targets.linalg.builder import LinalgBuilder
+from compiler.targets.programs import PrimitiveBackend
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 
 DIALECTS = ("linalg", "tensor", "arith", "math", "scf")
@@ -26,7 +30,7 @@ class _SignlessEmitter(StablehloEmitter):
         return self.hlo("convert", value, x)
 
 
-def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
+def write(function: Function, name: str, folder: Path, section: LinalgSection) -> dict[str, Any]:
     module = _SignlessEmitter(function).module()
     try:
         mlir.run_passes(module, _PASSES)
@@ -54,3 +58,10 @@ def refuse_leftovers(module: Any) -> None:
     module.operation.walk(visit, mlir.ir.WalkOrder.PRE_ORDER)
     if problems:
         raise unsupported(problems, "cannot be lowered to linalg")
+
+
+LINALG = PrimitiveBackend(
+    lower=lambda graph, variant: FusingWalker(LinalgBuilder()).lower(graph),
+    section=lambda functions, variant: LinalgSection(list(DIALECTS)),
+    write=write,
+)
