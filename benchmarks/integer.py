@@ -76,7 +76,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("models", nargs="*", help=", ".join(MODELS))
     parser.add_argument("--out", type=Path, help="keep the bundles in this new folder")
-    parser.add_argument("--max-loss", type=float, default=RECIPES["int8-integer"])
+    parser.add_argument("--max-loss", type=float, default=RECIPES["int8-integer"].max_loss)
     arguments = parser.parse_args()
     logging.basicConfig(format="  %(message)s")
     logging.getLogger("compiler").setLevel(logging.INFO)
