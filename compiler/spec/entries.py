@@ -107,7 +107,7 @@ def _combinations(keys: Entry) -> Expansion:
 
     expansion = Expansion([], [])
     for recipe in recipes:
-        max_loss = None if recipe == "none" else keys.get("max_loss", RECIPES[recipe])
+        max_loss = keys.get("max_loss", RECIPES[recipe].max_loss) if RECIPES[recipe].quantizes else None
         for target in targets:
             variant = common.but(quantize=recipe, target=target, max_loss=max_loss, **own.get(target, {}))
             if reason := _why_impossible(variant):
@@ -129,7 +129,7 @@ def _check_shapes(shapes: Shapes) -> None:
 
 
 def _why_impossible(variant: Variant) -> str | None:
-    if variant.recipe.name == "int8-integer" and variant.target.name != "tosa":
+    if RECIPES[variant.recipe.name].integer_only and variant.target.name != "tosa":
         return "integer-only programs exist for TOSA alone; use int8-static there"
     if "dynamic" in (variant.shapes.batch_size, variant.shapes.sequence_length) and variant.target.name != "stablehlo":
         return "only StableHLO has dynamic sizes; give a list of sizes to get buckets, one program for each"
