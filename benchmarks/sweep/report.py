@@ -4,6 +4,7 @@ import re
 import statistics
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
@@ -57,8 +58,11 @@ def summary(results: dict[str, Outcome]) -> str:
 
 
 def _cell(reason: str) -> str:
-    reason = re.sub(r" Check `task`.*|^\w+ does not run in PyTorch ", "", reason)
     return re.sub(r"([|<>*_`\\[])", r"\\\1", textwrap.shorten(reason, _REASON_LENGTH, placeholder=" ..."))
+
+
+def _listed(names: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in names), 120, break_on_hyphens=False)
 
 
 def page(results: dict[str, Outcome]) -> str:
@@ -69,18 +73,10 @@ def page(results: dict[str, Outcome]) -> str:
     for target in TARGETS:
         figures = [figure for outcome in verified.values() if (figure := outcome["sqnr_db"][target]) is not None]
         lines += [f"| {target} | {statistics.median(figures):.0f} dB | {min(figures):.0f} dB |"] if figures else []
-    lines += ["", textwrap.fill(", ".join(f"`{name}`" for name in verified), 120, break_on_hyphens=False)]
+    lines += ["", _listed(verified)]
     for status, (title, meaning) in _SECTIONS.items():
-        rows = [f"| `{name}` | {_cell(o['reason'])} |" for name, o in sorted(results.items()) if o["status"] == status]
-        if rows:
-            lines += [
-                "",
-                f"## {title}",
-                "",
-                textwrap.fill(meaning, 120),
-                "",
-                "| Model type | Why |",
-                "|---|---|",
-                *rows,
-            ]
+        if found := {name: outcome for name, outcome in sorted(results.items()) if outcome["status"] == status}:
+            rows = [f"| `{name}` | {_cell(outcome['reason'])} |" for name, outcome in found.items()]
+            body = [_listed(found)] if status == NOT_BUILT else ["| Model type | Why |", "|---|---|", *rows]
+            lines += ["", f"## {title}", "", textwrap.fill(meaning, 120), "", *body]
     return "\n".join(lines) + "\n"

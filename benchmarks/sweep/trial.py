@@ -1,6 +1,5 @@
 """One architecture, from its config to both runtimes."""
 
-import dataclasses
 import re
 import tempfile
 from collections.abc import Iterator
@@ -37,9 +36,7 @@ def _subject(model_type: str) -> Subject:
     errors = []
     for config in tiny.candidates(model_type):
         try:
-            variant = (
-                _OPTIONS if setting(config, "image_size") else dataclasses.replace(_OPTIONS, image_size=_IMAGE_SIZE)
-            )
+            variant = _OPTIONS if setting(config, "image_size") else _OPTIONS.but(image_size=_IMAGE_SIZE)
             return subject_from_transformers(tiny.random_model(config), None, variant)
         except Exception as error:  # a model may reject a config or an input with any exception
             errors.append(error)
@@ -70,7 +67,7 @@ def outcomes(model_type: str) -> Iterator[Outcome]:
         yield {"status": FAILED, "sqnr_db": figures, "reason": f"{target} crashed, or ran out of time or memory"}
         try:
             with tempfile.TemporaryDirectory() as folder:
-                variant = dataclasses.replace(_OPTIONS, target=target)
+                variant = _OPTIONS.but(target=target)
                 lowered = write_programs(exported.graphs, variant, Path(folder))
                 verification = conversion.verify(exported, lowered, Path(folder), variant, Path(folder) / "mismatch")
                 figures[target] = verification["min_sqnr_db"]

@@ -72,7 +72,8 @@ def subject_from_module(
 
     sizes = _requested_sizes(variant, call)
     programs, probe, facts = shapes.build_programs(_family(module, call, sizes), sizes)
-    return Subject(programs, probe, cache(partial(_data, probe, call, variant, calibration)), facts=facts)
+    data = cache(partial(_data, probe, call, variant, calibration))
+    return Subject(programs, probe, data, facts=facts)
 
 
 def _refuse_checkpoint_keys(variant: Variant) -> None:

@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Literal
 
+import msgspec
 import torch
 
 from compiler.data.jitter import non_finite_outputs
 from compiler.frontend.closeness import nearly_equal
 from compiler.graph.program import Inputs, Program
+from compiler.spec.model_facts import Buckets
 from compiler.spec.readers import Sizes
 
 BATCH, SEQUENCE = "batch", "sequence"
@@ -22,6 +24,8 @@ _TRACED = {BATCH: 3, SEQUENCE: 11}
 _MIDDLE = {BATCH: 2, SEQUENCE: 23}
 
 Shape = Mapping[str, int]
+Side = Literal["left", "right"]
+_SIDES: dict[str, tuple[Side, ...]] = {BATCH: ("right",), SEQUENCE: ("right", "left")}
 
 
 @dataclass
@@ -44,8 +48,13 @@ class Family:
     causal: bool = False
 
 
-def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, dict[str, Any]]:
-    """The programs, the probe, and the facts that running buckets needs. `sizes` has the symbols that apply."""
+def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, dict]:
+    programs, probe, buckets = programs_of(family, sizes)
+    return programs, probe, {"buckets": msgspec.to_builtins(buckets, str_keys=True)} if buckets else {}
+
+
+def programs_of(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, Buckets | None]:
+    """The programs, the probe, and how calls are padded to buckets. `sizes` has the symbols that apply."""
     dynamic = [symbol for symbol, wanted in sizes.items() if wanted == "dynamic"]
     fixed = {symbol: sorted(set(wanted)) for symbol, wanted in sizes.items() if wanted != "dynamic"}
     shapes = [dict(zip(fixed, values, strict=True)) for values in itertools.product(*fixed.values())]
@@ -58,7 +67,7 @@ def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Pro
     probe_shape = {symbol: family.usual[symbol] for symbol in dynamic}
     probe_shape |= {symbol: values[0 if symbol == BATCH else -1] for symbol, values in fixed.items()}
     probe = _static(family, "main", probe_shape) if dynamic else programs[shapes.index(probe_shape)]
-    return programs, probe, {"buckets": _bucket_facts(family, probe_shape)} if len(programs) > 1 else {}
+    return programs, probe, _buckets(family, probe_shape) if len(programs) > 1 else None
 
 
 def _static(family: Family, name: str, shape: Shape) -> Program:
@@ -118,28 +127,24 @@ def _samples(family: Family, shapes: Mapping[int, Shape]) -> list[Inputs]:
     return [family.example(shape) if sample is None else sample for sample, shape in made]
 
 
-def _bucket_facts(family: Family, shape: Shape) -> dict[str, Any]:
+def _buckets(family: Family, shape: Shape) -> Buckets:
     """Which axes follow which symbol, and along which symbols `run` may pad. Both are found by trying."""
     axes = {name: dict(symbols) for name, symbols in family.axes.items()}
-    padded = {}
+    padded: dict[str, Side] = {}
     for symbol, size in shape.items():
         short, long = max(1, size // 2), max(2, size)
         inputs = family.example({**shape, symbol: short})
-        for side in ("right", "left") if symbol == SEQUENCE else ("right",):
+        for side in _SIDES[symbol]:
             if (found := _output_axes(family, inputs, symbol, (short, long), side)) is not None:
                 padded[symbol] = side
                 for name, axis in found:
                     axes.setdefault(name, {})[axis] = symbol
                 break
-    return {
-        "axes": {name: {str(axis): symbol for axis, symbol in symbols.items()} for name, symbols in axes.items()},
-        "padded": padded,
-        "padding": family.padding,
-    }
+    return Buckets(axes, padded, family.padding)
 
 
 def _output_axes(
-    family: Family, inputs: Inputs, symbol: str, sizes: tuple[int, int], side: str
+    family: Family, inputs: Inputs, symbol: str, sizes: tuple[int, int], side: Side
 ) -> list[tuple[str, int]] | None:
     """The output axes that grow with the padding, or None if cutting it off does not restore the outputs."""
     short, long = sizes

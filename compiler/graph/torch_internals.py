@@ -7,8 +7,11 @@ from typing import Any
 import sympy
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
+from torch._decomp import get_decompositions
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._sympy import functions as size_functions
 
 Op = OpOverload
@@ -18,6 +21,13 @@ aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed
 
 _HIDDEN_VIEWS = (aten.type_as, aten._unsafe_view, aten.unsafe_split, aten.unsafe_chunk, aten.unsafe_split_with_sizes)
+
+
+def needed_a_value(error: BaseException | None) -> bool:
+    """Whether a trace failed because Python needed a value that only a real tensor has."""
+    if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
+        return True
+    return error is not None and needed_a_value(error.__context__)
 
 
 def op_named(name: str) -> Op:
@@ -54,12 +64,10 @@ def complete_arguments(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
 
 def registered_decompositions(ops: Iterable[Op | OpFamily]) -> dict[Any, Callable[..., Any]]:
     """PyTorch's decompositions of ops that its default export table leaves whole."""
-    from torch._decomp import get_decompositions
-
     return get_decompositions(list(ops))
 
 
-def size_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:
+def size_expression(size: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:
     """The size in plain sympy, without PyTorch's own function classes."""
     plain: dict[Any, Callable[..., Any]] = {
         size_functions.FloorDiv: lambda a, b: sympy.floor(a / b),
@@ -74,4 +82,5 @@ def size_expression(size: torch.SymInt | torch.SymFloat | torch.SymBool) -> symp
         size_functions.CeilToInt: sympy.ceiling,
         size_functions.FloorToInt: sympy.floor,
     }
-    return sympy.sympify(size.node.expr).replace(lambda e: type(e) in plain, lambda e: plain[type(e)](*e.args))
+    expression = sympy.sympify(size if isinstance(size, int) else size.node.expr)
+    return expression.replace(lambda e: type(e) in plain, lambda e: plain[type(e)](*e.args))

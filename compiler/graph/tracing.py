@@ -16,7 +16,7 @@ from torch.export import Dim, ExportedProgram
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Origin
 from compiler.graph.program import Program
-from compiler.graph.torch_internals import size_expression
+from compiler.graph.torch_internals import needed_a_value, size_expression
 
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|compiler)[/\\]|^<")
 
@@ -51,31 +51,31 @@ def trace(program: Program) -> ExportedProgram:
     if program.symbolic_axes:
         shapes = torch.export.ShapesCollection()
         for name, tensor in zip(program.input_names, example, strict=True):
-            shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.DYNAMIC)
+            shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO)
     try:
         with torch.no_grad(), quietly():
-            return torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
+            exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         raise explain(error, program) from error
+    traced = exported.graph.find_nodes(op="placeholder")[::-1]
+    for name, node in zip(reversed(program.input_names), traced, strict=False):
+        if any(size_expression(node.meta["val"].shape[axis]).is_number for axis in program.symbolic_axes.get(name, {})):
+            raise UnsupportedError(
+                f"the model fixes a size that was asked to be dynamic, in {_specializer(program)}\n"
+                "Give that size as a number, or as a list of buckets."
+            )
+    return exported
 
 
 def explain(error: Exception, program: Program) -> UnsupportedError:
     text = str(error).strip()
     reason = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
     remedy = "Change that line so that the model runs on tensors whose values are unknown."
-    if "data-dependent" in text or "DataDependent" in type(error).__name__:
+    if needed_a_value(error):
         reason = "its control flow or a size depends on a tensor's values"
         remedy = "Use torch.where or a mask in place of the branch, or make the value a constant."
-    elif program.symbolic_axes and re.search("specializ|[Cc]onstraints violated", text):
-        return UnsupportedError(
-            f"the model fixes a size that was asked to be dynamic, in {_specializer(program)}\n"
-            "Give that size as a number, or as a list of buckets."
-        )
-    return UnsupportedError(f"torch.export cannot capture {_failing_place(error, program)}: {reason}\n{remedy}")
-
-
-def _failing_place(error: BaseException, program: Program) -> Origin:
-    return _place(list(traceback.walk_tb(error.__traceback__)), program)
+    place = _place(list(traceback.walk_tb(error.__traceback__)), program)
+    return UnsupportedError(f"torch.export cannot capture {place}: {reason}\n{remedy}")
 
 
 def _place(frames: list[tuple[Any, int]], program: Program) -> Origin:

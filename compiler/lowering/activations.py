@@ -9,6 +9,7 @@ from compiler.graph.torch_internals import aten
 from compiler.lowering.dtypes import promoted
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 
@@ -24,17 +25,17 @@ def leaky_relu(b: Builder, x: Value, slope: float) -> Value:
 
 @rule(aten.elu.default)
 def elu(b: Builder, x: Value, alpha: float, scale: float, input_scale: float) -> Value:
-    return b.select(x > 0, x * scale, b.unary("expm1", x * input_scale) * (alpha * scale))
+    return b.select(x > 0, x * scale, b.unary(P.EXPM1, x * input_scale) * (alpha * scale))
 
 
 @rule(aten.silu.default)
 def silu(b: Builder, x: Value) -> Value:
-    return x * b.unary("sigmoid", x)
+    return x * b.unary(P.SIGMOID, x)
 
 
 @rule(aten.mish.default)
 def mish(b: Builder, x: Value) -> Value:
-    growth = b.unary("exp", b.clamp(x, high=20))
+    growth = b.unary(P.EXP, b.clamp(x, high=20))
     above = growth * (growth + 2)  # tanh(softplus(x)), multiplied out
     return x * (above / (above + 2))
 
@@ -42,16 +43,16 @@ def mish(b: Builder, x: Value) -> Value:
 @rule(aten.gelu.default)
 def gelu(b: Builder, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        step = b.unary("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
+        step = b.unary(P.TANH, (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi))
     else:
-        step = b.unary("erf", x * math.sqrt(0.5))
+        step = b.unary(P.ERF, x * math.sqrt(0.5))
     return x * 0.5 * (step + 1)
 
 
 @rule(aten._softmax.default, aten.softmax.int)
 def softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
     (x,) = promoted(b, x)
-    weights = b.unary("exp", x - b.reduce("max", x, [dim]))
+    weights = b.unary(P.EXP, x - b.reduce("max", x, [dim]))
     return weights / b.reduce("sum", weights, [dim])
 
 
@@ -59,7 +60,7 @@ def softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
 def safe_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
     """A row that is -inf throughout gives zeros, where softmax gives NaN."""
     (x,) = promoted(b, x)
-    weights = b.unary("exp", x - b.maximum(b.reduce("max", x, [dim]), torch.finfo(torch.float32).min))
+    weights = b.unary(P.EXP, x - b.maximum(b.reduce("max", x, [dim]), torch.finfo(torch.float32).min))
     return weights / b.maximum(b.reduce("sum", weights, [dim]), 1)  # any other row's largest weight is 1
 
 
@@ -67,4 +68,4 @@ def safe_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
 def log_softmax(b: Builder, x: Value, dim: int, *_: Any) -> Value:
     (x,) = promoted(b, x)
     shifted = x - b.reduce("max", x, [dim])
-    return shifted - b.unary("log", b.reduce("sum", b.unary("exp", shifted), [dim]))
+    return shifted - b.unary(P.LOG, b.reduce("sum", b.unary(P.EXP, shifted), [dim]))

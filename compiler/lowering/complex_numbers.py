@@ -12,6 +12,7 @@ from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import Op, aten
 from compiler.lowering.functions import hypot
 from compiler.primitives.builder import Builder
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 # A Fourier transform is a product with a matrix, whose side is the signal's length.
@@ -63,7 +64,7 @@ def from_parts(b: Builder, real: Value, imag: Value) -> Complex:
 
 @_complex_rule(aten.polar.default)
 def polar(b: Builder, size: Value, angle: Value) -> Complex:
-    return Complex(size * b.unary("cos", angle), size * b.unary("sin", angle))
+    return Complex(size * b.unary(P.COS, angle), size * b.unary(P.SIN, angle))
 
 
 @_complex_rule(aten._to_copy.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default)
@@ -85,12 +86,12 @@ def magnitude(b: Builder, x: Complex) -> Value:
 
 @_complex_rule(aten.angle.default)
 def angle(b: Builder, x: Complex) -> Value:
-    return b.binary("atan2", x.imag, x.real)
+    return b.binary(P.ATAN2, x.imag, x.real)
 
 
 @_complex_rule(aten.exp.default)
 def exp(b: Builder, x: Complex) -> Complex:
-    return polar(b, b.unary("exp", x.real), x.imag)
+    return polar(b, b.unary(P.EXP, x.real), x.imag)
 
 
 @_complex_rule(aten.mul.Tensor, aten.mul.Scalar)

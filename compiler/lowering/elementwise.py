@@ -12,16 +12,17 @@ from compiler.lowering.dtypes import INT32, common_type, promoted, result_type, 
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder, uniform
 from compiler.primitives.dag import constant_data
+from compiler.primitives.primitive import UNARY, P, Primitive
 from compiler.primitives.value import Value
 
 _MAX_UNROLLED_POWER = 64
 
 
-def _unary(kind: str) -> Callable[[Builder, Value], Value]:
+def _unary(kind: Primitive) -> Callable[[Builder, Value], Value]:
     return lambda b, x: b.unary(kind, *promoted(b, x))
 
 
-def _rounding(kind: str) -> Callable[[Builder, Value], Value]:
+def _rounding(kind: Primitive) -> Callable[[Builder, Value], Value]:
     return lambda b, x: b.unary(kind, b.to_last_bit(x)) if x.is_float else x
 
 
@@ -30,11 +31,11 @@ def _shifts(direction: str, operator: str) -> list[Op]:
     return [named.Tensor, named.Tensor_Scalar, named.Scalar_Tensor, special.Tensor, special.Scalar]
 
 
-def _binary(kind: str) -> Callable[[Builder, Any, Any], Value]:
+def _binary(kind: Primitive) -> Callable[[Builder, Any, Any], Value]:
     return lambda b, x, y: b.binary(kind, *promoted(b, x, y))
 
 
-def _logical(kind: str) -> Callable[[Builder, Value, Value], Value]:
+def _logical(kind: Primitive) -> Callable[[Builder, Value, Value], Value]:
     return lambda b, x, y: b.binary(kind, b.cast(x, torch.bool), b.cast(y, torch.bool))
 
 
@@ -53,29 +54,12 @@ def _comparison(compare: Callable[[Value, Value], Value]) -> Callable[[Builder, 
     return lower
 
 
-for _name in (
-    "abs",
-    "neg",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sqrt",
-    "rsqrt",
-    "reciprocal",
-    "sin",
-    "cos",
-    "tanh",
-    "sigmoid",
-    "erf",
-):
-    rule(getattr(aten, _name).default)(_unary(_name))
-for _name in ("floor", "ceil", "round"):
-    rule(getattr(aten, _name).default)(_rounding(_name))
-for _name in ("and", "or", "xor"):
-    _bitwise, _operator = getattr(aten, f"bitwise_{_name}"), getattr(aten, f"__{_name}__")
-    rule(_bitwise.Tensor, _bitwise.Scalar, _bitwise.Scalar_Tensor, _operator.Tensor, _operator.Scalar)(_binary(_name))
-    rule(getattr(aten, f"logical_{_name}").default)(_logical(_name))
+for _kind in UNARY - {P.NOT, P.CLZ}:  # these have their ATen op's name
+    rule(getattr(aten, _kind.value).default)((_rounding if _kind in (P.FLOOR, P.CEIL, P.ROUND) else _unary)(_kind))
+for _kind in (P.AND, P.OR, P.XOR):
+    _bitwise, _operator = getattr(aten, f"bitwise_{_kind}"), getattr(aten, f"__{_kind}__")
+    rule(_bitwise.Tensor, _bitwise.Scalar, _bitwise.Scalar_Tensor, _operator.Tensor, _operator.Scalar)(_binary(_kind))
+    rule(getattr(aten, f"logical_{_kind}").default)(_logical(_kind))
 _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
     "eq": lambda x, y: x.builder.equal(x, y),
     "ne": lambda x, y: ~x.builder.equal(x, y),
@@ -86,12 +70,12 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
 }
 for _name, _compare in _COMPARISONS.items():
     rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar, moves=True)(_comparison(_compare))
-rule(aten.bitwise_not.default)(_unary("not"))
-rule(aten.mul.Tensor, aten.mul.Scalar)(_binary("mul"))
-rule(aten.maximum.default)(_binary("max"))
-rule(aten.minimum.default)(_binary("min"))
-rule(aten.atan2.default)(_binary("atan2"))
-rule(aten.fmod.Tensor, aten.fmod.Scalar)(_binary("rem"))
+rule(aten.bitwise_not.default)(_unary(P.NOT))
+rule(aten.mul.Tensor, aten.mul.Scalar)(_binary(P.MUL))
+rule(aten.maximum.default)(_binary(P.MAX))
+rule(aten.minimum.default)(_binary(P.MIN))
+rule(aten.atan2.default)(_binary(P.ATAN2))
+rule(aten.fmod.Tensor, aten.fmod.Scalar)(_binary(P.REM))
 
 
 @rule(aten.add.Tensor, aten.add.Scalar)
@@ -113,7 +97,7 @@ def rsub(b: Builder, x: Value, y: Any, alpha: Any = 1) -> Value:
 
 def _remainder_and_shift(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
     """The truncating remainder, and where flooring the quotient instead moves it by one divisor."""
-    rest = b.binary("rem", x, y)
+    rest = b.binary(P.REM, x, y)
     return rest, ~b.equal(rest, 0) & ((rest < 0) ^ (y < 0))
 
 
@@ -128,7 +112,7 @@ def remainder(b: Builder, x: Any, y: Any) -> Value:
 def floor_divide(b: Builder, x: Any, y: Any) -> Value:
     x, y = promoted(b, x, y)
     rest, shifted = _remainder_and_shift(b, x, y)
-    whole = b.unary("round", b.rounded_quotient(x - rest, y)) if x.is_float else x / y
+    whole = b.unary(P.ROUND, b.rounded_quotient(x - rest, y)) if x.is_float else x / y
     whole = b.select(shifted, whole - 1, whole)
     return b.select(b.equal(y, 0), x / y, whole) if x.is_float else whole
 
@@ -169,7 +153,7 @@ def power(b: Builder, x: Any, y: Any) -> Value:
     x, y = promoted(b, x, y)
     exponent = uniform(y)
     if exponent is not None and x.is_float and abs(exponent) == 0.5:
-        return b.broadcast(b.unary("sqrt" if exponent > 0 else "rsqrt", x), b.out.shape)
+        return b.broadcast(b.unary(P.SQRT if exponent > 0 else P.RSQRT, x), b.out.shape)
     if (
         exponent is not None
         and abs(exponent) <= _MAX_UNROLLED_POWER
@@ -179,9 +163,9 @@ def power(b: Builder, x: Any, y: Any) -> Value:
         result = b.scalar(1, x.dtype)
         for bit in bin(abs(int(exponent)))[2:]:
             result = result * result * x if bit == "1" else result * result
-        return b.broadcast(b.unary("reciprocal", result) if exponent < 0 else result, b.out.shape)
+        return b.broadcast(b.unary(P.RECIPROCAL, result) if exponent < 0 else result, b.out.shape)
     if x.is_float:
-        return b.binary("pow", x, y)
+        return b.binary(P.POW, x, y)
     if x.dtype == torch.bool:
         return x | ~y
     result, square = b.scalar(1, x.dtype), x
@@ -196,14 +180,14 @@ def round_to_decimals(b: Builder, x: Value, decimals: int) -> Value:
     if not x.is_float:
         raise Refusal("PyTorch does not round integers to decimals")
     if decimals < 0:
-        return b.unary("round", b.rounded_quotient(x, unit)) * unit
-    return b.rounded_quotient(b.unary("round", x * unit), unit)
+        return b.unary(P.ROUND, b.rounded_quotient(x, unit)) * unit
+    return b.rounded_quotient(b.unary(P.ROUND, x * unit), unit)
 
 
 @rule(aten.trunc.default)
 def trunc(b: Builder, x: Value) -> Value:
     x = b.to_last_bit(x)
-    return b.select(x < 0, b.unary("ceil", x), b.unary("floor", x)) if x.is_float else x
+    return b.select(x < 0, b.unary(P.CEIL, x), b.unary(P.FLOOR, x)) if x.is_float else x
 
 
 @rule(aten.sign.default)
@@ -213,12 +197,12 @@ def sign(b: Builder, x: Value) -> Value:
 
 @rule(aten.log2.default)
 def log2(b: Builder, x: Value) -> Value:
-    return b.unary("log", *promoted(b, x)) * math.log2(math.e)
+    return b.unary(P.LOG, *promoted(b, x)) * math.log2(math.e)
 
 
 @rule(aten.log10.default)
 def log10(b: Builder, x: Value) -> Value:
-    return b.unary("log", *promoted(b, x)) * math.log10(math.e)
+    return b.unary(P.LOG, *promoted(b, x)) * math.log10(math.e)
 
 
 @rule(aten.angle.default)

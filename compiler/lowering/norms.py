@@ -5,6 +5,7 @@ from typing import Any
 from compiler.graph.torch_internals import aten
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 
@@ -16,7 +17,7 @@ def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:
 def _standardize(b: Builder, x: Value, axes: list[int], eps: float) -> tuple[Value, Value, Value]:
     mean = b.mean(x, axes)
     centered = x - mean  # two passes: E[x^2] - E[x]^2 cancels badly in f32
-    scale = b.unary("rsqrt", b.mean(centered * centered, axes) + eps)
+    scale = b.unary(P.RSQRT, b.mean(centered * centered, axes) + eps)
     return centered * scale, mean, scale
 
 
@@ -50,7 +51,7 @@ def native_group_norm(
 
     mean = group_mean(x)
     centered = x - by_channel(mean)
-    scale = b.unary("rsqrt", group_mean(centered * centered) + eps)
+    scale = b.unary(P.RSQRT, group_mean(centered * centered) + eps)
     return _affine(centered * by_channel(scale), *_per_channel(b, x, weight, bias)), mean, scale
 
 
@@ -80,7 +81,7 @@ def batch_norm(
 ) -> Value:
     if training:
         return _batch_statistics(b, x, weight, bias, training, momentum, eps)[0]
-    scale = _affine(b.unary("rsqrt", variance + eps), weight, None)
+    scale = _affine(b.unary(P.RSQRT, variance + eps), weight, None)
     return x * b.along(scale, 1, x.rank) + b.along(_affine(-mean, scale, bias), 1, x.rank)
 
 
@@ -103,4 +104,4 @@ def batch_norm_no_training(
     momentum: float,
     eps: float,
 ) -> tuple[Value, Value, Value]:
-    return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), mean, b.unary("rsqrt", variance + eps)
+    return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), mean, b.unary(P.RSQRT, variance + eps)

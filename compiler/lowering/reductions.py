@@ -13,6 +13,7 @@ from compiler.lowering.dtypes import promoted, stored_type
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder, highest, lowest
 from compiler.primitives.layout import replaced
+from compiler.primitives.primitive import P, Primitive
 from compiler.primitives.value import Value
 
 Dims = int | list[int] | None
@@ -99,7 +100,7 @@ def min_along(b: Builder, x: Value, dim: int, keepdim: bool) -> tuple[Value, Val
     return amin(b, x, dim), argmin(b, x, dim)
 
 
-def scan(b: Builder, kind: str, x: Value, dim: int, identity: Any) -> Value:
+def scan(b: Builder, kind: Primitive, x: Value, dim: int, identity: Any) -> Value:
     """Running totals, in log2(n) shifted combinations."""
     if not x.rank:
         return x
@@ -108,7 +109,7 @@ def scan(b: Builder, kind: str, x: Value, dim: int, identity: Any) -> Value:
     if not isinstance(length, int):  # the number of steps is unknown, so compare all pairs
         earlier = b.iota(length, axis, x.rank + 1) >= b.iota(length, axis + 1, x.rank + 1)
         pairs = b.select(earlier, b.reshape(x, replaced(x.shape, axis, 1, length)), identity)
-        return b.reshape(b.reduce({"add": "sum", "mul": "prod"}.get(kind, kind), pairs, [axis + 1]), x.shape)
+        return b.reshape(b.reduce({P.ADD: "sum", P.MUL: "prod"}.get(kind, kind.value), pairs, [axis + 1]), x.shape)
     while shift < length:
         x, shift = b.binary(kind, x, _delayed(b, x, axis, shift, identity)), shift * 2
     return x
@@ -120,25 +121,25 @@ def _delayed(b: Builder, x: Value, axis: int, shift: int, fill: Any) -> Value:
 
 @rule(aten.cumsum.default)
 def cumsum(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
-    return scan(b, "add", _accumulated(b, x), dim, 0)
+    return scan(b, P.ADD, _accumulated(b, x), dim, 0)
 
 
 @rule(aten.cumprod.default)
 def cumprod(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
-    return scan(b, "mul", _accumulated(b, x), dim, 1)
+    return scan(b, P.MUL, _accumulated(b, x), dim, 1)
 
 
-def _running_extreme(kind: str, identity: Callable[[torch.dtype], float]) -> Callable[..., list[Value]]:
+def _running_extreme(kind: Primitive, identity: Callable[[torch.dtype], float]) -> Callable[..., list[Value]]:
     def lower(b: Builder, x: Value, dim: int) -> list[Value]:
         x = b.with_rank(x, max(x.rank, 1))
         best, places = scan(b, kind, x, dim, identity(x.dtype)), b.iota(x.shape[dim], dim, x.rank)
-        return [best, scan(b, "max", b.select(b.equal(x, best) | ~b.equal(x, x), places, 0), dim, 0)]
+        return [best, scan(b, P.MAX, b.select(b.equal(x, best) | ~b.equal(x, x), places, 0), dim, 0)]
 
     return lower
 
 
-rule(aten.cummax.default)(_running_extreme("max", lowest))
-rule(aten.cummin.default)(_running_extreme("min", highest))
+rule(aten.cummax.default)(_running_extreme(P.MAX, lowest))
+rule(aten.cummin.default)(_running_extreme(P.MIN, highest))
 
 
 @rule(aten.logcumsumexp.default)
@@ -149,7 +150,7 @@ def log_cumsum_exp(b: Builder, x: Value, dim: int) -> Value:
     for step in range((length - 1).bit_length()):
         before = _delayed(b, x, x.axis(dim), 1 << step, -math.inf)
         gap = b.select(b.equal(x, before), 0, b.abs(x - before))  # two equal infinities have no difference
-        x = b.maximum(x, before) + b.unary("log1p", b.unary("exp", -gap))
+        x = b.maximum(x, before) + b.unary(P.LOG1P, b.unary(P.EXP, -gap))
     return x
 
 
@@ -169,7 +170,7 @@ def _norm(b: Builder, sizes: Value, p: float) -> Value:
     if p == math.inf:
         return b.maximum(b.reduce("max", sizes, [-1]), 0)
     if p == 2:
-        return b.unary("sqrt", b.reduce("sum", sizes * sizes, [-1]))
+        return b.unary(P.SQRT, b.reduce("sum", sizes * sizes, [-1]))
     if p in (0, 1):
-        return b.reduce("sum", sizes if p else b.minimum(b.unary("ceil", sizes), 1), [-1])
-    return b.binary("pow", b.reduce("sum", b.binary("pow", sizes, p), [-1]), 1 / p)
+        return b.reduce("sum", sizes if p else b.minimum(b.unary(P.CEIL, sizes), 1), [-1])
+    return b.binary(P.POW, b.reduce("sum", b.binary(P.POW, sizes, p), [-1]), 1 / p)

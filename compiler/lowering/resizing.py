@@ -19,7 +19,8 @@ from compiler.primitives.value import Value
 # Each op with the number of neighbours that one output reads along an axis.
 _NEAREST = [f"{stem}{rank}d" for stem in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
 _TAPS = dict.fromkeys(_NEAREST, 1) | {"upsample_linear1d": 2, "upsample_bilinear2d": 2, "upsample_trilinear3d": 2}
-_TAPS |= {"upsample_bicubic2d": 4, "_upsample_bilinear2d_aa": 2, "_upsample_bicubic2d_aa": 4}
+_ANTIALIASED = {"_upsample_bilinear2d_aa": 2, "_upsample_bicubic2d_aa": 4}
+_TAPS |= {"upsample_bicubic2d": 4} | _ANTIALIASED
 
 Resize = Callable[[torch.Tensor], torch.Tensor]
 
@@ -62,7 +63,7 @@ def _resizing(name: str) -> Callable[..., Value]:
         x = b.cast(x, working_type(x.dtype)) if taps > 1 else x
         for axis in reversed(range(rank)):
             length, count = x.shape[axis + 2], b.out.shape[axis + 2]
-            reach = taps * math.ceil(length / max(count - 1, 1)) + 2 if name.endswith("_aa") else taps
+            reach = taps * math.ceil(length / max(count - 1, 1)) + 2 if name in _ANTIALIASED else taps
             resize = _resize_lines(getattr(aten, name), axis, count, flags, scales)
             terms = []
             for positions, weights in zip(*_neighbours(resize, length, min(reach, length)), strict=True):

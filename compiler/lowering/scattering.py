@@ -14,6 +14,7 @@ from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder, identity_of
 from compiler.primitives.dag import constant_data
 from compiler.primitives.layout import inverse, replaced
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 _COMBINERS = {"add": "sum", "multiply": "prod", "amax": "max", "amin": "min"}
@@ -95,7 +96,7 @@ def index_put(b: Builder, x: Value, indices: list[Value | None], values: Value, 
 
 def _in_turn(b: Builder, mask: Value, source: Value, axis: int) -> Value:
     """The slices of `source`, one after another, at the places where the vector `mask` holds."""
-    turns = scan(b, "add", b.cast(mask, torch.int32), 0, 0) - 1
+    turns = scan(b, P.ADD, b.cast(mask, torch.int32), 0, 0) - 1
     return b.take(source, b.minimum(b.maximum(turns, 0), source.shape[axis] - 1), axis)
 
 
@@ -115,7 +116,7 @@ def masked_scatter(b: Builder, x: Value, mask: Value, source: Value) -> Value:
     if 0 in source.shape:
         return x
     width = 1
-    if mask.kind == "broadcast" and mask.source.shape[-1] == 1 and numel(source.shape) % x.shape[-1] == 0:
+    if mask.kind == P.BROADCAST and mask.source.shape[-1] == 1 and numel(source.shape) % x.shape[-1] == 0:
         mask, width = b.slice(mask, -1, 0, 1), x.shape[-1]  # whole rows, such as the embeddings of an image
     flat = b.reshape(mask, (numel(mask.shape),))
     rows = _in_turn(b, flat, b.reshape(source, (numel(source.shape) // width, width)), 0)

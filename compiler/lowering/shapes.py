@@ -13,6 +13,7 @@ from compiler.lowering.dtypes import stored_type
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder
 from compiler.primitives.layout import replaced
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 COPIES = (
@@ -195,7 +196,7 @@ def slice_scatter(
     first, spread = slice_start(start, x.shape[axis]), dilate(b, source, axis, step)
     last = first + spread.shape[axis]
     if step > 1:
-        on_step = b.equal(b.binary("rem", b.iota(last - first, axis, x.rank), step), 0)
+        on_step = b.equal(b.binary(P.REM, b.iota(last - first, axis, x.rank), step), 0)
         spread = b.select(on_step, spread, b.slice(x, axis, first, last - first))
     return b.concat([b.slice(x, axis, 0, first), spread, b.slice(x, axis, last, x.shape[axis] - last)], axis)
 

@@ -11,6 +11,7 @@ from compiler.lowering.dtypes import common_type
 from compiler.lowering.reductions import scan
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 
@@ -82,4 +83,4 @@ def bucketize(b: Builder, x: Any, boundaries: Value, out_int32: bool = False, ri
 
 @rule(aten.repeat_interleave.Tensor)
 def repeated_indices(b: Builder, repeats: Value, output_size: Size | None = None) -> Value:
-    return search_sorted(b, scan(b, "add", repeats, 0, 0), b.iota(b.out.shape[0]), right=True)
+    return search_sorted(b, scan(b, P.ADD, repeats, 0, 0), b.iota(b.out.shape[0]), right=True)

@@ -5,6 +5,7 @@ import torch
 from compiler.graph.ir import Size, numel
 from compiler.primitives.builder import COMBINING, Builder, compares_all_pairs, highest, identity_of, lowest
 from compiler.primitives.dag import constant_data
+from compiler.primitives.primitive import P, handles
 from compiler.primitives.value import Value
 
 # Up to this many of the first elements are picked one at a time.
@@ -16,6 +17,7 @@ Pair = tuple[Value, Value]
 class ComparingBuilder(Builder):
     """A target's builder inherits these rewrites by listing this class first among its bases."""
 
+    @handles(P.PUT)
     def _put(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Value:
         length, (lists, count) = x.shape[1], indices.shape
         if combine is None:
@@ -44,6 +46,7 @@ class ComparingBuilder(Builder):
         written = self.equal(self.take_each(targets, last), self.along(places, 1, 3))
         return self.select(written, self.binary(kind, x, self.take_each(rows, last)), x)
 
+    @handles(P.ARGSORT)
     def _argsort(self, value: Value, x: Value, descending: bool) -> Value:
         (lists, length), count = x.shape, value.shape[1]
         span = 1 << (length - 1).bit_length() if isinstance(length, int) else 1 << 29

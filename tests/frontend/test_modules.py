@@ -235,5 +235,10 @@ def test_a_saved_program_loads_but_its_pickles_do_not_run(tmp_path):
 
 
 def test_modules_do_not_import_transformers():
-    code = "import sys, compiler.models.loading; sys.exit('transformers' in sys.modules)"
+    code = "import sys, compiler.frontend.loading; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_sizes_that_equal_a_checkpoints_defaults_take_effect():
+    found = subject(torch.nn.Linear(4, 2), torch.ones(3, 5, 4), batch_size=1, sequence_length=128)
+    assert found.probe.example[0].shape == (1, 128, 4)

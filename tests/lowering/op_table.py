@@ -4,8 +4,6 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-import compiler.lowering.programs  # noqa: F401  (registers every rule)
-
 from compiler.lowering.complex_numbers import COMPLEX_RULES
 from compiler.lowering.registry import RULES
 from tests.lowering import table
