@@ -1,7 +1,8 @@
 """A bundle's README: what it is, and the lines that run it without this project."""
 
 import html
-from typing import Any
+
+from compiler.spec.manifest import Manifest
 
 _LOAD = """import json
 import numpy as np
@@ -71,39 +72,39 @@ _STATUS = {
 }
 
 
-def readme(manifest: dict[str, Any]) -> str:
-    status = _STATUS[manifest["status"]].format(runtime=(manifest["verification"] or {}).get("runtime"))
+def readme(manifest: Manifest) -> str:
+    status = _STATUS[manifest.status].format(runtime=manifest.verification and manifest.verification.runtime)
     lines = [
-        f"# {_code(manifest['name'])} as {manifest['target']}",
+        f"# {_code(manifest.name)} as {manifest.target}",
         "",
-        f"Made by hf2mlir with the recipe `{manifest['quantize']}`. Status: **{manifest['status']}**. {status}",
+        f"Made by hf2mlir with the recipe `{manifest.quantize}`. Status: **{manifest.status}**. {status}",
         "`manifest.json` has the source, the licence, every figure and each file's hash.",
     ]
-    for note in [*manifest["model"].get("notes", []), *manifest["warnings"]]:
+    for note in [*manifest.model.notes, *manifest.warnings]:
         lines += ["", f"Note: {html.escape(' '.join(note.split()), quote=False)}"]
-    for program in manifest["programs"]:
-        lines += ["", f"## `{program['file']}`", "", f"`{program['name']}.mlir` is its text, without the weights.", ""]
+    for program in manifest.programs:
+        lines += ["", f"## `{program.file}`", "", f"`{program.name}.mlir` is its text, without the weights.", ""]
         lines += ["| | Name | Type | Shape |", "|---|---|---|---|"]
-        for role in ("inputs", "outputs"):
-            lines += [f"| {role[:-1]} | {_code(s['name'])} | {s['dtype']} | {s['shape']} |" for s in program[role]]
-        if program.get("weights"):
-            lines += ["", f"The weights in `{program['weights']['file']}` follow the inputs as arguments."]
+        for role, tensors in (("input", program.inputs), ("output", program.outputs)):
+            lines += [f"| {role} | {_code(s.name)} | {s.dtype} | {s.shape} |" for s in tensors]
+        if program.weights:
+            lines += ["", f"The weights in `{program.weights.file}` follow the inputs as arguments."]
     lines += ["", "## Run it", ""]
     if _is_symbolic(manifest):
         lines += ["XLA and IREE refuse symbolic sizes, so these lines first refine them to the inputs' shapes.", ""]
     return "\n".join([*lines, "In this folder:", "", "```python", script(manifest) + "```", ""])
 
 
-def script(manifest: dict[str, Any]) -> str:
-    text = _LOAD + (_WEIGHTS if manifest["programs"][0].get("weights") else "")
-    if manifest["target"] != "stablehlo":
-        return text + (_TOSA if manifest["target"] == "tosa" else _IREE)
-    passes = [_UNQUANTIZE] * manifest["stablehlo"]["quantized_types"] + [_REFINE] * _is_symbolic(manifest)
+def script(manifest: Manifest) -> str:
+    text = _LOAD + (_WEIGHTS if manifest.programs[0].weights else "")
+    if manifest.stablehlo is None:
+        return text + (_TOSA if manifest.target == "tosa" else _IREE)
+    passes = [_UNQUANTIZE] * manifest.stablehlo.quantized_types + [_REFINE] * _is_symbolic(manifest)
     return text + _ARTIFACT + (_PASSES.format(passes=",".join(passes)) if passes else "") + _XLA
 
 
-def _is_symbolic(manifest: dict[str, Any]) -> bool:
-    return any("symbols" in program for program in manifest["programs"])
+def _is_symbolic(manifest: Manifest) -> bool:
+    return any(program.symbols for program in manifest.programs)
 
 
 def _code(text: str) -> str:

@@ -1,17 +1,15 @@
 """Complete a folder of program files into a bundle."""
 
-import hashlib
-import json
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import msgspec
 
-from compiler.bundle.readme import readme
-from compiler.runtime.bundle import FORMAT_VERSION, MANIFEST
+from compiler.bundle.manifest_file import write_manifest
+from compiler.runtime.samples import save_sample
+from compiler.spec.manifest import FORMAT_VERSION, Manifest
 from compiler.spec.variant import Variant
 from compiler.verify.exported import Exported
 from compiler.verify.outputs import program_array
@@ -22,10 +20,8 @@ _TOOLS = ("hf2mlir", "torch", "transformers", "torch-mlir", "tosa-tools", "jaxli
 def write_samples(exported: Exported, folder: Path) -> None:
     for program, samples in exported.samples.items():
         for index, sample in enumerate(samples):
-            place = folder / "samples" / f"{program}.{index}"
-            place.mkdir(parents=True)
-            for name, tensor in (sample.inputs | sample.expected).items():
-                np.save(place / f"{name}.npy", program_array(name, tensor))
+            arrays = {name: program_array(name, tensor) for name, tensor in (sample.inputs | sample.expected).items()}
+            save_sample(folder / "samples" / f"{program}.{index}", arrays)
 
 
 def described_programs(exported: Exported, lowered: dict[str, Any]) -> list[dict[str, Any]]:
@@ -64,28 +60,11 @@ def complete_bundle(
         "verification": verification,
         "warnings": warnings,
         "versions": _versions(),
+        "files": {},
     }
     exported.save_files(folder)
     write_samples(exported, folder)
-    write_manifest(folder, manifest)
-
-
-def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
-    """Write the README, and then the manifest with the hash of every other file."""
-    (folder / "README.md").write_text(readme(manifest), encoding="utf-8")
-    paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
-    with ThreadPoolExecutor(2) as pool:
-        files = {
-            path.relative_to(folder).as_posix(): digest
-            for path, digest in zip(paths, pool.map(_sha256, paths), strict=True)
-        }
-    text = json.dumps(manifest | {"files": files}, indent=1, allow_nan=False)
-    (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    write_manifest(folder, msgspec.convert(msgspec.to_builtins(manifest), Manifest, str_keys=True))
 
 
 @cache

@@ -2,34 +2,33 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from compiler.errors import InputError
 from compiler.runtime.arguments import to_array
+from compiler.runtime.programs import Programs
+from compiler.spec.manifest import ProgramSpec
+from compiler.spec.model_facts import Buckets
 
-if TYPE_CHECKING:
-    from compiler.runtime.bundle import Bundle
 
-
-def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def run_bucketed(bundle: Programs, facts: Buckets, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Pads the inputs to the smallest program that fits, and cuts the padding off its outputs."""
-    facts, programs = bundle.manifest["model"]["buckets"], bundle.manifest["programs"]
-    axes = {name: {int(axis): symbol for axis, symbol in found.items()} for name, found in facts["axes"].items()}
+    programs, axes = bundle.spec.programs, facts.axes
     arrays = {name: to_array(name, value) for name, value in inputs.items()}
     sizes = _given_sizes(programs[0], axes, arrays)
 
     def fits(bucket: Mapping[str, int]) -> bool:
         return all(
-            sizes[symbol] == size or (sizes[symbol] < size and symbol in facts["padded"])
+            sizes[symbol] == size or (sizes[symbol] < size and symbol in facts.padded)
             for symbol, size in bucket.items()
         )
 
-    buckets = {program["name"]: _bucket_of(program, axes) for program in programs}
+    buckets = {program.name: _bucket_of(program, axes) for program in programs}
     fitting = [name for name, bucket in buckets.items() if fits(bucket)]
     if not fitting:
-        exact = [symbol for symbol in sizes if symbol not in facts["padded"]]
+        exact = [symbol for symbol in sizes if symbol not in facts.padded]
         raise InputError(
             f"no program fits {_described(sizes)}. The bundle has: {'; '.join(map(_described, buckets.values()))}. "
             + (f"This model's {' and '.join(exact)} cannot be padded without changing its outputs. " if exact else "")
@@ -38,7 +37,7 @@ def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.nd
     chosen = min(fitting, key=lambda name: math.prod(buckets[name].values()))
 
     def real_part(symbol: str, padded_size: int) -> slice:
-        on_left = facts["padded"].get(symbol) == "left"
+        on_left = facts.padded.get(symbol) == "left"
         return slice(padded_size - sizes[symbol], None) if on_left else slice(0, sizes[symbol])
 
     for name in arrays:
@@ -50,7 +49,7 @@ def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.nd
             if symbol == "batch":  # repeated rows are valid inputs, which rows of zeros need not be
                 arrays[name] = np.pad(arrays[name], widths, mode="edge")
             elif size > sizes[symbol]:
-                arrays[name] = np.pad(arrays[name], widths, constant_values=facts["padding"].get(name, 0))
+                arrays[name] = np.pad(arrays[name], widths, constant_values=facts.padding.get(name, 0))
 
     outputs = bundle.program(chosen)(**arrays)
     for name, output in outputs.items():
@@ -62,16 +61,16 @@ def run_bucketed(bundle: "Bundle", inputs: Mapping[str, Any]) -> dict[str, np.nd
 
 
 def _given_sizes(
-    program: Mapping[str, Any], axes: Mapping[str, Mapping[int, str]], arrays: Mapping[str, np.ndarray]
+    program: ProgramSpec, axes: Mapping[str, Mapping[int, str]], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, int]:
-    names = [spec["name"] for spec in program["inputs"]]
+    names = [spec.name for spec in program.inputs]
     if set(arrays) != set(names):
         raise InputError(f"the bundle takes {', '.join(names)}, but was given {', '.join(arrays) or 'nothing'}")
     seen: dict[str, dict[str, int]] = {}
-    for spec in program["inputs"]:
-        name, shape = spec["name"], arrays[spec["name"]].shape
-        if len(shape) != len(spec["shape"]) or 0 in shape:
-            raise InputError(f"{name} has shape {list(shape)}, but needs {len(spec['shape'])} axes, none of them empty")
+    for spec in program.inputs:
+        name, shape = spec.name, arrays[spec.name].shape
+        if len(shape) != len(spec.shape) or 0 in shape:
+            raise InputError(f"{name} has shape {list(shape)}, but needs {len(spec.shape)} axes, none of them empty")
         for axis, symbol in axes.get(name, {}).items():
             seen.setdefault(symbol, {})[name] = shape[axis]
     for symbol, by_input in seen.items():
@@ -80,13 +79,13 @@ def _given_sizes(
     return {symbol: next(iter(by_input.values())) for symbol, by_input in seen.items()}
 
 
-def _bucket_of(program: Mapping[str, Any], axes: Mapping[str, Mapping[int, str]]) -> dict[str, int]:
+def _bucket_of(program: ProgramSpec, axes: Mapping[str, Mapping[int, str]]) -> dict[str, int]:
     """The program's fixed sizes, by symbol."""
     return {
-        symbol: spec["shape"][axis]
-        for spec in program["inputs"]
-        for axis, symbol in axes.get(spec["name"], {}).items()
-        if isinstance(spec["shape"][axis], int)
+        symbol: size
+        for spec in program.inputs
+        for axis, symbol in axes.get(spec.name, {}).items()
+        if isinstance(size := spec.shape[axis], int)
     }
 
 

@@ -12,6 +12,11 @@ from compiler.spec.verification import Verification
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION: Literal[1] = 1
+# The dtypes that a program's tensors may have, by their names in NumPy and in MLIR.
+ELEMENT_TYPES = {
+    "bool": "i1", "int8": "i8", "uint8": "ui8", "int16": "i16", "int32": "i32", "float16": "f16", "bfloat16": "bf16",
+    "float32": "f32",
+}  # fmt: skip
 
 Json = dict[str, Any]
 Status = Literal["verified", "degraded", "unverified"]

@@ -48,7 +48,7 @@ def assert_matches(bundle, model, texts, **padding):
 def test_the_smallest_bucket_that_fits_is_used_and_its_padding_removed(encoder, buckets, texts, program):
     bundle = compiler.load_bundle(buckets.path)
     assert_matches(bundle, encoder, texts)
-    assert list(bundle._programs) == [program]
+    assert list(bundle._runtimes) == [program]
 
 
 @pytest.mark.parametrize(
