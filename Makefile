@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: convert test test-slow ops sweep snapshot lint install
+.PHONY: convert test test-slow ops sweep snapshot schemas lint install
 
 # Flags go in ARGS: make convert ARGS="--config configs/zoo.yaml --workers 2"
 convert: $(INSTALLED)
@@ -26,11 +26,14 @@ sweep: $(INSTALLED)
 snapshot: $(INSTALLED)
 	$(BIN)/python -m benchmarks.snapshot $(ARGS)
 
+schemas: $(INSTALLED)
+	$(BIN)/python -m pipelines.schemas
+
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python .ci/import_direction.py
+	$(BIN)/lint-imports
 
 install: $(INSTALLED)
 

@@ -110,9 +110,9 @@ class _BatchMaker:
                 f"{path}: the checkpoint has no tokenizer or processor for {kind}. Save one in its folder, "
                 f"or give an .npz file with the arrays {', '.join(self.feed.names)}."
             )
-        return (
-            tables.read_records(path, variant.data.columns or {}) if kind == "text" else media.media_records(path, kind)
-        )
+        if kind != "text":
+            return media.media_records(path, kind)
+        return tables.read_records(path, variant.data.columns or {})
 
     def batches(self, samples: Sequence, purpose: str, strict: bool) -> list[RowBatch]:
         if isinstance(samples[0], Record):

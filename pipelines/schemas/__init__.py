@@ -1,0 +1,35 @@
+"""The JSON Schemas in this folder, as the types give them. `make schemas` writes the files."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from compiler.spec.entries import SECTIONS
+from compiler.spec.keys import several
+from compiler.spec.manifest import Manifest
+from compiler.spec.variant import KEYS
+
+
+def _keys(title: str, prefix: str = "", **sections: Any) -> Any:
+    forms = {
+        written.removeprefix(prefix): Annotated[key.form, msgspec.Meta(description=key.about)]
+        for written, (_, key) in KEYS.items()
+        if written.startswith(prefix) and "." not in written.removeprefix(prefix)
+    }
+    fields = [(name, form, msgspec.UNSET) for name, form in (forms | sections).items()]
+    return msgspec.defstruct(title, fields, forbid_unknown_fields=True)
+
+
+def _model_list() -> Any:
+    entry = _keys("Entry", **{name: _keys(name.title(), f"{name}.") for name in SECTIONS})
+    fields = [("models", several(str | entry)), ("defaults", entry, msgspec.UNSET)]
+    about = {"__doc__": "The usual spelling of a list. hf2mlir also takes other letter cases and numbers in quotes."}
+    return msgspec.defstruct("ModelList", fields, namespace=about, forbid_unknown_fields=True)
+
+
+def texts() -> dict[str, str]:
+    """Each file's content, by its name."""
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    types = {"model-list": _model_list(), "manifest": Manifest}
+    schemas = {name: msgspec.json.encode(dialect | msgspec.json.schema(kind)) for name, kind in types.items()}
+    return {f"{name}.schema.json": msgspec.json.format(schema).decode() + "\n" for name, schema in schemas.items()}
