@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from compiler.errors import InputError
 from compiler.spec import origins, values
-from compiler.spec.recipes import RECIPES
+from compiler.spec.recipes import NONE, RECIPES
 from compiler.spec.targets import DEFAULT_TARGETS, TARGETS
 from compiler.spec.variant import KEYS, Shapes, Variant
 
@@ -99,7 +99,7 @@ def variant_for_call(target: str, quantize: str, entry_keys: Mapping[str, Any]) 
 
 def _combinations(keys: Entry) -> Expansion:
     flat = {key: value for key, value in keys.items() if value not in (None, {})}
-    targets, recipes = flat.pop("targets", DEFAULT_TARGETS), flat.pop("quantize", ("none",))
+    targets, recipes = flat.pop("targets", DEFAULT_TARGETS), flat.pop("quantize", (NONE.name,))
     # A target's own settings reach only its variants, so that changing them reruns nothing else.
     own = {target: {k: v for k, v in flat.pop(target, {}).items() if v is not None} for target in SECTIONS}
     common = Variant.of(**flat)
@@ -129,8 +129,9 @@ def _check_shapes(shapes: Shapes) -> None:
 
 
 def _why_impossible(variant: Variant) -> str | None:
-    if RECIPES[variant.recipe.name].integer_only and variant.target.name != "tosa":
+    target = TARGETS[variant.target.name]
+    if RECIPES[variant.recipe.name].integer_only and not target.integer_only:
         return "integer-only programs exist for TOSA alone; use int8-static there"
-    if "dynamic" in (variant.shapes.batch_size, variant.shapes.sequence_length) and variant.target.name != "stablehlo":
+    if "dynamic" in (variant.shapes.batch_size, variant.shapes.sequence_length) and not target.symbolic_sizes:
         return "only StableHLO has dynamic sizes; give a list of sizes to get buckets, one program for each"
     return None

@@ -15,7 +15,7 @@ import msgspec
 from compiler.spec import origins, readers, values
 from compiler.spec.keys import Key, count, key, mapping, one_of, one_or_more, several
 from compiler.spec.readers import Sizes
-from compiler.spec.recipes import RECIPES
+from compiler.spec.recipes import NONE, RECIPES
 from compiler.spec.targets import TARGETS, TOSA_EXTENSIONS
 
 DEFAULT_SEQUENCE_LENGTH = 128
@@ -89,7 +89,7 @@ class DataFiles:
 
 @dataclass(frozen=True)
 class RecipeChoice:
-    name: str = _choices_key("One bundle for each recipe", RECIPES, "recipe", "none", "quantize")
+    name: str = _choices_key("One bundle for each recipe", RECIPES, "recipe", NONE.name, "quantize")
     # Here None turns off the budget and the search. An entry without the key gets its recipe's budget.
     max_loss: float | None = key("The share of quality that may be lost", readers.max_loss, float | str | None)
     keep_float: tuple[str, ...] = key(
@@ -160,7 +160,7 @@ class Variant:
 
     def without_target(self) -> Self:
         """What all targets of a recipe share. The integer recipe plans for the device's extensions."""
-        extensions = self.target.tosa_extensions if self.recipe.name == "int8-integer" else None
+        extensions = self.target.tosa_extensions if RECIPES[self.recipe.name].integer_only else None
         return replace(self, target=TargetChoice(tosa_extensions=extensions))
 
     def without_recipe(self) -> Self:
@@ -168,7 +168,7 @@ class Variant:
 
     def effective(self) -> Self:
         """Without the keys that an entry has for the sake of its other recipes, so that editing them reruns nothing."""
-        return self.but(calibration=None, keep_float=()) if self.recipe.name == "none" else self
+        return self.but(calibration=None, keep_float=()) if self.recipe.name == NONE.name else self
 
 
 _FLAT_NAMES = {("recipe", "name"): "quantize", ("target", "name"): "target"}

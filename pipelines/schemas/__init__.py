@@ -1,5 +1,6 @@
 """The JSON Schemas in this folder, as the types give them. `make schemas` writes the files."""
 
+import json
 from typing import Annotated, Any
 
 import msgspec
@@ -27,9 +28,18 @@ def _model_list() -> Any:
     return msgspec.defstruct("ModelList", fields, namespace=about, forbid_unknown_fields=True)
 
 
+def _spread(value: Any, levels: int, margin: str = "\n") -> str:
+    """JSON with a line for each property, which keeps the files short and their diffs readable."""
+    if not levels or not isinstance(value, dict) or not value:
+        return json.dumps(value)
+    lines = (f"{margin} {json.dumps(key)}: {_spread(item, levels - 1, margin + ' ')}" for key, item in value.items())
+    return "{" + ",".join(lines) + margin + "}"
+
+
 def texts() -> dict[str, str]:
     """Each file's content, by its name."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     types = {"model-list": _model_list(), "manifest": Manifest}
-    schemas = {name: msgspec.json.encode(dialect | msgspec.json.schema(kind)) for name, kind in types.items()}
-    return {f"{name}.schema.json": msgspec.json.format(schema).decode() + "\n" for name, schema in schemas.items()}
+    return {
+        f"{name}.schema.json": _spread(dialect | msgspec.json.schema(kind), 4) + "\n" for name, kind in types.items()
+    }
