@@ -5,7 +5,6 @@ and notes its own result in turn. Float values that nothing then uses are never 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ import torch
 from compiler.graph.ir import numel
 from compiler.primitives.builder import Builder, Pads, uniform
 from compiler.primitives.dag import constant_data
-from compiler.primitives.value import Value
+from compiler.primitives.value import Integers, Value
 
 # Sums of int8 products over a longer axis could overflow int32.
 _MAX_DEPTH = 2**15
@@ -22,21 +21,12 @@ _MAX_BIAS = 2**30
 _MAX_RATIO = {torch.int8: 2**20, torch.int32: 16}
 
 
-@dataclass(frozen=True)
-class Integers:
-    """The real numbers `(values - zero) * scale`. `zero` is int32, and it and `scale` broadcast to `values`."""
-
-    values: Value
-    scale: Value
-    zero: Value
-
-
 def integers_of(b: Builder, x: Value) -> Integers | None:
-    return b.notes.get(("integers", x))
+    return b.integers.get(x)
 
 
 def note(b: Builder, x: Value, integers: Integers) -> Value:
-    b.notes["integers", x] = integers
+    b.integers[x] = integers
     return x
 
 
@@ -68,7 +58,7 @@ def with_numbers(b: Builder, values: Value, scale: float, zero: int = 0) -> Valu
 
 def defer(b: Builder, x: Value, quantize: Callable[[float, int], Value | None]) -> Value:
     """Note how to compute `x` in int8 once its scale and zero point are known, as they are where it is quantized."""
-    b.notes["deferred", x] = quantize
+    b.deferred[x] = quantize
     return x
 
 
@@ -78,8 +68,8 @@ def requantized(b: Builder, x: Value, scale: float | None, zero: int | None) -> 
         return None
     if (known := per_tensor_int8(b, x)) is not None and known[1:] == (scale, zero):
         return known[0]
-    if ("deferred", x) in b.notes:
-        return b.notes["deferred", x](scale, zero)
+    if x in b.deferred:
+        return b.deferred[x](scale, zero)
     source = integers_of(b, x)
     if source is None or source.values.dtype not in (torch.int8, torch.int32):
         return None
