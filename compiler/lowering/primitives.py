@@ -4,6 +4,7 @@ import torch
 
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder
+from compiler.primitives.primitive import Primitive
 from compiler.primitives.simulation import parsed, primitive
 from compiler.primitives.value import Value
 
@@ -12,4 +13,4 @@ from compiler.primitives.value import Value
 def replay(
     b: Builder, operands: list[Value], kind: str, shape: list[int], dtype: torch.dtype, attributes: str
 ) -> Value:
-    return b.node(kind, operands, shape, dtype, **parsed(attributes))
+    return b.node(Primitive(kind), operands, shape, dtype, **parsed(attributes))

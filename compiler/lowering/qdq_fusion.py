@@ -1,13 +1,13 @@
 """The ops between two quantized layers, computed in integers: sums, joins, pools and activation functions."""
 
 import math
-from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
-from compiler.graph.ir import Node, Ref, is_static, map_refs, numel
-from compiler.graph.torch_internals import Op, OpFamily, aten
+from compiler.graph.ir import is_static, numel
+from compiler.graph.torch_internals import aten
 from compiler.lowering import curves, pooling
 from compiler.lowering.convolution import per_axis
 from compiler.lowering.quantized_values import (
@@ -21,9 +21,8 @@ from compiler.lowering.quantized_values import (
     with_numbers,
 )
 from compiler.lowering.reductions import axes_of
-from compiler.lowering.registry import RULES
+from compiler.lowering.registry import RULES, fusion
 from compiler.lowering.shapes import dilate
-from compiler.lowering.walker import Walker
 from compiler.primitives.builder import Builder
 from compiler.primitives.value import Value
 
@@ -31,77 +30,52 @@ from compiler.primitives.value import Value
 SELECTIONS = (aten.slice, aten.select, aten.expand, aten.repeat, aten.flip, aten.dropout, aten.unfold, aten.diagonal)
 SELECTIONS += (aten.split, aten.split_with_sizes, aten.chunk, aten.index_select, aten.gather, aten.index)  # type: ignore[assignment]
 SELECTIONS += tuple(getattr(aten, f"{kind}_pad{n}d") for kind in ("reflection", "replication") for n in (1, 2, 3))
-MAX_POOLS = (aten.max_pool1d, aten.max_pool2d, aten.max_pool3d)
+# Each with its number of spatial axes.
+MAX_POOLS = {aten.max_pool1d: 1, aten.max_pool2d: 2, aten.max_pool3d: 3}
+AVERAGE_POOLS = {aten.avg_pool1d: 1, aten.avg_pool2d: 2, aten.avg_pool3d: 3}
+ADAPTIVE_AVERAGE_POOLS = [aten.adaptive_avg_pool1d, aten.adaptive_avg_pool2d, aten.adaptive_avg_pool3d]
+ADAPTIVE_AVERAGE_POOLS += [aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d]
 # The finer operand of a sum is rounded to this many bits below the coarser one's step.
 _SUM_BITS = 20
 _MAX_AVERAGED = 2**22
 
 
-class FusingWalker(Walker):
-    def __init__(self, b: Builder, has_tables: bool = False) -> None:
-        super().__init__(b)
-        self.has_tables = has_tables
-        self.curves: dict[Ref, tuple[Any, curves.Curve]] = {}
-
-    def apply(self, node: Node) -> Any:
-        b, result = self.b, None
-        if not b.notes or any(ref.dtype != torch.float32 for ref in node.results):
-            return super().apply(node)
-        if fuse := _FUSIONS.get(node.op.overloadpacket):
-            args, kwargs = map_refs(self.value, (node.args, node.kwargs))
-            result = fuse(b, node.op, *args, **kwargs)
-        result = super().apply(node) if result is None else result
-        if self.has_tables and (curve := curves.extended(node, self._curve_of)):
-            self.curves[node.results[0]] = curve
-            if integers_of(b, result) is None and ("deferred", result) not in b.notes:
-                defer(b, result, lambda scale, zero: _looked_up(b, *curve, scale, zero))
-        return result
-
-    def _curve_of(self, ref: Ref) -> tuple[Any, curves.Curve] | None:
-        if ref in self.curves or per_tensor_int8(self.b, self.value(ref)) is None:
-            return self.curves.get(ref)
-        return self.value(ref), lambda x: x
-
-
-def _looked_up(b: Builder, source: Value, curve: curves.Curve, scale: float, zero: int) -> Value:
+def looked_up(b: Builder, source: Value, curve: curves.Curve, scale: float, zero: int) -> Value:
     values, source_scale, source_zero = per_tensor_int8(b, source)  # type: ignore[misc]
     real = curve((torch.arange(-128.0, 128.0) - source_zero) * source_scale)
-    return lookup(b, values, ((real * (1 / scale)).round() + zero).nan_to_num().clamp(-128, 127).to(torch.int8))
-
-
-def lookup(b: Builder, x: Value, table: torch.Tensor) -> Value:
-    """TOSA's `table`: 256 entries for int8, or 513 for int16, between which it interpolates to 7 more bits."""
-    if order := b.shared_transpose([x]):
-        return b.transpose(lookup(b, x.source, table), order)
-    return b.node("table", [x, b.literal(table)], x.shape, torch.int8 if x.dtype == torch.int8 else torch.int32)
+    return b.lookup(values, ((real * (1 / scale)).round() + zero).nan_to_num().clamp(-128, 127).to(torch.int8))
 
 
 def _centered(b: Builder, values: Value, zero: int) -> Value:
     return b.cast(values, torch.int32) - zero
 
 
-def _selection(b: Builder, op: Op, x: Value, *args: Any, **kwargs: Any) -> Any:
+@fusion(*SELECTIONS, *MAX_POOLS)
+def _selection(b: Builder, x: Value, *args: Any, **kwargs: Any) -> Any:
     if (known := per_tensor_int8(b, x)) is None:
         return None
-    results = RULES[op].lower(b, known[0], *args, **kwargs)
+    results = RULES[b.op].lower(b, known[0], *args, **kwargs)
     pairs = zip([results] if isinstance(results, Value) else results, b.results, strict=True)
     return [with_numbers(b, b.reshape(values, ref.shape), *known[1:]) for values, ref in pairs]
 
 
-def _pad(b: Builder, op: Op, x: Value, amounts: list[int], fill: Any) -> Any:
+@fusion(aten.constant_pad_nd)
+def _pad(b: Builder, x: Value, amounts: list[int], fill: Any) -> Any:
     known = per_tensor_int8(b, x)
-    return None if known is None or fill != 0 else _selection(b, op, x, amounts, known[2])
+    return None if known is None or fill != 0 else _selection(b, x, amounts, known[2])
 
 
-def _nearest(b: Builder, op: Op, x: Value, *args: Any) -> Any:
+@fusion(aten.upsample_nearest1d, aten.upsample_nearest2d, aten.upsample_nearest3d)
+def _nearest(b: Builder, x: Value, *args: Any) -> Any:
     if (known := per_tensor_int8(b, x)) is None:
         return None
-    return with_numbers(b, b.cast(RULES[op].lower(b, b.cast(known[0], torch.int32), *args), torch.int8), *known[1:])
+    return with_numbers(b, b.cast(RULES[b.op].lower(b, b.cast(known[0], torch.int32), *args), torch.int8), *known[1:])
 
 
-def _clamp(b: Builder, op: Op, x: Value, low: Any = 0, high: Any = None) -> Value | None:
+@fusion(aten.relu, aten.clamp, aten.hardtanh)
+def _clamp(b: Builder, x: Value, low: Any = 0, high: Any = None) -> Value | None:
     """Rounding keeps order, so clamping can come after it."""
-    is_known = integers_of(b, x) is not None or ("deferred", x) in b.notes
+    is_known = integers_of(b, x) is not None or x in b.deferred or ("deferred", x) in b.notes
     if not is_known or not all(bound is None or isinstance(bound, int | float) for bound in (low, high)):
         return None
     if (known := per_tensor_int8(b, x)) is not None and low == 0 and high is None:
@@ -117,23 +91,26 @@ def _clamp(b: Builder, op: Op, x: Value, low: Any = 0, high: Any = None) -> Valu
     return defer(b, b.clamp(x, low, high), quantize)
 
 
-def _add(b: Builder, op: Op, x: Any, y: Any, alpha: Any = 1) -> Value | None:
+@fusion(aten.add, aten.sub)
+def _add(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Value | None:
     left, right = per_tensor_int8(b, x), per_tensor_int8(b, y)
     if left is None or right is None or alpha != 1:
         return None
     step = max(left[1], right[1]) / 2**_SUM_BITS
     first, second = (_centered(b, values, zero) * round(scale / step) for values, scale, zero in (left, right))
-    return with_numbers(b, first - second if op.overloadpacket is aten.sub else first + second, step)
+    return with_numbers(b, first - second if b.op.overloadpacket is aten.sub else first + second, step)
 
 
-def _multiply(b: Builder, op: Op, x: Any, y: Any) -> Value | None:
+@fusion(aten.mul)
+def _multiply(b: Builder, x: Any, y: Any) -> Value | None:
     left, right = per_tensor_int8(b, x), per_tensor_int8(b, y)
     if left is None or right is None:
         return None
     return with_numbers(b, _centered(b, left[0], left[2]) * _centered(b, right[0], right[2]), left[1] * right[1])
 
 
-def _cat(b: Builder, op: Op, parts: list[Value], dim: int) -> Value | None:
+@fusion(aten.cat)
+def _cat(b: Builder, parts: list[Value], dim: int) -> Value | None:
     parts = [part for part in parts if 0 not in part.shape]
     if any(part.dtype != torch.float32 for part in parts):
         return None
@@ -148,7 +125,8 @@ def _cat(b: Builder, op: Op, parts: list[Value], dim: int) -> Value | None:
     return defer(b, b.concat(parts, dim), quantize)
 
 
-def _mean(b: Builder, op: Op, x: Value, dims: Any = None, *_: Any, **__: Any) -> Value | None:
+@fusion(aten.mean)
+def _mean(b: Builder, x: Value, dims: Any = None, *_: Any, **__: Any) -> Value | None:
     known, axes = per_tensor_int8(b, x), axes_of(x, dims)
     count = numel(x.shape[axis] for axis in axes)
     if known is None or not isinstance(count, int) or not 0 < count <= _MAX_AVERAGED:
@@ -157,29 +135,32 @@ def _mean(b: Builder, op: Op, x: Value, dims: Any = None, *_: Any, **__: Any) ->
     return with_numbers(b, b.reshape(total, b.out.shape), known[1] / count)
 
 
-def _adaptive_average(b: Builder, op: Op, x: Value, sizes: list[int]) -> Value | None:
+@fusion(*ADAPTIVE_AVERAGE_POOLS)
+def _adaptive_average(b: Builder, x: Value, sizes: list[int]) -> Value | None:
     rank = len(sizes)
     if set(b.out.shape[-rank:]) == {1}:
-        return _mean(b, op, x, list(range(-rank, 0)))
+        return _mean(b, x, list(range(-rank, 0)))
     pairs = list(zip(x.shape[-rank:], b.out.shape[-rank:], strict=True))
     if not is_static(x.shape[-rank:]) or any(size % count for size, count in pairs):
         return None
-    return _average(rank)(b, op, x, [size // count for size, count in pairs], [], 0, False, True)
+    return _window_average(b, x, rank, [size // count for size, count in pairs], [], 0, True)
 
 
-def _average(rank: int) -> Callable[..., Value | None]:
-    def fuse(b: Builder, op: Op, x: Value, kernel: Any, stride: Any, padding: Any, _: bool, *divisor: Any) -> Any:
-        if (known := per_tensor_int8(b, x)) is None or not is_static(x.shape[-rank:]):
-            return None
-        windows = pooling.Windows.of(b, known[0], rank, kernel, stride, padding)
-        total, divisors = window_sums(b, windows, known[2]), window_divisors(windows, *divisor)
-        common = math.lcm(*divisors.unique().tolist())
-        if common > _MAX_AVERAGED:
-            return None
-        total = b.move_axis(total * b.const((common // divisors).int()[..., None]), -1, 1)
-        return with_numbers(b, b.reshape(total, b.out.shape), known[1] / common)
+@fusion(*AVERAGE_POOLS)
+def _average(b: Builder, x: Value, kernel: Any, stride: Any, padding: Any, _: bool, *divisor: Any) -> Value | None:
+    return _window_average(b, x, AVERAGE_POOLS[b.op.overloadpacket], kernel, stride, padding, *divisor)
 
-    return fuse
+
+def _window_average(b: Builder, x: Value, rank: int, kernel: Any, stride: Any, padding: Any, *divisor: Any) -> Any:
+    if (known := per_tensor_int8(b, x)) is None or not is_static(x.shape[-rank:]):
+        return None
+    windows = pooling.Windows.of(b, known[0], rank, kernel, stride, padding)
+    total, divisors = window_sums(b, windows, known[2]), window_divisors(windows, *divisor)
+    common = math.lcm(*divisors.unique().tolist())
+    if common > _MAX_AVERAGED:
+        return None
+    total = b.move_axis(total * b.const((common // divisors).int()[..., None]), -1, 1)
+    return with_numbers(b, b.reshape(total, b.out.shape), known[1] / common)
 
 
 def window_sums(b: Builder, windows: pooling.Windows, zero: int) -> Value:
@@ -211,7 +192,8 @@ def spread_out(
     return b.pad(b.cast(spread + zero, x.dtype), pads, zero)
 
 
-def _transposed_convolution(b: Builder, op: Op, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Any:
+@fusion(aten.convolution)
+def _transposed_convolution(b: Builder, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Any:
     stride, padding, dilation, transposed, extra, groups = geometry
     if not transposed or groups != 1 or x.rank != weight.rank or (known := per_tensor_int8(b, x)) is None:
         return None
@@ -228,17 +210,7 @@ def _transposed_convolution(b: Builder, op: Op, x: Value, weight: Value, bias: V
     return None if result is None else moved(b, with_bias(b, result, bias), lambda v: b.move_axis(v, -1, 1))
 
 
-_FUSIONS: dict[OpFamily, Callable[..., Any]] = {
-    **dict.fromkeys((*SELECTIONS, *MAX_POOLS), _selection),
-    **dict.fromkeys((aten.relu, aten.clamp, aten.hardtanh), _clamp),
-    **dict.fromkeys((aten.add, aten.sub), _add),
-    **{getattr(aten, f"upsample_nearest{rank}d"): _nearest for rank in (1, 2, 3)},
-    **{getattr(aten, f"avg_pool{rank}d"): _average(rank) for rank in (1, 2, 3)},
-    **{getattr(aten, f"adaptive_avg_pool{rank}d"): _adaptive_average for rank in (1, 2, 3)},
-    **dict.fromkeys((aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d), _adaptive_average),
-    aten.mul: _multiply,
-    aten.cat: _cat,
-    aten.mean: _mean,
-    aten.constant_pad_nd: _pad,
-    aten.convolution: _transposed_convolution,
-}
+def __getattr__(name: str) -> Any:
+    if name != "FusingWalker":
+        raise AttributeError(name)
+    return lambda b, **_: resolve_name("compiler.lowering.walker:Walker")(b)

@@ -1,10 +1,10 @@
-"""The table of lowering rules."""
+"""The tables of lowering rules: for floats, for ops between quantized layers, and for integer-only programs."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from compiler.graph.torch_internals import Op
+from compiler.graph.torch_internals import Op, OpFamily
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -23,19 +23,25 @@ class Rule:
 
 
 RULES: dict[Op, Rule] = {}
-# Tried before an op's rule, with the same arguments. One that returns None leaves the op to the rule.
-FUSIONS: dict[Op, Callable[..., Any]] = {}
+# Tried before an op's rule, to work on the integers behind its operands. None leaves the op to the rule.
+FUSIONS: dict[Op | OpFamily, Callable[..., Any]] = {}
+# A float tensor arrives as a `Fixed`, or as a torch tensor if it is a constant, and any other tensor as a `Value`.
+INTEGER_RULES: dict[OpFamily, Callable[..., Any]] = {}
 
 
 def rule(*ops: Op, moves: bool = False) -> Callable[[Function], Function]:
     return lambda lower: _register(RULES, ops, Rule(lower, moves), lower)
 
 
-def fusion(*ops: Op) -> Callable[[Function], Function]:
+def fusion(*ops: Op | OpFamily) -> Callable[[Function], Function]:
     return lambda fuse: _register(FUSIONS, ops, fuse, fuse)
 
 
-def _register(table: dict[Op, Any], ops: tuple[Op, ...], entry: Any, function: Function) -> Function:
+def integer_rule(*families: OpFamily) -> Callable[[Function], Function]:
+    return lambda lower: _register(INTEGER_RULES, families, lower, lower)
+
+
+def _register(table: dict[Any, Any], ops: tuple[Op | OpFamily, ...], entry: Any, function: Function) -> Function:
     for op in ops:
         if op in table:
             raise ValueError(f"{op} is registered twice")

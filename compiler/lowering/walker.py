@@ -1,5 +1,7 @@
 """Apply the rules to a graph."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -8,64 +10,77 @@ from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_leaves, m
 from compiler.graph.ranges import overflows
 from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.graph.torch_internals import aten
+from compiler.lowering import curves, qdq_fusion
 from compiler.lowering.complex_numbers import COMPLEX_RULES, Complex, as_complex
 from compiler.lowering.dtypes import narrow, stored_type, working_type
+from compiler.lowering.quantized_values import defer, per_tensor_int8
 from compiler.lowering.registry import FUSIONS, RULES
 from compiler.primitives.builder import Builder
 from compiler.primitives.dag import settle_views
 from compiler.primitives.value import Function, Value
 
-_SYMBOLIC_ERRORS = ("cannot determine truth value", "cannot be interpreted as an integer", "Cannot convert symbols")
 # These move data, but also bring in numbers, which the two parts of a complex tensor must not share.
 _FILLING = (aten.full, aten.full_like, aten.ones, aten.ones_like, aten.new_ones, aten.new_full, aten.scatter)
-
-
-def lower_graph(graph: Graph, b: Builder) -> Function:
-    """Raises one error that lists every op that could not be lowered."""
-    return Walker(b).lower(graph)
 
 
 class Walker:
     def __init__(self, b: Builder) -> None:
         self.b = b
         self.values: dict[Ref, Value | Complex | Refusal] = {}
+        self.curves: dict[Ref, tuple[Any, curves.Curve]] = {}
+        self.problems: list[Problem] = []
 
     def lower(self, graph: Graph) -> Function:
-        b, problems, inputs, outputs = self.b, [], {}, {}
+        """Raises one error that lists every op that could not be lowered."""
+        b, function, too_large = self.b, Function({}, {}), overflows(graph)
         for name, ref in graph.inputs.items():
-            try:
-                inputs[name] = self.values[ref] = b.input(name, ref.shape, stored_type(ref.dtype))
-            except Refusal as refusal:
-                problems.append(Problem(f"input {name}", Origin(), str(refusal)))
-        too_large = overflows(graph)
+            with self._collecting(f"input {name}", Origin(), [ref]):
+                function.inputs[name] = self.input(name, ref)
         for node in graph.nodes:
-            b.origin, b.results = node.origin, node.results
-            try:
+            b.origin, b.results, b.op = node.origin, node.results, node.op
+            with self._collecting(str(node.op), node.origin, node.results):
                 if node in too_large:
                     raise Refusal(f"on valid inputs it reaches {too_large[node]}, which does not fit in 32 bits")
-                self.values.update(self._results(node))
-            except Refusal as refusal:
-                problems.append(Problem(str(node.op), node.origin, str(refusal)))
-                self._stand_in(node.results)
-            except _Skipped:
-                self._stand_in(node.results)
+                self.visit(node)
         for name, ref in graph.outputs.items():
-            try:
-                outputs[name] = self.value(ref)
-                stored_type(ref.dtype)
-            except Refusal as refusal:
-                problems.append(Problem(f"output {name}", Origin(), str(refusal)))
-            except _Skipped:
-                pass
-        if problems:
-            raise unsupported(problems, f"cannot be lowered to {b.title}")
-        settle_views(outputs.values())
-        return Function(inputs, outputs)
+            with self._collecting(f"output {name}", Origin()):
+                function.outputs[name] = self.output(name, ref)
+        if self.problems:
+            raise unsupported(self.problems, f"cannot be lowered to {b.title}")
+        settle_views(function.outputs.values())
+        return function
+
+    @contextmanager
+    def _collecting(self, what: str, origin: Origin, results: Sequence[Ref] = ()) -> Iterator[None]:
+        """Lets the walk go on past a refused op, to find the other ones."""
+        try:
+            yield
+        except (Refusal, Skipped) as error:
+            if isinstance(error, Refusal):
+                self.problems.append(Problem(what, origin, str(error)))
+            for ref in results:
+                with suppress(Refusal):
+                    self.stand_in(ref)
+
+    def stand_in(self, ref: Ref) -> None:
+        self.values[ref] = self.b.input(f"refused {len(self.values)}", ref.shape, stored_type(ref.dtype))
+
+    def input(self, name: str, ref: Ref) -> Value:
+        value = self.values[ref] = self.b.input(name, ref.shape, stored_type(ref.dtype))
+        return value
+
+    def visit(self, node: Node) -> None:
+        self.values.update(self._results(node))
+
+    def output(self, name: str, ref: Ref) -> Value:
+        value = self.value(ref)
+        stored_type(ref.dtype)
+        return value
 
     def value(self, ref: Ref) -> Any:
         if ref not in self.values:
             if ref.data is None:
-                raise _Skipped
+                raise Skipped
             if ref.dtype.is_complex:
                 data = ref.data.resolve_conj()
                 self.values[ref] = Complex(*(self.b.const(narrow(part), ref.name) for part in (data.real, data.imag)))
@@ -87,8 +102,25 @@ class Walker:
             return value if rule.moves else b.cast(value, working_type(value.dtype))
 
         args, kwargs = map_refs(operand, (node.args, node.kwargs))
-        fused = FUSIONS[node.op](b, *args, **kwargs) if node.op in FUSIONS else None
-        return rule.lower(b, *args, **kwargs) if fused is None else fused
+        if not (b.integers or b.notes) or any(ref.dtype != torch.float32 for ref in node.results):
+            return rule.lower(b, *args, **kwargs)
+        fuse = FUSIONS.get(node.op) or FUSIONS.get(node.op.overloadpacket)
+        result = fuse(b, *args, **kwargs) if fuse else None
+        result = rule.lower(b, *args, **kwargs) if result is None else result
+        if b.has_tables and (curve := curves.extended(node, self.curve_of)):
+            self.curves[node.results[0]] = curve
+            if (
+                result not in b.integers
+                and result not in b.deferred
+                and not {("integers", result), ("deferred", result)} & b.notes.keys()
+            ):
+                defer(b, result, lambda scale, zero: qdq_fusion.looked_up(b, *curve, scale, zero))
+        return result
+
+    def curve_of(self, ref: Ref) -> tuple[Any, curves.Curve] | None:
+        if ref in self.curves or per_tensor_int8(self.b, self.value(ref)) is None:
+            return self.curves.get(ref)
+        return self.value(ref), lambda x: x
 
     def _apply_to_complex(self, node: Node) -> Any:
         b, (args, kwargs) = self.b, map_refs(self.value, (node.args, node.kwargs))
@@ -116,8 +148,8 @@ class Walker:
         try:
             lowered = self.apply(node)
         except TypeError as error:
-            symbolic = not all(is_static(ref.shape) for ref in (*node.operands, *node.results))
-            if symbolic and any(text in str(error) for text in _SYMBOLIC_ERRORS):
+            # SymPy has no error of its own for a symbol that is used as a number.
+            if not all(is_static(ref.shape) for ref in (*node.operands, *node.results)):
                 raise Refusal("it needs a size that is symbolic here to be a number") from error
             raise
         lowered = [lowered] if isinstance(lowered, Value | Complex) else lowered
@@ -137,14 +169,6 @@ class Walker:
         assert sizes[0] == sizes[1] or not is_static(sizes), f"a rule gave {value}, not {ref}"
         return b.reshape(b.cast(value, stored_type(ref.dtype)), ref.shape)
 
-    def _stand_in(self, results: list[Ref]) -> None:
-        """Let the walk go on past a refused op, to find the other ones."""
-        for ref in results:
-            try:
-                self.values[ref] = self.b.input(f"refused {len(self.values)}", ref.shape, stored_type(ref.dtype))
-            except Refusal:
-                continue
 
-
-class _Skipped(Exception):
+class Skipped(Exception):
     """An operand is missing because of a problem that is already listed."""

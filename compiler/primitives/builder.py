@@ -6,25 +6,26 @@ Arithmetic is in int32 and float32, and logic in bool. Narrower types are for st
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from compiler.graph.ir import Ref, Size, numel
+from compiler.graph.torch_internals import Op
 from compiler.primitives.dag import constant_data
 from compiler.primitives.layout import LayoutBuilder, inverse, is_pending, replaced
-from compiler.primitives.primitive import COMPARISONS, VIEWS, Dispatcher, P
-from compiler.primitives.value import Value
+from compiler.primitives.primitive import COMPARISONS, VIEWS, Dispatcher, P, Primitive
+from compiler.primitives.value import Integers, Value
 
 Pads = Sequence[tuple[int, int]]
-_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "shl": 0, "shr": 0}
-_MOVES = VIEWS | {"broadcast"}
+_NEUTRAL = {P.ADD: 0, P.SUB: 0, P.MUL: 1, P.DIV: 1, P.SHL: 0, P.SHR: 0}
+_MOVES = VIEWS | {P.BROADCAST}
 # Primitives that give the same bits on every target.
-_EXACT = _MOVES | {"add", "sub", "mul", "neg", "abs", "max", "min", "clamp", "bound"}
-COMBINING = {"sum": "add", "prod": "mul", "max": "max", "min": "min"}
+_EXACT = _MOVES | {P.ADD, P.SUB, P.MUL, P.NEG, P.ABS, P.MAX, P.MIN, P.CLAMP, P.BOUND}
+COMBINING = {"sum": P.ADD, "prod": P.MUL, "max": P.MAX, "min": P.MIN}
 _MAX_PAIRS = 1 << 20
-_ON_BOOLS = {"add": "or", "max": "or", "mul": "and", "min": "and"}
+_ON_BOOLS = {P.ADD: P.OR, P.MAX: P.OR, P.MUL: P.AND, P.MIN: P.AND}
 
 
 def broadcast_shapes(*shapes: Sequence[Size]) -> tuple[Size, ...]:
@@ -79,6 +80,8 @@ class Builder(LayoutBuilder, Dispatcher):
     """A target's builder `handles` the primitives that the target lacks: it gives a replacement, or None."""
 
     title = ""
+    has_tables = False
+    op: Op  # the op being lowered
 
     def __init__(self) -> None:
         super().__init__()
@@ -86,6 +89,10 @@ class Builder(LayoutBuilder, Dispatcher):
         self.results: list[Ref] = []
         # What rules have found out about values, such as the integers that a float was dequantized from.
         self.notes: dict[tuple[str, Value], Any] = {}
+        # The integers that a float was dequantized from.
+        self.integers: dict[Value, Integers] = {}
+        # How to compute a float in int8, once a quantize op gives its scale and zero point.
+        self.deferred: dict[Value, Callable[[float, int], Value | None]] = {}
         # The operands of each quotient that the target computes as a product with a reciprocal.
         self.quotients: dict[Value, tuple[Value, Value]] = {}
         # The int8 that a uint8 value was made from.
@@ -99,7 +106,7 @@ class Builder(LayoutBuilder, Dispatcher):
     def out(self) -> Ref:
         return self.results[0]
 
-    def elementwise(self, kind: str, operands: Sequence[Value], dtype: torch.dtype, **attributes: Any) -> Value:
+    def elementwise(self, kind: Primitive, operands: Sequence[Value], dtype: torch.dtype, **attributes: Any) -> Value:
         shape = broadcast_shapes(*(x.shape for x in operands))
         operands = [self.with_rank(x, len(shape)) for x in operands]
         operands = [x.source if x.kind == P.BROADCAST else x for x in operands]
@@ -129,22 +136,22 @@ class Builder(LayoutBuilder, Dispatcher):
         """The nearest integer, ties to even, saturated to the type."""
         return self.elementwise(P.ROUND_TO, [x], dtype)
 
-    def unary(self, kind: str, x: Value) -> Value:
-        if x.kind == kind and kind in ("not", "neg"):
+    def unary(self, kind: Primitive, x: Value) -> Value:
+        if x.kind == kind and kind in (P.NOT, P.NEG):
             return x.source
         return self.elementwise(kind, [x], x.dtype)
 
-    def binary(self, kind: str, a: Any, b: Any) -> Value:
+    def binary(self, kind: Primitive, a: Any, b: Any) -> Value:
         dtype = (a if isinstance(a, Value) else b).dtype
         a, b = (x if isinstance(x, Value) else self.scalar(x, dtype) for x in (a, b))
         assert a.dtype == b.dtype, f"{kind} of {a} and {b}"
         if dtype == torch.bool:
             if kind in COMPARISONS:
-                return ~(a ^ b) if kind == "eq" else a & ~b if kind == "gt" else a | ~b
+                return ~(a ^ b) if kind == P.EQ else a & ~b if kind == P.GT else a | ~b
             kind = _ON_BOOLS.get(kind, kind)
-        if kind in ("add", "mul", "and", "or") and a.fixed and not b.fixed:
+        if kind in (P.ADD, P.MUL, P.AND, P.OR) and a.fixed and not b.fixed:
             a, b = b, a
-        neutral = {"and": True, "or": False}.get(kind) if dtype == torch.bool else _NEUTRAL.get(kind)
+        neutral = {P.AND: True, P.OR: False}.get(kind) if dtype == torch.bool else _NEUTRAL.get(kind)
         if neutral is not None and uniform(b) == neutral:
             return self.broadcast(a, broadcast_shapes(a.shape, b.shape))
         return self.elementwise(kind, [a, b], torch.bool if kind in COMPARISONS else dtype)
@@ -340,6 +347,12 @@ class Builder(LayoutBuilder, Dispatcher):
             further = self.minimum(found + (1 << step), length)
             found = self.select(self.reshape(below(self.take_each(table, further - 1), limits), shape), further, found)
         return found
+
+    def lookup(self, x: Value, table: torch.Tensor) -> Value:
+        """TOSA's `table`: 256 entries for int8, or 513 for int16, between which it interpolates to 7 more bits."""
+        if order := self.shared_transpose([x]):
+            return self.transpose(self.lookup(x.source, table), order)
+        return self.node(P.TABLE, [x, self.literal(table)], x.shape, x.dtype if x.dtype == torch.int8 else torch.int32)
 
     def requantize(
         self, x: Value, scales: torch.Tensor, zero_point: int, dtype: torch.dtype, input_zero_point: int = 0

@@ -12,8 +12,8 @@ import torch
 from compiler.graph.folding import without_repeats
 from compiler.graph.ir import Size, numel, simplify
 from compiler.primitives.dag import SMALL, Dag
-from compiler.primitives.primitive import P
-from compiler.primitives.value import ELEMENTWISE, Value
+from compiler.primitives.primitive import ELEMENTWISE, P
+from compiler.primitives.value import Value
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:

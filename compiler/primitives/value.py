@@ -104,6 +104,15 @@ class Value:
     __rmul__ = __mul__
 
 
+@dataclass(frozen=True)
+class Integers:
+    """The real numbers `(values - zero) * scale`. `zero` is int32, and it and `scale` broadcast to `values`."""
+
+    values: Value
+    scale: Value
+    zero: Value
+
+
 @dataclass
 class Function:
     """A finished program. `weights` follow the inputs as arguments."""

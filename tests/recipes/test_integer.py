@@ -13,7 +13,8 @@ from torch.ao import quantization as eager
 
 import compiler
 from compiler import stages
-from compiler.lowering.integer import registry, walker  # noqa: F401  (the walker registers the rules)
+from compiler.lowering import registry
+from compiler.lowering.integer import walker  # noqa: F401  (the walker registers the rules)
 from compiler.lowering.integer.fixed import times
 from compiler.primitives import fixed_point
 from compiler.spec.variant import Variant

@@ -7,6 +7,7 @@ import torch
 
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.op_sets import QUANTIZATION
 from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten
 from compiler.quantize import layers
@@ -16,7 +17,7 @@ _SHAPED_LIKE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros,
 
 
 def is_quantized(graph: Graph) -> bool:
-    return any("quantize" in node.op.name() for node in graph.nodes)
+    return any(node.op.overloadpacket in QUANTIZATION for node in graph.nodes)
 
 
 def prepared(graph: Graph) -> Graph:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph.op_sets import PER_CHANNEL
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.integer import fixed as real
@@ -19,13 +20,13 @@ from compiler.lowering.integer.fixed import (
     multiply,
     number,
     rescaled,
-    visible,
+    unmasked,
 )
-from compiler.lowering.integer.registry import integer_rule
 from compiler.lowering.integer.tables import inverse_root, logarithm
 from compiler.lowering.quantized import UNSIGNED_OFFSET, signed, unsigned
-from compiler.lowering.registry import RULES
+from compiler.lowering.registry import RULES, integer_rule
 from compiler.primitives.builder import uniform
+from compiler.primitives.primitive import P, Primitive
 from compiler.primitives.value import Value
 
 # How far below what calibration saw a divisor may go before the quotient saturates.
@@ -58,7 +59,7 @@ def neg(b: IntegerBuilder, x: Fixed) -> Fixed:
 
 @integer_rule(aten.abs)
 def magnitude(b: IntegerBuilder, x: Fixed) -> Fixed:
-    return Fixed(b.abs(centered(b, visible(x))), x.scale, x.limit)
+    return Fixed(b.abs(centered(b, unmasked(x))), x.scale, x.limit)
 
 
 @integer_rule(aten.mul)
@@ -68,13 +69,13 @@ def mul(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
 
 def _inverse(b: IntegerBuilder, x: Any, degree: int) -> Fixed:
     x = as_fixed(b, x)
-    if x.seen is None:
+    if x.observed is None:
         raise Refusal("the range of its divisor is not known, so that needs `calibration`")
-    if x.seen[1] < 0 and degree == 1:
-        return neg(b, _inverse(b, replace(neg(b, x), seen=(-x.seen[1], -x.seen[0])), 1))
-    if x.seen[0] <= 0:
+    if x.observed[1] < 0 and degree == 1:
+        return neg(b, _inverse(b, replace(neg(b, x), observed=(-x.observed[1], -x.observed[0])), 1))
+    if x.observed[0] <= 0:
         raise Refusal("its divisor reaches zero, so its result has no range")
-    return inverse_root(b, real.fitted(b, x), degree, x.seen[0] / _DIVISOR_HEADROOM)
+    return inverse_root(b, real.fitted(b, x), degree, x.observed[0] / _DIVISOR_HEADROOM)
 
 
 @integer_rule(aten.reciprocal)
@@ -90,7 +91,7 @@ def rsqrt(b: IntegerBuilder, x: Fixed) -> Fixed:
 @integer_rule(aten.sqrt)
 def sqrt(b: IntegerBuilder, x: Fixed) -> Fixed:
     x = real.fitted(b, x)
-    x = Fixed(b.maximum(x.values, 0), x.scale, x.limit, hidden=x.hidden)
+    x = Fixed(b.maximum(x.values, 0), x.scale, x.limit, masked=x.masked)
     return multiply(b, x, inverse_root(b, x, 2, 0), bound=math.sqrt(x.bound) * 1.01)
 
 
@@ -115,19 +116,19 @@ def power(b: IntegerBuilder, x: Any, exponent: Any) -> Fixed:
 
 
 @integer_rule(aten.maximum, aten.minimum)
-def extreme(b: IntegerBuilder, x: Any, y: Any, kind: str | None = None) -> Fixed:
-    kind = kind or ("max" if b.op.overloadpacket is aten.maximum else "min")
-    if kind == "max" and isinstance(y, Tensor | int | float) and number(y).max() <= real.MASK_LEVEL:
+def extreme(b: IntegerBuilder, x: Any, y: Any, kind: Primitive | None = None) -> Fixed:
+    kind = kind or (P.MAX if b.op.overloadpacket is aten.maximum else P.MIN)
+    if kind == P.MAX and isinstance(y, Tensor | int | float) and number(y).max() <= real.MASK_LEVEL:
         return x  # it keeps a mask finite
-    x, y = map(visible, aligned(b, [x, y]))
+    x, y = map(unmasked, aligned(b, [x, y]))
     return Fixed(b.binary(kind, x.values, y.values), x.scale, torch.maximum(x.limit, y.limit))
 
 
 @integer_rule(aten.relu, aten.clamp, aten.hardtanh)
 def clamp(b: IntegerBuilder, x: Fixed, low: Any = 0, high: Any = None) -> Fixed:
     if not all(bound is None or isinstance(bound, int | float) for bound in (low, high)):
-        x = x if low is None else extreme(b, x, low, "max")
-        return x if high is None else extreme(b, x, high, "min")
+        x = x if low is None else extreme(b, x, low, P.MAX)
+        return x if high is None else extreme(b, x, high, P.MIN)
     low, high = -math.inf if low is None else low, math.inf if high is None else high
     if low <= real.MASK_LEVEL and high >= x.bound:
         return x
@@ -138,7 +139,7 @@ def clamp(b: IntegerBuilder, x: Fixed, low: Any = 0, high: Any = None) -> Fixed:
             return None
         return b.clamp(rescaled(b, x, scale, zero, dtype), *map(int, ends))
 
-    if visible(x).is_int8 and (low, high) == (0, math.inf):
+    if unmasked(x).is_int8 and (low, high) == (0, math.inf):
         return replace(x, values=b.clamp(x.values, x.zero), narrowing=narrowing)
     reach = max(x.bound, low, -high)
     wide = x if (low, high) == (0, math.inf) else real.widened(b, x, real.power_of_two_above(reach / real.WIDE))
@@ -151,13 +152,13 @@ def clamp(b: IntegerBuilder, x: Fixed, low: Any = 0, high: Any = None) -> Fixed:
 
 @integer_rule(aten.eq, aten.ne, aten.gt, aten.ge, aten.lt, aten.le)
 def compare(b: IntegerBuilder, x: Any, y: Any) -> Value:
-    x, y = map(visible, aligned(b, [x, y]))
+    x, y = map(unmasked, aligned(b, [x, y]))
     return RULES[b.op].lower(b, x.values, y.values)
 
 
 @integer_rule(aten.isnan, aten.isinf)
 def is_not_finite(b: IntegerBuilder, x: Fixed) -> Value:
-    return b.full(visible(x).values.shape, False, torch.bool)
+    return b.full(unmasked(x).values.shape, False, torch.bool)
 
 
 @integer_rule(aten._to_copy, aten.to, aten.type_as)
@@ -166,7 +167,7 @@ def convert(b: IntegerBuilder, x: Any, *_: Any, **__: Any) -> Any:
         return as_fixed(b, x)
     if b.out.dtype != torch.bool:
         raise Refusal("truncating a float to an integer would magnify its rounding")
-    return b.cast(centered(b, visible(x)), torch.bool)
+    return b.cast(centered(b, unmasked(x)), torch.bool)
 
 
 def _grid(b: IntegerBuilder, rank: int, scale: Any, zero: Any, *rest: Any) -> tuple[Tensor, int, tuple[Any, ...]]:
@@ -174,7 +175,7 @@ def _grid(b: IntegerBuilder, rank: int, scale: Any, zero: Any, *rest: Any) -> tu
     zero = uniform(zero) if isinstance(zero, Value) else zero or 0
     if isinstance(scale, Fixed) or not isinstance(zero, int):
         raise Refusal("it needs a constant scale, and one zero point")
-    if "per_channel" not in b.op.name():
+    if b.op.overloadpacket not in PER_CHANNEL:
         return number(scale), zero, rest[:3]
     return number(scale).reshape(-1, *[1] * (rank - 1 - rest[0] % rank)), zero, rest[1:4]
 
@@ -183,9 +184,9 @@ def _grid(b: IntegerBuilder, rank: int, scale: Any, zero: Any, *rest: Any) -> tu
 def quantize(b: IntegerBuilder, x: Fixed, *args: Any) -> Value:
     scale, zero, (low, high, dtype) = _grid(b, x.values.rank, *args)
     if dtype.itemsize > 1:
-        return b.cast(b.clamp(rescaled(b, visible(x), scale, 0, torch.int32) + zero, low, high), dtype)
+        return b.cast(b.clamp(rescaled(b, unmasked(x), scale, 0, torch.int32) + zero, low, high), dtype)
     offset = UNSIGNED_OFFSET if dtype == torch.uint8 else 0
-    values = b.clamp(rescaled(b, visible(x), scale, zero - offset, torch.int8), low - offset, high - offset)
+    values = b.clamp(rescaled(b, unmasked(x), scale, zero - offset, torch.int8), low - offset, high - offset)
     return unsigned(b, values) if offset else values
 
 

@@ -40,9 +40,9 @@ class Fixed:
     limit: Tensor
     zero: int = 0
     # The lowest and highest value in calibration.
-    seen: tuple[float, float] | None = None
+    observed: tuple[float, float] | None = None
     # Where a mask has put minus infinity.
-    hidden: Value | None = None
+    masked: Value | None = None
     # A cheaper way to get these numbers in fewer bits: a view, say, can narrow first.
     narrowing: Narrowing | None = None
 
@@ -56,7 +56,7 @@ class Fixed:
 
     def reach(self, headroom: float) -> float:
         """The largest magnitude to leave room for."""
-        peak = max(map(abs, self.seen)) if self.seen else 0
+        peak = max(map(abs, self.observed)) if self.observed else 0
         return min(self.bound, peak * headroom or math.inf) or 1.0
 
 
@@ -83,19 +83,19 @@ def as_fixed(b: IntegerBuilder, x: Any, scale: float | None = None) -> Fixed:
         return fixed(b.clamp(x, -(2**20), 2**20), 1, 2**20)
     whole = number(x.data if isinstance(x, Value) else x) if not isinstance(x, Tensor) else x
     data = without_repeats(whole).double()
-    masked = (data <= MASK_LEVEL) & (data.min() < _SURELY_A_MASK or data.max() == 0)
-    data = data.masked_fill(masked, 0)
+    is_masked = (data <= MASK_LEVEL) & (data.min() < _SURELY_A_MASK or data.max() == 0)
+    data = data.masked_fill(is_masked, 0)
     if not data.isfinite().all():
         raise Refusal("integers cannot hold its infinite constant")
     scale = scale or power_of_two_above(float(data.abs().max()) / WIDE)
     steps = (data / scale).round()
     result = fixed(b.const(steps.int().expand(whole.shape)), scale, steps.abs().max())
-    hidden = b.const(masked) if masked.any() else None
-    return replace(result, seen=(float(data.min()), float(data.max())), hidden=hidden)
+    masked = b.const(is_masked) if is_masked.any() else None
+    return replace(result, observed=(float(data.min()), float(data.max())), masked=masked)
 
 
-def visible(x: Fixed) -> Fixed:
-    if x.hidden is not None:
+def unmasked(x: Fixed) -> Fixed:
+    if x.masked is not None:
         raise Refusal("it reads a mask's minus infinity, which only a softmax can do in integers")
     return x
 
@@ -128,7 +128,7 @@ def widened(b: IntegerBuilder, x: Fixed, scale: float, reach: float = math.inf) 
     """In int32 at one scale, saturated at `reach`."""
     limit = min(min(x.bound, reach) / scale, WIDE * 1.99)
     values = rescaled(b, x, scale, 0, torch.int32, limit)
-    return Fixed(values, number(scale), number(limit * 1.001 + 1), 0, x.seen, x.hidden)
+    return Fixed(values, number(scale), number(limit * 1.001 + 1), 0, x.observed, x.masked)
 
 
 def per_tensor(b: IntegerBuilder, x: Fixed) -> Fixed:
@@ -159,25 +159,25 @@ def aligned(b: IntegerBuilder, operands: Sequence[Any], summed: bool = False) ->
 
 def add(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
     x, y = aligned(b, [x, y], summed=True)
-    hidden = x.hidden if y.hidden is None else y.hidden if x.hidden is None else x.hidden | y.hidden
-    return Fixed(x.values + y.values, x.scale, x.limit + y.limit, hidden=hidden)
+    masked = x.masked if y.masked is None else y.masked if x.masked is None else x.masked | y.masked
+    return Fixed(x.values + y.values, x.scale, x.limit + y.limit, masked=masked)
 
 
 def times(b: IntegerBuilder, x: Fixed, factor: float) -> Fixed:
     """By a number, which only changes the scale."""
     if factor <= MASK_LEVEL:  # as in `(1 - mask) * -10000`
-        mask, threshold = aligned(b, [visible(x), 1e-3])
-        return replace(as_fixed(b, torch.zeros(()).expand(x.values.shape)), hidden=mask.values > threshold.values)
+        mask, threshold = aligned(b, [unmasked(x), 1e-3])
+        return replace(as_fixed(b, torch.zeros(()).expand(x.values.shape)), masked=mask.values > threshold.values)
     if factor == 0:
         return as_fixed(b, torch.zeros(()).expand(x.values.shape))
     if factor < 0:
-        return Fixed(0 - centered(b, visible(x)), x.scale * -factor, x.limit)
+        return Fixed(0 - centered(b, unmasked(x)), x.scale * -factor, x.limit)
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value:
         return rescaled(b, x, scale / factor, zero, dtype)
 
-    seen = x.seen and (x.seen[0] * factor, x.seen[1] * factor)
-    return replace(x, scale=x.scale * factor, seen=seen, narrowing=narrowing)
+    observed = x.observed and (x.observed[0] * factor, x.observed[1] * factor)
+    return replace(x, scale=x.scale * factor, observed=observed, narrowing=narrowing)
 
 
 def multiply(b: IntegerBuilder, x: Any, y: Any, bound: float | None = None) -> Fixed:
@@ -185,7 +185,7 @@ def multiply(b: IntegerBuilder, x: Any, y: Any, bound: float | None = None) -> F
     for factor, other in ((y, x), (x, y)):
         if isinstance(factor, int | float) or (isinstance(factor, Tensor) and factor.dim() == 0):
             return times(b, as_fixed(b, other), float(factor))
-    x, y = (visible(as_fixed(b, operand)) for operand in (x, y))
+    x, y = (unmasked(as_fixed(b, operand)) for operand in (x, y))
     x, y = (fitted(b, v) if v.bound > 4 * v.reach(HEADROOM[torch.int32]) else per_tensor(b, v) for v in (x, y))
     limit = float(x.limit * y.limit) if bound is None else bound / float(x.scale * y.scale)
     shift = max(math.ceil(math.log2(max(limit, 1) / WIDE)), 0)
@@ -197,4 +197,4 @@ def total(b: IntegerBuilder, x: Fixed, axes: Sequence[int]) -> Fixed:
     count = math.prod(x.values.shape[axis] for axis in axes) if x.values.rank else 1
     fits = x.scale.numel() == 1 and float(x.limit.max()) * count < 2**30
     x = per_tensor(b, x) if fits else fitted(b, x, min(2**30 / count, WIDE))
-    return fixed(b.reduce("sum", centered(b, visible(x)), axes), x.scale, x.limit * count)
+    return fixed(b.reduce("sum", centered(b, unmasked(x)), axes), x.scale, x.limit * count)

@@ -28,13 +28,13 @@ from compiler.lowering.integer.fixed import (
     number,
     rescaled,
     times,
-    visible,
+    unmasked,
 )
 from compiler.lowering.integer.norms import weights_and_norm
-from compiler.lowering.integer.registry import integer_rule
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.weights import stored
 from compiler.lowering.qdq_fusion import spread_out
+from compiler.lowering.registry import integer_rule
 from compiler.primitives.layout import replaced
 from compiler.primitives.value import Value
 from compiler.quantize.histogram import scale_and_zero_point
@@ -54,14 +54,14 @@ class Planned:
 
 
 def int8_grid(x: Fixed) -> tuple[float, int]:
-    if x.seen is None:
+    if x.observed is None:
         raise Refusal("the model does not quantize its input, so that needs `calibration`")
-    return scale_and_zero_point(min(x.seen[0], 0), max(x.seen[1], 0))
+    return scale_and_zero_point(min(x.observed[0], 0), max(x.observed[1], 0))
 
 
 def bytes_of(b: IntegerBuilder, x: Fixed, is_wide: bool) -> list[Fixed]:
     """int8 tensors whose sum is `x`."""
-    if visible(x).is_int8:
+    if unmasked(x).is_int8:
         return [x]
     if is_wide:
         scale = x.reach(HEADROOM[torch.int16]) / 32767
@@ -78,7 +78,7 @@ def _high_and_low(b: IntegerBuilder, x: Fixed, steps: Tensor, scale: float) -> l
 
 def _layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[Fixed]:
     """Smoothing costs nothing here: it is a scale for each channel in the `rescale` that makes the input."""
-    x = visible(as_fixed(b, x))
+    x = unmasked(as_fixed(b, x))
     if not isinstance(weight, Planned):
         return bytes_of(b, x, b.is_wide)
     layer, smoothing = weight.layer, weight.weight.smoothing
@@ -209,7 +209,7 @@ def attention(
     if is_causal:
         mask = b.const(torch.ones(scores.values.shape[-2:], dtype=torch.bool).tril())
     if isinstance(mask, Value):
-        scores = replace(scores, hidden=~mask)
+        scores = replace(scores, masked=~mask)
     elif mask is not None:
         scores = add(b, scores, mask)
     # Dividing by the sum afterwards lets every row's weights use the whole of int8.

@@ -21,12 +21,13 @@ from compiler.lowering.integer.fixed import (
     multiply,
     number,
     total,
-    visible,
+    unmasked,
     widened,
 )
-from compiler.lowering.integer.registry import integer_rule
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import exponential, inverse_root, logarithm
+from compiler.lowering.registry import integer_rule
+from compiler.primitives.primitive import P
 
 # The exponential of anything this far below a row's maximum is zero.
 _FAR = 16.0
@@ -36,14 +37,14 @@ def below_maximum(b: IntegerBuilder, x: Fixed, dim: int) -> Fixed:
     if x.scale.numel() > 1 or x.bound + _FAR > WIDE * float(x.scale):
         x = widened(b, x, (x.bound + _FAR) / WIDE)
     values, lowest = centered(b, x), math.ceil(float(x.limit.max() + _FAR / x.scale))
-    if x.hidden is not None:
-        values = b.select(x.hidden, -lowest, values)
+    if x.masked is not None:
+        values = b.select(x.masked, -lowest, values)
     return fixed(values - b.reduce("max", values, [dim]), x.scale, 2 * lowest)
 
 
 def weights_and_norm(b: IntegerBuilder, x: Fixed, dim: int) -> tuple[Fixed, Fixed]:
     """Softmax in two factors: weights of which the largest in each row is 1, and one over their sum."""
-    weights = replace(exponential(b, below_maximum(b, x, dim)), seen=(0.0, 1.0))
+    weights = replace(exponential(b, below_maximum(b, x, dim)), observed=(0.0, 1.0))
     return weights, inverse_root(b, total(b, weights, [dim]), 1, 0.99)
 
 
@@ -54,7 +55,7 @@ def softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
 
 @integer_rule(aten.log_softmax, aten._log_softmax)
 def log_softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
-    shifted = below_maximum(b, visible(x), dim)
+    shifted = below_maximum(b, unmasked(x), dim)
     log_sum = logarithm(b, total(b, exponential(b, shifted), [dim]))
     return add(b, shifted, multiply(b, log_sum, -1))
 
@@ -62,14 +63,14 @@ def log_softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
 def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed:
     count = math.prod(x.values.shape[axis] for axis in axes)
     limit, floor = min(2**30 / count, WIDE) if centers else WIDE, math.sqrt(eps)
-    x = fitted(b, visible(x), limit)
+    x = fitted(b, unmasked(x), limit)
     if floor > limit * float(x.scale):
         x = widened(b, x, floor / limit)
     values, floor = x.values, max(round(floor / float(x.scale)), 1)
     if centers:
         values = values - b.requantize(b.reduce("sum", values, axes), number([1 / count]), 0, torch.int32)
     # The result does not depend on a row's scale, so each row is shifted to fill 30 bits. That takes eps with it.
-    shift = b.unary("clz", b.maximum(b.reduce("max", b.abs(values), axes), floor)) - 2
+    shift = b.unary(P.CLZ, b.maximum(b.reduce("max", b.abs(values), axes), floor)) - 2
     values, epsilon = values << shift, b.scalar(floor, torch.int32) << shift
     bits = 30 + count.bit_length()
     squares = b.reduce("sum", b.scaled_product(values, values, bits), axes)

@@ -26,18 +26,20 @@ from compiler.lowering.integer.fixed import (
     rescaled,
     times,
     total,
-    visible,
+    unmasked,
 )
 from compiler.lowering.integer.matmul import bytes_of
-from compiler.lowering.integer.registry import integer_rule
 from compiler.lowering.integer.shapes import by_rule, joined, moved
 from compiler.lowering.pooling import Windows
-from compiler.lowering.qdq_fusion import MAX_POOLS, window_divisors, window_sums
+from compiler.lowering.qdq_fusion import ADAPTIVE_AVERAGE_POOLS, AVERAGE_POOLS, MAX_POOLS, window_divisors, window_sums
 from compiler.lowering.reductions import axes_of, scan
+from compiler.lowering.registry import integer_rule
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 # Enough that no axis is resized to nothing.
 _LINE_WIDTH = 16
+_MAX_POOLS = MAX_POOLS | {getattr(aten, f"max_pool{rank}d_with_indices"): rank for rank in (1, 2, 3)}
 
 
 @integer_rule(aten.sum)
@@ -60,8 +62,8 @@ def _squares(b: IntegerBuilder, x: Fixed, dims: Any) -> Fixed:
 @integer_rule(aten.var)
 def variance(b: IntegerBuilder, x: Fixed, dims: Any, correction: Any = None, keepdim: bool = False) -> Fixed:
     deviations = add(b, x, times(b, mean(b, x, dims), -1))
-    spread = x.seen and x.seen[1] - x.seen[0]
-    result = _squares(b, replace(deviations, seen=(-spread, spread) if spread else None), dims)
+    spread = x.observed and x.observed[1] - x.observed[0]
+    result = _squares(b, replace(deviations, observed=(-spread, spread) if spread else None), dims)
     count = math.prod(x.values.shape) // math.prod(result.values.shape)
     return times(b, result, 1 / max(count - (1 if correction is None else correction), 1))
 
@@ -73,10 +75,10 @@ def variance_and_mean(b: IntegerBuilder, x: Fixed, dims: Any, **how: Any) -> lis
 
 @integer_rule(aten.cumsum)
 def running_sum(b: IntegerBuilder, x: Any, dim: int, **_: Any) -> Fixed:
-    x = visible(as_fixed(b, x))
+    x = unmasked(as_fixed(b, x))
     count = x.values.shape[dim] if x.values.rank else 1
     x = fitted(b, x, WIDE / count)
-    return fixed(scan(b, "add", x.values, dim, 0), x.scale, x.limit * count)
+    return fixed(scan(b, P.ADD, x.values, dim, 0), x.scale, x.limit * count)
 
 
 @integer_rule(aten.linalg_vector_norm)
@@ -90,17 +92,17 @@ def vector_norm(b: IntegerBuilder, x: Fixed, order: float, dims: Any, *_: Any, *
 @integer_rule(aten.topk, aten.sort, aten.kthvalue, aten.median, aten.cummax, aten.cummin)
 @integer_rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def by_order(b: IntegerBuilder, x: Fixed, *args: Any, **kwargs: Any) -> list[Any]:
-    x = per_tensor(b, visible(x))
+    x = per_tensor(b, unmasked(x))
     results = [by_rule(b, *args, index=index, **kwargs)(centered(b, x)) for index in range(len(b.results))]
     return [
         fixed(v, x.scale, x.limit) if r.dtype.is_floating_point else v for v, r in zip(results, b.results, strict=True)
     ]
 
 
-@integer_rule(*MAX_POOLS, *(getattr(aten, f"max_pool{rank}d_with_indices") for rank in (1, 2, 3)))
+@integer_rule(*_MAX_POOLS)
 def max_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Fixed:
-    rank, shape = int(b.op.name().partition("max_pool")[2][0]), b.out.shape
-    geometry = Windows.of(b, visible(x).values, rank, kernel, stride, padding, dilation)
+    rank, shape = _MAX_POOLS[b.op.overloadpacket], b.out.shape
+    geometry = Windows.of(b, unmasked(x).values, rank, kernel, stride, padding, dilation)
 
     def pool(values: Value) -> Value:
         windows = replace(geometry, x=b.move_axis(b.with_rank(values, rank + 2), 1, -1))
@@ -122,9 +124,9 @@ def max_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any
     return replace(fixed(pool(rescaled(b, x, scale, 0, torch.int16)), scale), narrowing=narrowing)
 
 
-@integer_rule(aten.avg_pool1d, aten.avg_pool2d, aten.avg_pool3d)
+@integer_rule(*AVERAGE_POOLS)
 def average_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any, _: bool, *divisor: Any) -> Fixed:
-    rank, terms = int(b.op.name().partition("avg_pool")[2][0]), []
+    rank, terms = AVERAGE_POOLS[b.op.overloadpacket], []
     for part in bytes_of(b, x, is_wide=True):
         windows = Windows.of(b, part.values, rank, kernel, stride, padding)
         sums = b.reshape(b.move_axis(window_sums(b, windows, part.zero), -1, 1), b.out.shape)
@@ -134,9 +136,7 @@ def average_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding:
     return multiply(b, summed, float(shares.max()) if shares.min() == shares.max() else shares)
 
 
-@integer_rule(
-    aten._adaptive_avg_pool2d, aten._adaptive_avg_pool3d, *(getattr(aten, f"adaptive_avg_pool{n}d") for n in (1, 2, 3))
-)
+@integer_rule(*ADAPTIVE_AVERAGE_POOLS)
 def adaptive_average_pool(b: IntegerBuilder, x: Fixed, sizes: list[int]) -> Fixed:
     axes = range(-len(sizes), 0)
     if whole := [axis for axis in axes if b.out.shape[axis] == 1]:
@@ -146,7 +146,7 @@ def adaptive_average_pool(b: IntegerBuilder, x: Fixed, sizes: list[int]) -> Fixe
         if size != count:
             bounds = [(index * size // count, -(-(index + 1) * size // count)) for index in range(count)]
             parts = [mean(b, _sliced(b, x, axis, first, end - first), [axis]) for first, end in bounds]
-            x = replace(joined(b, parts, functools.partial(b.concat, axis=axis)), seen=x.seen)
+            x = replace(joined(b, parts, functools.partial(b.concat, axis=axis)), observed=x.observed)
     return x
 
 
@@ -168,7 +168,7 @@ def interpolate(b: IntegerBuilder, x: Fixed, *args: Any) -> Fixed:
             )
             for at, weights in zip(places, matrix.gather(0, places), strict=True)
         ]
-        x = replace(functools.reduce(functools.partial(add, b), terms), seen=x.seen)
+        x = replace(functools.reduce(functools.partial(add, b), terms), observed=x.observed)
     return x
 
 

@@ -12,9 +12,8 @@ from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import MASK_LEVEL, Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled
-from compiler.lowering.integer.registry import integer_rule
 from compiler.lowering.qdq_fusion import SELECTIONS
-from compiler.lowering.registry import RULES
+from compiler.lowering.registry import RULES, integer_rule
 from compiler.primitives.value import Value
 
 _COPIES = {op.overloadpacket for op in shapes.COPIES} | {aten.dropout}
@@ -35,8 +34,8 @@ def moved(b: IntegerBuilder, x: Fixed, move: Callable[[Value], Value]) -> Fixed:
         return move(rescaled(b, x, scale, zero, dtype)) if scale.numel() == 1 else None
 
     source = per_tensor(b, x)
-    hidden = None if x.hidden is None else move(b.broadcast(x.hidden, x.values.shape))
-    return replace(source, values=move(source.values), hidden=hidden, narrowing=narrowing)
+    masked = None if x.masked is None else move(b.broadcast(x.masked, x.values.shape))
+    return replace(source, values=move(source.values), masked=masked, narrowing=narrowing)
 
 
 def by_rule(b: IntegerBuilder, *args: Any, index: int = 0, **kwargs: Any) -> Callable[..., Value]:
@@ -88,12 +87,12 @@ def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Va
 
     grids = {(float(x.scale), x.zero) if x.is_int8 else None for x in sources}
     wide = sources if len(grids) == 1 and None not in grids else aligned(b, parts)
-    hidden = None
-    if any(x.hidden is not None for x in wide):
-        masks = [b.scalar(False, torch.bool) if x.hidden is None else x.hidden for x in wide]
-        hidden = join([b.broadcast(mask, x.values.shape) for mask, x in zip(masks, wide, strict=True)])
+    masked = None
+    if any(x.masked is not None for x in wide):
+        masks = [b.scalar(False, torch.bool) if x.masked is None else x.masked for x in wide]
+        masked = join([b.broadcast(mask, x.values.shape) for mask, x in zip(masks, wide, strict=True)])
     limit = torch.stack([x.limit.max() for x in wide]).max()
-    return Fixed(join([x.values for x in wide]), wide[0].scale, limit, wide[0].zero, None, hidden, narrowing)
+    return Fixed(join([x.values for x in wide]), wide[0].scale, limit, wide[0].zero, None, masked, narrowing)
 
 
 @integer_rule(aten.cat)

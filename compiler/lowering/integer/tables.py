@@ -9,9 +9,9 @@ import torch
 from compiler.graph.refusals import Refusal
 from compiler.lowering.curves import Curve
 from compiler.lowering.integer.builder import IntegerBuilder
-from compiler.lowering.integer.fixed import Fixed, Tensor, add, centered, fixed, per_tensor, rescaled, times, visible
-from compiler.lowering.qdq_fusion import lookup
+from compiler.lowering.integer.fixed import Fixed, Tensor, add, centered, fixed, per_tensor, rescaled, times, unmasked
 from compiler.primitives import fixed_point
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 _EXTRA = 2**fixed_point.TABLE_FRACTION_BITS
@@ -48,7 +48,7 @@ def _sampled(curve: Curve, x: Tensor) -> Tensor:
 
 def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
     """`curve(x)` by the first table that is accurate over the values that `x` takes."""
-    low, high = visible(x).seen or (-min(x.bound, _BENDS[-1]), min(x.bound, _BENDS[-1]))
+    low, high = unmasked(x).observed or (-min(x.bound, _BENDS[-1]), min(x.bound, _BENDS[-1]))
     if x.is_int8:
         low, high = ((end - x.zero) * float(x.scale) for end in (-128, 127))
     points = torch.linspace(low, high, 3001, dtype=torch.float64)
@@ -58,7 +58,7 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
         raise Refusal("it is not finite on the values that calibration saw")
     spread = max(float(wanted.max() - wanted.min()), float(wanted.abs().max()) / 16, 1e-30)
     errors = []
-    for table in _candidates(curve, low, high, 4 * float(wanted.abs().max()), x.seen is not None or x.is_int8):
+    for table in _candidates(curve, low, high, 4 * float(wanted.abs().max()), x.observed is not None or x.is_int8):
         errors.append((float((table(points) - wanted).square().mean().sqrt()) / spread, table))
         if errors[-1][0] < _GOOD_ERROR:
             break
@@ -70,7 +70,7 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
         if not x.is_int8 or dtype != torch.int8 or scale.numel() > 1:
             return None
         real = _sampled(curve, (torch.arange(-128, 128) - x.zero) * x.scale).nan_to_num(0)
-        return lookup(b, x.values, ((real / scale).round() + zero).clamp(-128, 127).to(dtype))
+        return b.lookup(x.values, ((real / scale).round() + zero).clamp(-128, 127).to(dtype))
 
     return replace(_applied(b, x, best), narrowing=narrowing)
 
@@ -115,7 +115,7 @@ def exponential(b: IntegerBuilder, x: Fixed) -> Fixed:
 
 def _mantissa(b: IntegerBuilder, x: Value, step: int) -> tuple[Value, Value]:
     """For `x >= 1`: a shift, by a multiple of `step`, that takes it near 2**31, and that result as a table's index."""
-    shift = (b.unary("clz", x) - 1) & -step
+    shift = (b.unary(P.CLZ, x) - 1) & -step
     return shift, b.requantize(((x << shift) >> 15) - 32768, torch.ones(1), 0, torch.int16)
 
 
@@ -126,7 +126,7 @@ def _fractions() -> Tensor:
 
 def inverse_root(b: IntegerBuilder, x: Fixed, degree: int, least: float) -> Fixed:
     """`x ** (-1 / degree)` for a degree of 1 or 2, with `x` taken to be at least `least`."""
-    x = per_tensor(b, visible(x))
+    x = per_tensor(b, unmasked(x))
     floor = min(max(int(least / float(x.scale)), 1), 2**30)
     shift, index = _mantissa(b, b.maximum(centered(b, x), floor), degree)
     root = b.interpolate(index, fixed_point.table_entries(_fractions() ** (-1 / degree) * 2**14))  # up to 2**22
@@ -137,7 +137,7 @@ def inverse_root(b: IntegerBuilder, x: Fixed, degree: int, least: float) -> Fixe
 
 
 def logarithm(b: IntegerBuilder, x: Fixed) -> Fixed:
-    x = per_tensor(b, visible(x))
+    x = per_tensor(b, unmasked(x))
     shift, index = _mantissa(b, b.maximum(centered(b, x), 1), 1)
     octave = 2**14 * _EXTRA
     values = b.interpolate(index, fixed_point.table_entries(_fractions().log2() * 2**14)) - shift * octave

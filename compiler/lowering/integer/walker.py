@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import Graph, Node, Origin, Ref, map_refs
-from compiler.graph.ranges import overflows
-from compiler.graph.refusals import Problem, Refusal, unsupported
+from compiler.graph.ir import Graph, Node, Ref, map_refs
+from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import curves, shapes
-from compiler.lowering.dtypes import stored_type
 from compiler.lowering.integer import reductions  # noqa: F401  (with its imports, this registers every rule)
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.canonical import tensor_keys
@@ -22,16 +20,15 @@ from compiler.lowering.integer.fixed import (
     per_tensor,
     power_of_two_above,
     rescaled,
-    visible,
+    unmasked,
 )
 from compiler.lowering.integer.matmul import WIDENED, Planned
-from compiler.lowering.integer.registry import INTEGER_RULES
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import tabulated
 from compiler.lowering.quantized import UNSIGNED_OFFSET
-from compiler.lowering.walker import Walker
-from compiler.primitives.dag import settle_views
-from compiler.primitives.value import Function, Value
+from compiler.lowering.registry import INTEGER_RULES
+from compiler.lowering.walker import Skipped, Walker
+from compiler.primitives.value import Value
 from compiler.quantize.layers import find_sites
 from compiler.quantize.plan import Plan
 from compiler.quantize.rounding import checksum
@@ -48,70 +45,35 @@ class IntegerWalker(Walker):
         self.graph, self.plan, self.users = graph, plan, graph.users()
         self.sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}
         ranges = plan.extras["ranges"]
-        self.seen = {ref: tuple(ranges[key]) for ref, key in tensor_keys(graph).items() if key in ranges}
+        self.observed = {ref: tuple(ranges[key]) for ref, key in tensor_keys(graph).items() if key in ranges}
         self.reals: dict[Ref, Fixed] = {}
-        self.curves: dict[Ref, tuple[Ref, curves.Curve]] = {}
         self.tabulated: set[Ref] = set()
         # The scale and zero point of each input and output that stands for floats.
-        self.grids: dict[str, dict[str, Any]] = {}
+        self.grids: dict[str, dict[str, float]] = {}
 
-    def function(self) -> Function:
-        """Raises one error that lists every op without an integer form."""
-        problems, ends = [], (dict[str, Value](), dict[str, Value]())
-
-        def each_end(role: str, refs: dict[str, Ref], make: Any, made: dict[str, Value]) -> None:
-            for name, ref in refs.items():
-                try:
-                    made[name] = make(name, ref)
-                except Refusal as refusal:
-                    problems.append(Problem(f"{role} {name}", Origin(), str(refusal)))
-                    self._stand_in([ref])
-
-        each_end("input", self.graph.inputs, self._input, ends[0])
-        too_large = overflows(self.graph)
-        for node in self.graph.nodes:
-            if any(ref.dtype.is_complex for ref in (*node.operands, *node.results)):
-                problems.append(Problem(str(node.op), node.origin, "complex numbers have no integer form"))
-                raise unsupported(problems, f"cannot be lowered to {self.b.title}")
-            self.b.origin, self.b.results, self.b.op = node.origin, node.results, node.op
-            try:
-                if node in too_large:
-                    raise Refusal(f"on valid inputs it reaches {too_large[node]}, which does not fit in 32 bits")
-                self._lower(node)
-            except Refusal as refusal:
-                problems.append(Problem(str(node.op), node.origin, str(refusal)))
-                self._stand_in(node.results)
-        each_end("output", self.graph.outputs, self._output, ends[1])
-        if problems:
-            raise unsupported(problems, f"cannot be lowered to {self.b.title}")
-        settle_views(ends[1].values())
-        return Function(*ends)
-
-    def _stand_in(self, results: list[Ref]) -> None:
-        super()._stand_in([ref for ref in results if not ref.dtype.is_floating_point])
-        for ref in results:
-            if ref.dtype.is_floating_point:
-                values = self.b.input(f"refused real {len(self.reals)}", ref.shape, torch.int16)
-                self.reals[ref] = replace(fixed(values, 2**-10), seen=self.seen.get(ref, (1.0, 2.0)))
+    def stand_in(self, ref: Ref) -> None:
+        if not ref.dtype.is_floating_point:
+            return super().stand_in(ref)
+        values = self.b.input(f"refused real {len(self.reals)}", ref.shape, torch.int16)
+        self.reals[ref] = replace(fixed(values, 2**-10), observed=self.observed.get(ref, (1.0, 2.0)))
 
     def _described(self, name: str, x: Fixed) -> Value:
         self.grids[name] = {"scale": float(x.scale), "zero_point": x.zero}
         return x.values
 
-    def _input(self, name: str, ref: Ref) -> Value:
+    def input(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:
-            value = self.values[ref] = self.b.input(name, ref.shape, stored_type(ref.dtype))
-            return value
-        wanted, seen = self._wanted_grids(ref), self.seen.get(ref)
+            return super().input(name, ref)
+        wanted, observed = self._wanted_grids(ref), self.observed.get(ref)
         if len(wanted) == 1 and (grid := wanted.pop()):
             x = fixed(self.b.input(name, ref.shape, torch.int8), grid[0], zero=grid[1])
-        elif seen is None and self.users[ref]:
+        elif observed is None and self.users[ref]:
             raise Refusal("the model does not quantize it at one scale, so that needs `calibration`")
-        elif (peak := max(map(abs, seen or (0,))) or 1) > _TOO_LARGE:
+        elif (peak := max(map(abs, observed or (0,))) or 1) > _TOO_LARGE:
             raise Refusal("it holds a mask's minus infinity; pass the mask as bools")
         else:  # a power of two keeps small whole numbers exact
             x = fixed(self.b.input(name, ref.shape, torch.int16), power_of_two_above(peak * 2 / 32767))
-        self.reals[ref] = replace(x, seen=seen)
+        self.reals[ref] = replace(x, observed=observed)
         return self._described(name, x)
 
     def _wanted_grids(self, ref: Ref) -> set[tuple[float, int] | None]:
@@ -130,11 +92,11 @@ class IntegerWalker(Walker):
                 wanted.add(None)
         return wanted
 
-    def _output(self, name: str, ref: Ref) -> Value:
+    def output(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:
             return self.value(ref)
-        x = visible(as_fixed(self.b, self._operand(ref)))
-        if x.is_int8 or x.seen is None or x.values.fixed:
+        x = unmasked(as_fixed(self.b, self._operand(ref)))
+        if x.is_int8 or x.observed is None or x.values.fixed:
             return self._described(name, per_tensor(self.b, x))
         scale = x.reach(HEADROOM[torch.int16]) / 32767
         return self._described(name, fixed(rescaled(self.b, x, scale, 0, torch.int16), scale))
@@ -144,11 +106,14 @@ class IntegerWalker(Walker):
             return self.value(ref)
         return self.reals[ref] if ref.data is None else ref.data
 
-    def _lower(self, node: Node) -> None:
+    def visit(self, node: Node) -> None:
+        if any(ref.dtype.is_complex for ref in node.operands):
+            raise Skipped
+        if any(ref.dtype.is_complex for ref in node.results):
+            raise Refusal("complex numbers have no integer form")
         if not any(ref.dtype.is_floating_point for ref in (*node.operands, *node.results)):
-            self.values.update(self._results(node))
-            return
-        if curve := curves.extended(node, self._curve_of):
+            return super().visit(node)
+        if curve := curves.extended(node, self.curve_of):
             self.curves[node.results[0]] = curve
         results = self._by_table_or_rule(node)
         results = results if isinstance(results, list) else [results]
@@ -162,9 +127,9 @@ class IntegerWalker(Walker):
                 raise Refusal("it reads the bits of a float")
             if result.values.shape != ref.shape:
                 result = moved(self.b, result, lambda values, shape=ref.shape: self.b.reshape(values, shape))  # type: ignore[misc]
-            self.reals[ref] = replace(result, seen=self.seen.get(ref) if result.hidden is None else None)
+            self.reals[ref] = replace(result, observed=self.observed.get(ref) if result.masked is None else None)
 
-    def _curve_of(self, ref: Ref) -> tuple[Ref, curves.Curve] | None:
+    def curve_of(self, ref: Ref) -> tuple[Ref, curves.Curve] | None:
         return self.curves.get(ref, (ref, lambda x: x) if ref in self.reals else None)
 
     def _by_table_or_rule(self, node: Node) -> Any:

@@ -13,6 +13,7 @@ from compiler.errors import InputError
 from compiler.frontend.subject import Subject
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.op_sets import QUANTIZE
 from compiler.lowering.integer.canonical import is_quantized, prepared, tensor_keys
 from compiler.lowering.integer.fixed import HEADROOM
 from compiler.lowering.integer.matmul import WIDENED
@@ -108,7 +109,7 @@ def make_plan(graph: Graph, subject: Subject, variant: Variant) -> Plan:
 
 
 def _is_dynamic(node: Node) -> bool:
-    return "::quantize_per" in node.op.name() and isinstance(node.args[1], Ref) and node.args[1].data is None
+    return node.op.overloadpacket in QUANTIZE and isinstance(node.args[1], Ref) and node.args[1].data is None
 
 
 def _precision(plan: Plan, key: str) -> str:

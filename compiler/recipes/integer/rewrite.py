@@ -9,9 +9,8 @@ from compiler.graph.ir import Graph
 from compiler.graph.program import Outputs
 from compiler.lowering.integer.canonical import prepared
 from compiler.lowering.integer.walker import IntegerWalker
-from compiler.primitives.simulation import as_graph
+from compiler.primitives.simulation import as_graph, program_inputs
 from compiler.quantize.plan import Plan
-from compiler.verify.references import program_inputs
 
 
 def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
@@ -20,7 +19,7 @@ def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
 
 def with_plan(plan: Plan, graph: Graph) -> Graph:
     walker = IntegerWalker(graph, plan)
-    integer = as_graph(walker.function())
+    integer = as_graph(walker.lower(graph))
     integer.annotations = graph.annotations | walker.grids
     return integer
 

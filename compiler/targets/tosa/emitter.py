@@ -8,28 +8,20 @@ import torch
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import numel
 from compiler.primitives.builder import Pads
+from compiler.primitives.primitive import Dispatcher, P, handles
+from compiler.primitives.tosa.ranks import MAX_RANK
 from compiler.primitives.value import Function, Value
 from compiler.targets.mlir import ELEMENT_TYPES, Emitter, as_words, ir
-from compiler.targets.tosa.ranks import MAX_RANK
 
-_SAME_NAME = ["abs", "clz", "floor", "ceil", "exp", "log", "rsqrt", "reciprocal", "sin", "cos", "tanh", "sigmoid"]
-_SAME_NAME += ["erf", "add", "sub", "select", "cast", "gather", "scatter", "table"]
-_PLAIN = {name: name for name in _SAME_NAME} | {
-    "div": "intdiv",
-    "defined_pow": "pow",
-    "max": "maximum",
-    "min": "minimum",
-    "eq": "equal",
-    "gt": "greater",
-    "ge": "greater_equal",
-    "shl": "logical_left_shift",
-    "round_to": "cast",
-    "cast_signed": "cast",
-}
+_SAME_NAME = [P.ABS, P.CLZ, P.FLOOR, P.CEIL, P.EXP, P.LOG, P.RSQRT, P.RECIPROCAL, P.SIN, P.COS, P.TANH, P.SIGMOID]
+_SAME_NAME += [P.ERF, P.ADD, P.SUB, P.SELECT, P.CAST, P.GATHER, P.SCATTER, P.TABLE]
+_PLAIN = {kind: kind.value for kind in _SAME_NAME} | {P.DIV: "intdiv", P.DEFINED_POW: "pow", P.MAX: "maximum"}
+_PLAIN |= {P.MIN: "minimum", P.EQ: "equal", P.GT: "greater", P.GE: "greater_equal", P.SHL: "logical_left_shift"}
+_PLAIN |= {P.ROUND_TO: "cast", P.CAST_SIGNED: "cast"}
 _MAX_TENSOR_BYTES = 2**31 - 1
 
 
-class TosaEmitter(Emitter):
+class TosaEmitter(Emitter, Dispatcher):
     element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
 
     def __init__(self, function: Function) -> None:
@@ -46,7 +38,7 @@ class TosaEmitter(Emitter):
         seen = [self.emitted[value] for value in (self.function.inputs | self.function.weights).values()]
         distinct = []
         for result, value in zip(results, self.function.outputs.values(), strict=True):
-            aliased = result in seen or value.kind == "const"
+            aliased = result in seen or value.kind == P.CONST
             distinct.append(self.op("tosa.identity", value, result) if aliased else result)
             seen.append(result)
         return distinct
@@ -61,12 +53,15 @@ class TosaEmitter(Emitter):
         return super().type_of(value)
 
     def emit(self, value: Value) -> Any:
-        if value.kind in _PLAIN:
-            return self.op(f"tosa.{_PLAIN[value.kind]}", value, *value.operands)
-        if value.kind in ("and", "or", "xor", "not"):
-            family = "logical" if value.dtype == torch.bool else "bitwise"
-            return self.op(f"tosa.{family}_{value.kind}", value, *value.operands)
-        return super().emit(value)
+        return self.handlers[value.kind](self, value, *value.operands, **value.attributes)
+
+    @handles(*_PLAIN)
+    def emit_plain(self, value: Value, *operands: Value) -> Any:
+        return self.op(f"tosa.{_PLAIN[value.kind]}", value, *operands)
+
+    @handles(P.AND, P.OR, P.XOR, P.NOT)
+    def emit_logic(self, value: Value, *operands: Value) -> Any:
+        return self.op(f"tosa.{'logical' if value.dtype == torch.bool else 'bitwise'}_{value.kind}", value, *operands)
 
     def numbers(self, numbers: Sequence[float], dtype: torch.dtype) -> Any:
         def make() -> Any:
@@ -82,6 +77,7 @@ class TosaEmitter(Emitter):
 
         return self.once(("shape", *sizes), make)
 
+    @handles(P.CONST)
     def emit_const(self, value: Value, name: str) -> Any:
         assert value.data is not None
         if value.data.numel() < 1024 or value.dtype == torch.bool:
@@ -93,17 +89,19 @@ class TosaEmitter(Emitter):
         self.resources.append((result, words))
         return result
 
+    @handles(P.MUL, P.SCALED_MUL)
     def emit_mul(self, value: Value, a: Value, b: Value, shift: int = 0) -> Any:
         return self.op("tosa.mul", value, a, b, self.numbers([shift], torch.int8))
 
-    emit_scaled_mul = emit_mul
-
+    @handles(P.NEG)
     def emit_neg(self, value: Value, x: Value) -> Any:
         return self.op("tosa.negate", value, x, *[self.numbers([0], x.dtype)] * 2)
 
+    @handles(P.SHR)
     def emit_shr(self, value: Value, a: Value, b: Value, round: bool = False) -> Any:
         return self.op("tosa.arithmetic_right_shift", value, a, b, round=round)
 
+    @handles(P.CLAMP)
     def emit_clamp(self, value: Value, x: Value, low: float, high: float) -> Any:
         element = self.type_of(x).element_type
         bounds = [
@@ -111,46 +109,52 @@ class TosaEmitter(Emitter):
         ]
         return self.op("tosa.clamp", value, x, min_val=bounds[0], max_val=bounds[1])
 
+    @handles(P.RESHAPE)
     def emit_reshape(self, value: Value, x: Any) -> Any:
         return self.op("tosa.reshape", value, x, self.shape(value.shape))
 
+    @handles(P.TRANSPOSE, P.PERMUTE)
     def emit_transpose(self, value: Value, x: Value, order: Sequence[int]) -> Any:
         return self.op("tosa.transpose", value, x, perms=ir.DenseI32ArrayAttr.get(list(order)))
 
+    @handles(P.BROADCAST, P.TILE)
     def emit_broadcast(self, value: Value, x: Value) -> Any:
         return self.op("tosa.tile", value, x, self.shape([n // m for n, m in zip(value.shape, x.shape, strict=True)]))
 
-    emit_permute = emit_transpose
-    emit_tile = emit_broadcast
-
+    @handles(P.SLICE)
     def emit_slice(self, value: Value, x: Value, starts: Sequence[int], steps: Sequence[int]) -> Any:
         return self.op("tosa.slice", value, x, self.shape(starts), self.shape(value.shape))
 
+    @handles(P.CONCAT)
     def emit_concat(self, value: Value, *parts: Value, axis: int) -> Any:
         return self.op("tosa.concat", value, *parts, axis=f"{axis} : i32")
 
+    @handles(P.PAD)
     def emit_pad(self, value: Value, x: Value, fill: Value, pads: Pads) -> Any:
         assert fill.data is not None
         return self.op("tosa.pad", value, x, self.shape(_flat(pads)), self.numbers([fill.data.item()], x.dtype))
 
+    @handles(P.REVERSE)
     def emit_reverse(self, value: Value, x: Value, axis: int) -> Any:
         return self.op("tosa.reverse", value, x, axis=f"{axis} : i32")
 
+    @handles(P.REDUCE)
     def emit_reduce(self, value: Value, x: Value, combine: str, axes: Sequence[int]) -> Any:
         names = {"max": "any", "min": "all"} if x.dtype == torch.bool else {"prod": "product"}
         return self.op(f"tosa.reduce_{names.get(combine, combine)}", value, x, axis=f"{axes[0]} : i32")
 
+    @handles(P.ARGMAX)
     def emit_argmax(self, value: Value, x: Value, axis: int) -> Any:
         dropped = self.tensor_type(x.shape[:axis] + x.shape[axis + 1 :], torch.int32)
         return self.emit_reshape(value, self.op("tosa.argmax", dropped, x, axis=f"{axis} : i32"))
 
+    @handles(P.MATMUL, P.OFFSET_MATMUL)
     def emit_matmul(self, value: Value, a: Value, b: Value, zero_points: Sequence[int] = (0, 0)) -> Any:
         return self.op("tosa.matmul", value, a, b, *(self.numbers([zero], a.dtype) for zero in zero_points))
 
-    emit_offset_matmul = emit_matmul
-
+    @handles(P.DENSE_CONV, P.DEPTHWISE_CONV)
     def emit_dense_conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Any:
-        depthwise = "depthwise_" if value.kind == "depthwise_conv" else ""
+        depthwise = "depthwise_" if value.kind == P.DEPTHWISE_CONV else ""
         return self.op(
             f"tosa.{depthwise}conv{x.rank - 2}d",
             value,
@@ -161,8 +165,7 @@ class TosaEmitter(Emitter):
             acc_type="f32" if x.is_float else self.element_types[value.dtype],
         )
 
-    emit_depthwise_conv = emit_dense_conv
-
+    @handles(P.POOL2D)
     def emit_pool2d(
         self, value: Value, x: Value, combine: str, kernel: Sequence[int], strides: Sequence[int], pads: Pads
     ) -> Any:
@@ -172,6 +175,7 @@ class TosaEmitter(Emitter):
         zero = self.numbers([0], x.dtype)
         return self.op("tosa.avg_pool2d", value, x, zero, zero, **geometry, acc_type="f32" if x.is_float else "i32")
 
+    @handles(P.RESCALE)
     def emit_rescale(
         self,
         value: Value,

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError, VerificationError
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Function, Value, in_order
 from compiler.spec.variant import Variant
 from compiler.targets import mlir
@@ -38,7 +39,7 @@ def requirements(functions: Sequence[Function], variant: Variant) -> dict[str, A
 
 
 def _extensions_of(value: Value) -> list[str]:
-    if value.kind in ("table", "clamp", "pool2d") and value.source.dtype == torch.int16:
+    if value.kind in (P.TABLE, P.CLAMP, P.POOL2D) and value.source.dtype == torch.int16:
         return ["int16"]
     return ["bf16"] if value.dtype == torch.bfloat16 else []
 

@@ -8,6 +8,7 @@ from compiler.graph.ir import Shape, numel
 from compiler.graph.refusals import Refusal
 from compiler.primitives.builder import Builder, Pads, lowest
 from compiler.primitives.layout import replaced
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 # Level 8k's limit on a window's extent, its stride and its padding.
@@ -64,7 +65,7 @@ def conv(
         return b.matmul(patches, b.transpose(b.reshape(weight, (outputs, patches.shape[-1])), (1, 0))) + bias
     if depthwise:
         weight = b.reshape(b.transpose(weight, (1, 2, 0, 3)), (*kernel, groups, outputs // groups))
-    kind, shape = "depthwise_conv" if depthwise else "dense_conv", (x.shape[0], *counts, outputs)
+    kind, shape = P.DEPTHWISE_CONV if depthwise else P.DENSE_CONV, (x.shape[0], *counts, outputs)
     geometry = {"strides": strides, "pads": pads, "dilations": dilations, "zero_point": zero_point}
     if x.dtype in (torch.float16, torch.bfloat16):
         # The sum is in f32, but TOSA gives it, and takes the bias, in the operands' type.
@@ -91,4 +92,4 @@ def pool(
     if combine == "max" and any(max(pad) >= size for pad, size in zip(pads, kernel, strict=True)):
         x, pads = b.pad(x, [(0, 0), *pads, (0, 0)], lowest(x.dtype)), ((0, 0), (0, 0))
     x, pads, _ = _fit(b, x, kernel, strides, pads, lowest(x.dtype))
-    return b.node("pool2d", [x], shape, x.dtype, combine=combine, kernel=kernel, strides=strides, pads=pads)
+    return b.node(P.POOL2D, [x], shape, x.dtype, combine=combine, kernel=kernel, strides=strides, pads=pads)

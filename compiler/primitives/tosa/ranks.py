@@ -5,7 +5,8 @@ from itertools import groupby
 from compiler.graph.ir import numel
 from compiler.primitives.builder import Builder
 from compiler.primitives.layout import replaced
-from compiler.primitives.value import ELEMENTWISE, Value
+from compiler.primitives.primitive import ELEMENTWISE, P
+from compiler.primitives.value import Value
 
 MAX_RANK = 6
 
@@ -15,18 +16,18 @@ def at_lower_rank(b: Builder, value: Value) -> Value | None:
     x, attributes = value.source, value.attributes
     if value.kind in ELEMENTWISE:
         result = _elementwise(b, value)
-    elif value.kind == "transpose":
+    elif value.kind == P.TRANSPOSE:
         result = _transpose(b, x, list(attributes["order"]))
-    elif value.kind in ("broadcast", "slice", "pad", "reduce"):
+    elif value.kind in (P.BROADCAST, P.SLICE, P.PAD, P.REDUCE):
         result = x
         for axis in range(x.rank):
             shape = replaced(result.shape, axis, value.shape[axis])
             result = b.reshape(_along_middle(b, value, _around(b, result, axis), axis), shape)
-    elif value.kind == "concat":
+    elif value.kind == P.CONCAT:
         result = b.concat([_around(b, part, attributes["axis"]) for part in value.operands], 1)
-    elif value.kind in ("reverse", "argmax"):
-        result = getattr(b, value.kind)(_around(b, x, attributes["axis"]), 1)
-    elif value.kind == "cast_signed":
+    elif value.kind in (P.REVERSE, P.ARGMAX):
+        result = (b.reverse if value.kind == P.REVERSE else b.argmax)(_around(b, x, attributes["axis"]), 1)
+    elif value.kind == P.CAST_SIGNED:
         result = b.node(value.kind, [b.reshape(x, (numel(x.shape),))], (numel(x.shape),), value.dtype)
     else:
         return None
@@ -39,17 +40,17 @@ def _around(b: Builder, x: Value, axis: int) -> Value:
 
 def _along_middle(b: Builder, value: Value, x: Value, axis: int) -> Value:
     attributes, size = value.attributes, value.shape[axis]
-    if value.kind == "slice":
+    if value.kind == P.SLICE:
         return b.slice(x, 1, attributes["starts"][axis], size, attributes["steps"][axis])
-    if value.kind == "reduce":
+    if value.kind == P.REDUCE:
         return b.reduce(attributes["combine"], x, [1] if axis in attributes["axes"] else [])
-    if value.kind == "pad":
+    if value.kind == P.PAD:
         fill = value.operands[1].data
         assert fill is not None
         return b.pad(x, [(0, 0), attributes["pads"][axis], (0, 0)], fill.item())
     shape = replaced(x.shape, 1, size)
     # Not `b.broadcast`: a reshape would look through that, and ask for the high rank again.
-    return x if shape == x.shape else b.node("tile", [x], shape, x.dtype)
+    return x if shape == x.shape else b.node(P.TILE, [x], shape, x.dtype)
 
 
 def _elementwise(b: Builder, value: Value) -> Value:
@@ -76,7 +77,7 @@ def _transpose(b: Builder, x: Value, order: list[int]) -> Value:
     sizes = {run[0]: numel(x.shape[axis] for axis in run) for run in runs}
 
     def step(x: Value, shape: list[int], order: list[int]) -> Value:
-        return b.node("permute", [b.reshape(x, shape)], [shape[axis] for axis in order], x.dtype, order=tuple(order))
+        return b.node(P.PERMUTE, [b.reshape(x, shape)], [shape[axis] for axis in order], x.dtype, order=tuple(order))
 
     if len(runs) <= MAX_RANK:
         return step(x, [sizes[run[0]] for run in current], [current.index(run) for run in runs])
