@@ -4,16 +4,18 @@ from collections.abc import Collection
 
 import torch
 
+from compiler.graph import op_sets
 from compiler.graph.interpreter import call
 from compiler.graph.ir import Node, is_static, leaves, map_refs
 from compiler.graph.torch_internals import Op, aten
+from compiler.graph.weights import is_lazy, memory_of
 
 _ALWAYS_WORTH_BYTES = 1 << 20
 _CASTS = (aten._to_copy, aten.to, aten.type_as)
 _UNINITIALIZED = (aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted)
 _UNINITIALIZED += (aten.new_empty, aten.new_empty_strided)  # type: ignore[assignment]
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_NARROW = (torch.float16, torch.bfloat16, torch.int8, torch.uint8)
+_NARROW = (torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2, torch.int8, torch.uint8)
 
 
 def fold(node: Node, lowered: Collection[Op]) -> bool:
@@ -25,8 +27,8 @@ def fold(node: Node, lowered: Collection[Op]) -> bool:
         results = call(node, *map_refs(lambda ref: ref.data, (node.args, node.kwargs)))
     if node.op.overloadpacket in _UNINITIALIZED:  # or the program would hold whatever was in memory
         results = [torch.zeros_like(result) for result in results]
-    shared = {operand.data.untyped_storage().data_ptr() for operand in operands if operand.data is not None}
-    results = [r if r.untyped_storage().data_ptr() in shared else _compress(r) for r in results]
+    shared = {memory_of(operand.data) for operand in operands if operand.data is not None}
+    results = [r if is_lazy(r) or memory_of(r) in shared else _compress(r) for r in results]
     before = sum(stored_bytes(operand.data) for operand in operands if operand.data is not None)
     if node.op in lowered and sum(map(stored_bytes, results)) > max(before, _ALWAYS_WORTH_BYTES):
         return False
@@ -48,14 +50,14 @@ def without_repeats(tensor: torch.Tensor) -> torch.Tensor:
 def is_random(node: Node) -> bool:
     if node.op.overloadpacket is aten.scaled_dot_product_attention:
         return bool(node.args[4])
-    if "dropout" in node.op.name():
+    if node.op.overloadpacket in op_sets.DROPOUT:
         return bool(node.args[1] and node.args[2] is not False)
     return torch.Tag.nondeterministic_seeded in node.op.tags
 
 
 def _must_stay(node: Node) -> bool:
     symbolic = any(hasattr(leaf, "free_symbols") for leaf in leaves((node.args, node.kwargs)))
-    if symbolic or is_random(node) or "dequantize" in node.op.name() or "fake_quantize" in node.op.name():
+    if symbolic or is_random(node) or node.op.overloadpacket in op_sets.DEQUANTIZE | op_sets.FAKE_QUANTIZE:
         return True
     if node.op.overloadpacket not in _CASTS:
         return False

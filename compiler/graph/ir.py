@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 import sympy
 import torch
 
 from compiler.graph.torch_internals import Op
+from compiler.graph.trees import leaves, map_leaves
+from compiler.spec.manifest import Annotation
 
 # An int, or a sympy expression over the graph's symbols.
 Size = Any
@@ -85,6 +88,12 @@ class Graph:
     # JSON values by input or output name, which the manifest adds to that tensor: range, scale, zero_point.
     annotations: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    def annotation(self, name: str) -> Annotation:
+        return msgspec.convert(self.annotations.get(name, {}), Annotation)
+
+    def annotate(self, name: str, **changes: Any) -> None:
+        self.annotations[name] = self.annotations.get(name, {}) | changes
+
     def producers(self) -> dict[Ref, Node]:
         return {result: node for node in self.nodes for result in node.results}
 
@@ -121,33 +130,9 @@ class Graph:
         self.nodes = kept[::-1]
 
 
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, tuple):
-        return tuple(map_leaves(function, item) for item in tree)
-    if isinstance(tree, list):
-        return [map_leaves(function, item) for item in tree]
-    if isinstance(tree, dict):
-        return {key: map_leaves(function, item) for key, item in tree.items()}
-    return function(tree)
-
-
 def map_refs(function: Callable[[Ref], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Ref) else leaf, tree)
 
 
-def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple | list | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
-    else:
-        yield tree
-
-
 def refs_in(tree: Any) -> Iterator[Ref]:
     return (leaf for leaf in leaves(tree) if isinstance(leaf, Ref))
-
-
-def tensor_identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Equal for two tensors that show the same memory in the same way, as tied weights do."""
-    storage = tensor.untyped_storage().data_ptr()
-    return storage, tensor.storage_offset(), tuple(tensor.shape), tensor.stride(), tensor.dtype

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any, cast
+from typing import Any, Unpack, cast
 
 import sympy
 import torch
 
-from compiler.graph.ir import Origin, Size, is_static, numel, simplify, tensor_identity
+from compiler.graph.ir import Origin, Size, is_static, numel, simplify
 from compiler.graph.refusals import Refusal
+from compiler.graph.weights import identity, raw_bytes
 from compiler.primitives.evaluate import MEANINGS, evaluate
-from compiler.primitives.value import VIEWS, Value, in_order
+from compiler.primitives.primitive import VIEWS, Attributes, P, Primitive
+from compiler.primitives.value import Value, in_order
 
 # Constants of up to this many elements are compared by value, and copied freely.
 SMALL = 1024
@@ -27,7 +29,12 @@ class Dag:
         return None
 
     def node(
-        self, kind: str, operands: Sequence[Value], shape: Iterable[Size], dtype: torch.dtype, **attributes: Any
+        self,
+        kind: Primitive,
+        operands: Sequence[Value],
+        shape: Iterable[Size],
+        dtype: torch.dtype,
+        **attributes: Unpack[Attributes],
     ) -> Value:
         shape = tuple(map(simplify, shape))
         key = (kind, *operands, shape, dtype, *attributes.items())
@@ -45,24 +52,22 @@ class Dag:
         return self._values[key]
 
     def input(self, name: str, shape: Iterable[Size], dtype: torch.dtype) -> Value:
-        return self.node("input", [], shape, dtype, name=name)
+        return self.node(P.INPUT, [], shape, dtype, name=name)
 
     def literal(self, data: torch.Tensor, name: str = "") -> Value:
         """A constant, exactly as given. Rules call `const`, which also sees through views."""
-        key = tensor_identity(data)
-        if data.numel() <= SMALL:
-            key = (tuple(data.shape), data.dtype, _raw(data))
+        key = (data.shape, data.dtype, bytes(raw_bytes(data))) if data.numel() <= SMALL else identity(data)
         if key not in self._values:
             self._values[key] = Value(
-                cast(Any, self), "const", (), tuple(data.shape), data.dtype, {"name": name}, self.origin, data, True
+                cast(Any, self), P.CONST, (), tuple(data.shape), data.dtype, {"name": name}, self.origin, data, True
             )
         return self._values[key]
 
     def scalar(self, number: Any, dtype: torch.dtype) -> Value:
         """A number or a symbolic size, as a value of rank 0."""
         if isinstance(number, sympy.Basic) and not number.is_number:
-            size = self.node("size", [], (), torch.int32 if number.is_integer else torch.float32, expression=number)
-            return size if size.dtype == dtype else self.node("cast", [size], (), dtype)
+            size = self.node(P.SIZE, [], (), torch.int32 if number.is_integer else torch.float32, expression=number)
+            return size if size.dtype == dtype else self.node(P.CAST, [size], (), dtype)
         if dtype.is_floating_point:
             return self.literal(torch.tensor(float(number), dtype=torch.float64).to(dtype))
         if dtype != torch.bool and not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max:
@@ -72,18 +77,14 @@ class Dag:
 
 def constant_data(value: Value) -> torch.Tensor | None:
     """The contents of a constant, or of a view of one."""
-    if value.data is None and value.fixed and (_is_static_view(value) or value.kind == "broadcast"):
+    if value.data is None and value.fixed and (_is_static_view(value) or value.kind == P.BROADCAST):
         source = constant_data(value.source)
         return None if source is None or not is_static(value.shape) else evaluate(value, source)
     return value.data
 
 
-def _raw(data: torch.Tensor) -> bytes:
-    return data.clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8).numpy().tobytes()
-
-
 def _folds(value: Value) -> bool:
-    if value.kind not in MEANINGS or value.kind == "broadcast" or not is_static(value.shape):
+    if value.kind not in MEANINGS or value.kind == P.BROADCAST or not is_static(value.shape):
         return False
     symbolic = any(isinstance(start, sympy.Basic) for start in value.attributes.get("starts", ()))
     if symbolic or any(operand.data is None for operand in value.operands):
@@ -91,7 +92,7 @@ def _folds(value: Value) -> bool:
     largest = max(numel(operand.shape) for operand in value.operands)
     if value.kind in VIEWS:
         return largest <= SMALL  # a large constant may have other users: see `settle_views`
-    if value.kind == "cast" and value.dtype.itemsize > value.source.dtype.itemsize:
+    if value.kind == P.CAST and value.dtype.itemsize > value.source.dtype.itemsize:
         is_matrix = sum(size > 1 for size in value.shape) > 1
         return not is_matrix or (value.source.dtype == torch.bool and largest <= _GROWTH_ALLOWED)
     return numel(value.shape) <= max(sum(numel(operand.shape) for operand in value.operands), _GROWTH_ALLOWED)
@@ -111,7 +112,7 @@ def settle_views(outputs: Iterable[Value]) -> None:
         if sum(numel(view.shape) for view in views) <= numel(value.shape):
             for view in views:
                 view.data = evaluate(view, value.data)
-                view.kind, view.operands, view.attributes = "const", (), dict(value.attributes)
+                view.kind, view.operands, view.attributes = P.CONST, (), dict(value.attributes)
 
 
 def _is_static_view(value: Value) -> bool:

@@ -9,9 +9,10 @@ import torch
 
 from compiler.errors import InputError
 from compiler.graph.batch_norms import is_plain_convolution, without_batch_norms
-from compiler.graph.ir import Graph, Node, Ref, tensor_identity
+from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten
+from compiler.graph.weights import identity
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.matmul.default)
 _BANK_USERS = (*_PRODUCTS, aten.index.Tensor, aten.index_select.default, aten.convolution.default)
@@ -99,7 +100,7 @@ def sharing_weights(sites: Sequence[Site]) -> dict[str, list[Site]]:
     users: dict[object, list[Site]] = {}
     for site in sites:
         if site.weight_at is not None:
-            users.setdefault((tensor_identity(site.weight), site.kind == "bank"), []).append(site)
+            users.setdefault((identity(site.weight), site.kind == "bank"), []).append(site)
     return {group[0].key: group for group in users.values()}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from compiler.graph.ir import tensor_identity
+from compiler.graph.weights import identity
 from compiler.quantize import histogram
 from compiler.quantize.layers import Site
 from compiler.recipes import costs
@@ -30,7 +30,7 @@ def families(sites: Sequence[Site]) -> list[list[Site]]:
     """Layers that must have the same factors, because they share an input or a weight."""
     family_of: dict[object, list[Site]] = {}
     for site in sites:
-        links: list[object] = [tensor_identity(site.weight)]
+        links: list[object] = [identity(site.weight)]
         links += [(site.input, site.channel_axis(site.input))] * site.multiplies
         joined = list({id(family_of[link]): family_of[link] for link in links if link in family_of}.values())
         family = [member for each in joined for member in each] + [site]

@@ -10,6 +10,11 @@ class Dtype(StrEnum):
     INT16 = "int16"
     INT8 = "int8"
     INT4 = "int4"
+    INT2 = "int2"
+    FP8 = "fp8"  # E4M3
+    FP8_E5M2 = "fp8-e5m2"
+    FP4 = "fp4"  # E2M1
+    NF4 = "nf4"
 
 
 class Granularity(StrEnum):
@@ -18,6 +23,7 @@ class Granularity(StrEnum):
     TENSOR = "tensor"
     CHANNEL = "channel"
     GROUP = "group"
+    BLOCK = "block"  # a group of input channels, for a group of output channels
 
 
 @dataclass(frozen=True)
