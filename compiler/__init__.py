@@ -10,11 +10,11 @@ from compiler.errors import ConversionError, InputError, UnsupportedError, Verif
 
 if TYPE_CHECKING:
     from compiler.api import convert
-    from compiler.runtime.bundle import Bundle, load_bundle
+    from compiler.bundle.loading import Bundle, load_bundle
 
 __all__ = ["Bundle", "ConversionError", "InputError", "UnsupportedError", "VerificationError", "convert", "load_bundle"]
 
-_LAZY = {"convert": "compiler.api", "load_bundle": "compiler.runtime.bundle", "Bundle": "compiler.runtime.bundle"}
+_LAZY = {"convert": "compiler.api", "load_bundle": "compiler.bundle.loading", "Bundle": "compiler.bundle.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,6 +19,7 @@ from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.feed import DECODER_INPUT, GENERATING_TASKS, Feed
 from compiler.frontend.generation import kv_cache
 from compiler.graph.program import Program
+from compiler.spec.quality import DataSource
 from compiler.spec.variant import Variant
 
 logger = logging.getLogger("compiler")
@@ -44,7 +45,7 @@ def task_data(
     real_text = list(feed.sources) == ["text"] and checkpoint.preprocessors.tokenizer is not None
     pairs = checkpoint.task == "question-answering" or (checkpoint.task == "text-classification" and maker.classes == 1)
     built_in = [part if real_text else part[:_SYNTHETIC_SAMPLES] for part in records.built_in_records(pairs)]
-    fallback = "built-in" if real_text else "synthetic"
+    fallback: DataSource = "built-in" if real_text else "synthetic"
     calibration_batches = maker.batches(calibration or built_in[0], "calibration", strict=False)
     evaluation_batches = maker.batches(
         evaluation or built_in[1], "evaluation", strict=variant.data.evaluation is not None
