@@ -240,5 +240,5 @@ def test_modules_do_not_import_transformers():
 
 
 def test_sizes_that_equal_a_checkpoints_defaults_take_effect():
-    found = subject(torch.nn.Linear(4, 2), torch.ones(3, 5, 4), batch_size=1, sequence_length=128)
+    found = subject(torch.nn.Linear(4, 2), torch.ones(3, 5, 4), batch_size=(1,), sequence_length=(128,))
     assert found.probe.example[0].shape == (1, 128, 4)
