@@ -1,6 +1,7 @@
 """`compiler.Bundle` and `compiler.load_bundle`."""
 
 import os
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from compiler.errors import InputError
 from compiler.runtime.buckets import run_bucketed
-from compiler.runtime.generation import generate
+from compiler.runtime.generation import Generator
 from compiler.runtime.programs import Programs, checked_manifest, read_json
 from compiler.spec.manifest import Json
 
@@ -41,7 +42,11 @@ class Bundle(Programs):
 
     def generate(self, prompt: Any, **options: Any) -> Any:
         """Greedy decoding from text or audio, for a bundle that was converted with `kv_cache`."""
-        return generate(self, prompt, **options)
+        return self._generator.generate(prompt, **options)
+
+    @cached_property
+    def _generator(self) -> Generator:
+        return Generator(self)
 
     def specialize(self, out_dir: str | os.PathLike[str], **sizes: int) -> "Bundle":
         """Write a copy in which the symbolic sizes have these values."""
