@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from compiler import conversion
+from compiler.bundle.loading import Bundle, load_bundle
 from compiler.bundle.publishing import new_bundle
 from compiler.bundle.writing import complete_bundle
 from compiler.errors import ConversionError
 from compiler.frontend.modules import subject_from_module
-from compiler.runtime.bundle import Bundle, load_bundle
 from compiler.spec.entries import variant_for_call
 from compiler.targets.programs import write_programs
 

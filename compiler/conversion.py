@@ -1,17 +1,14 @@
 """The steps of a conversion, in memory. `compiler.convert` and the pipeline's stages both run these."""
 
 import difflib
-import logging
-import tempfile
-from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
-from compiler.bundle.writing import described_programs, write_samples
-from compiler.errors import InputError, VerificationError
+from compiler.errors import InputError
 from compiler.frontend.prequantized import capture_as_given
 from compiler.frontend.subject import Subject
 from compiler.graph.interpreter import run
@@ -23,15 +20,13 @@ from compiler.lowering.registry import RULES
 from compiler.quantize.plan import Plan
 from compiler.quantize.rewrite import apply_plan
 from compiler.recipes.planner import make_plan
-from compiler.runtime.generation import verify_steps
-from compiler.runtime.runners import Runtime, open_program
+from compiler.runtime.runners import as_lowered
+from compiler.spec.model_facts import ModelFacts
+from compiler.spec.quantization import QuantizationReport
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
-from compiler.verify import references
-from compiler.verify.divergence import locate
+from compiler.verify import programs, references
 from compiler.verify.exported import Exported, Sample
-from compiler.verify.outputs import Mismatch, check_programs
-
-log = logging.getLogger("compiler")
 
 
 def capture_program(program: Program) -> Graph:
@@ -41,7 +36,8 @@ def capture_program(program: Program) -> Graph:
 
 
 def quantize(subject: Subject, variant: Variant) -> Plan | None:
-    return None if variant.recipe.name == "none" else make_plan(capture_program(subject.probe), subject, variant)
+    quantizes = RECIPES[variant.recipe.name].quantizes
+    return make_plan(capture_program(subject.probe), subject, variant) if quantizes else None
 
 
 def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:
@@ -63,8 +59,11 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
             references.require_faithful(captured[name], samples[name][0])
             samples[name] = references.quantized_samples(graph, samples[name])
     tolerances = {name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()}
-    sections = {"model": subject.facts, "quantization": plan and plan.report, "warnings": plan.warnings if plan else []}
-    return Exported(graphs, samples, tolerances, sections, subject.save_files)
+    model = msgspec.convert(subject.facts, ModelFacts)
+    exported = Exported(tolerances, model, graphs=graphs, samples=samples, save_files=subject.save_files)
+    if plan is not None:
+        exported.quantization, exported.warnings = msgspec.convert(plan.report, QuantizationReport), plan.warnings
+    return exported
 
 
 def _run_with(graph: Graph, *inputs: torch.Tensor) -> Outputs:
@@ -87,10 +86,11 @@ def extract(whole: Exported, module: str) -> Exported:
             samples.append(Sample({key: named[key] for key in part.inputs}, {key: named[key] for key in part.outputs}))
         part.bounds = {}
         annotate_index_ranges(part)
-        model = {"module": module, "license": whole.sections["model"].get("license")}
-        sections: dict[str, Any] = {"model": model, "quantization": None, "warnings": []}
-        tolerances = {"main": references.tolerances(part, samples)}
-        return Exported({"main": part}, {"main": samples}, tolerances, sections, lambda folder: None)
+        tolerances, model = (
+            references.tolerances(part, samples),
+            ModelFacts(module=module, license=whole.model.license or None),
+        )
+        return Exported({"main": tolerances}, model, graphs={"main": part}, samples={"main": samples})
     raise InputError(f"no op comes from the module {module!r}. {_suggest_module(whole, module)}")
 
 
@@ -101,35 +101,6 @@ def _suggest_module(whole: Exported, module: str) -> str:
     return f"The nearest are {', '.join(nearest)}." if nearest else "The model has no sub-modules."
 
 
-def verify(
-    exported: Exported, lowered: dict[str, Any], folder: Path, variant: Variant, reproducer: Path
-) -> dict[str, Any]:
-    programs = {program["name"]: program for program in described_programs(exported, lowered)}
-    generates = "decode" in programs
-
-    # Generation needs its programs together. Any other is dropped after use, since each holds the weights.
-    @lru_cache(maxsize=None if generates else 0)
-    def runtime(name: str) -> Runtime:
-        return open_program(folder, lowered, programs[name])
-
-    try:
-        verification = check_programs(exported, lowered, folder, runtime)
-    except Mismatch as miss:
-        log.info("looking for the op that diverges")
-        place = locate(exported.graphs[miss.program], exported.samples[miss.program][miss.sample], variant, reproducer)
-        raise VerificationError(f"{miss}.\n{place}") from None
-    if generates:
-        verification["generation"] = _verify_generation(exported, list(programs.values()), runtime)
-    for warning in verification["warnings"]:
-        log.warning(warning)
-    return verification
-
-
-def _verify_generation(
-    exported: Exported, programs: list[dict[str, Any]], runtime: Callable[[str], Runtime]
-) -> dict[str, Any] | None:
-    with tempfile.TemporaryDirectory() as scratch:
-        write_samples(exported, Path(scratch))
-        return verify_steps(
-            lambda name, arrays: runtime(name)(arrays), programs, exported.sections["model"], Path(scratch)
-        )
+def verify(exported: Exported, lowered: Any, folder: Path, variant: Variant, reproducer: Path) -> Any:
+    verified = programs.verify(exported, as_lowered(lowered), folder, variant, reproducer)
+    return msgspec.to_builtins(verified.verification) | {"warnings": verified.warnings}

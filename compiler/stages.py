@@ -13,6 +13,7 @@ from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.frontend.loading import load_subject
 from compiler.quantize.plan import Plan
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import Exported
@@ -21,12 +22,13 @@ _LOWERED, _VERIFIED = "lowered.json", "verification.json"
 
 
 def quantize(snapshot: Path | None, variant: Variant, out: Path) -> None:
-    if variant.recipe.name != "none" and (plan := conversion.quantize(load_subject(snapshot, variant), variant)):
+    subject = load_subject(snapshot, variant) if RECIPES[variant.recipe.name].quantizes else None
+    if subject and (plan := conversion.quantize(subject, variant)):
         plan.save(out)
 
 
 def export(snapshot: Path | None, variant: Variant, quantized: Path, out: Path) -> None:
-    plan = None if variant.recipe.name == "none" else Plan.load(quantized)
+    plan = Plan.load(quantized) if RECIPES[variant.recipe.name].quantizes else None
     conversion.export(load_subject(snapshot, variant), plan).save(out)
 
 

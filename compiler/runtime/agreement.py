@@ -35,6 +35,11 @@ def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
     return decibels(*powers(expected, actual))
 
 
+def reported(decibel: float) -> float | None:
+    """As a manifest holds it, with None for equality."""
+    return round(decibel, 1) if math.isfinite(decibel) else None
+
+
 def shortfall(expected: np.ndarray, actual: np.ndarray, floor: float | None) -> str | None:
     """Why `actual` is not acceptable, if it is not. A floor of None asks for equality."""
     if actual.shape != expected.shape:

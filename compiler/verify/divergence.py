@@ -15,11 +15,12 @@ from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref, map_leaves, map_refs
 from compiler.graph.op_sets import DEQUANTIZE
 from compiler.graph.slicing import fixed_refs, subgraph
-from compiler.runtime.runners import open_program
+from compiler.runtime.runners import as_lowered, open_program
+from compiler.spec.model_facts import ModelFacts
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
-from compiler.verify.exported import Sample
-from compiler.verify.outputs import Mismatch, check_program, program_array
+from compiler.verify.exported import Exported, Sample
+from compiler.verify.outputs import Mismatch, check_program
 from compiler.verify.references import tolerances
 
 _MAX_TRIALS = 400
@@ -79,20 +80,21 @@ def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, rep
     sample = Sample(dict(zip(part.inputs, inputs, strict=True)), run(part, inputs))
     if not part.outputs or any(t.numel() == 0 or t.isnan().any() for t in (*inputs, *sample.expected.values())):
         return None
+    floors = tolerances(part, [sample])
+    alone = Exported({"main": floors}, ModelFacts(), graphs={"main": part}, samples={"main": [sample]})
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         try:
-            lowered = write_programs({"main": part}, variant.but(weights=None, quantized_types=False), folder)
+            lowered = as_lowered(write_programs(alone.graphs, variant.but(weights=None, quantized_types=False), folder))
         except ConversionError:
             return None
         try:
-            arrays = {name: program_array(name, tensor) for name, tensor in (sample.inputs | sample.expected).items()}
+            arrays = sample.arrays()
         except VerificationError as error:
             return str(error)
         try:
-            check_program(
-                "main", open_program(folder, lowered, lowered["programs"][0]), [sample], tolerances(part, [sample])
-            )
+            (program,) = alone.described(lowered).programs
+            check_program(program, open_program(folder, lowered, program), [sample], floors)
         except VerificationError as error:
             for name, array in arrays.items():
                 np.save(folder / f"{name}.npy", array)

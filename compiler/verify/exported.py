@@ -1,6 +1,5 @@
 """What export hands to every target: graphs, samples, and the agreement to expect on them."""
 
-import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,9 +7,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import numpy as np
+import torch
+
+from compiler.errors import VerificationError
 from compiler.graph.ir import Graph
 from compiler.graph.program import Outputs
+from compiler.graph.refusals import Refusal
 from compiler.graph.storage import TensorStore, load_graphs, save_graphs
+from compiler.lowering.dtypes import narrow
+from compiler.spec.manifest import Lowered, ProgramSpec
+from compiler.spec.model_facts import ModelFacts
+from compiler.spec.quantization import QuantizationReport
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """NumPy has no bfloat16, and float32 holds it exactly."""
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
+
+
+def program_array(name: str, tensor: torch.Tensor) -> np.ndarray:
+    """A sample's tensor in the program's dtype."""
+    try:
+        return np.asarray(as_array(narrow(tensor)), order="C")
+    except Refusal as refusal:
+        raise VerificationError(f"{name} cannot be narrowed, since programs have no 64-bit types: {refusal}") from None
 
 
 @dataclass
@@ -20,6 +42,9 @@ class Sample:
     inputs: Outputs
     expected: Outputs
     original: Outputs = field(default_factory=dict)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {name: program_array(name, tensor) for name, tensor in (self.inputs | self.expected).items()}
 
 
 @dataclass
@@ -31,44 +56,54 @@ class Tolerance:
 
 
 @dataclass
-class Exported:
+class Description:
+    """The part of an export that holds no tensors."""
+
+    tolerances: dict[str, dict[str, Tolerance]]
+    model: ModelFacts
+    quantization: QuantizationReport | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class Exported(Description):
     graphs: dict[str, Graph]
     samples: dict[str, list[Sample]]
-    tolerances: dict[str, dict[str, Tolerance]]
-    # The manifest's "model", "quantization" and "warnings".
-    sections: dict[str, Any]
-    save_files: Callable[[Path], Any]
+    save_files: Callable[[Path], object] = lambda folder: None
+
+    @property
+    def sections(self) -> Any:
+        return msgspec.to_builtins(Description(self.tolerances, self.model, self.quantization, self.warnings))
+
+    def described(self, lowered: Lowered) -> Lowered:
+        """What lowering says of each program, with its samples and the agreement to expect."""
+
+        def completed(program: ProgramSpec) -> ProgramSpec:
+            floors = self.tolerances[program.name]
+            return program.but(
+                outputs=[output.but(min_sqnr_db=floors[output.name].to_expected) for output in program.outputs],
+                samples=[f"samples/{program.name}.{index}" for index in range(len(self.samples[program.name]))],
+            )
+
+        return lowered.but(programs=list(map(completed, lowered.programs)))
 
     def save(self, folder: Path) -> None:
         save_graphs(self.graphs, folder)
         store = TensorStore()
-        samples = {
-            program: [
-                {part: {k: store.add(t) for k, t in named.items()} for part, named in vars(s).items()} for s in calls
-            ]
-            for program, calls in self.samples.items()
-        }
+        (folder / "samples.json").write_bytes(msgspec.json.encode(self.samples, enc_hook=store.add))
         store.save(folder / "samples.safetensors")
-        tolerances = {program: {k: vars(t) for k, t in named.items()} for program, named in self.tolerances.items()}
-        described = {"samples": samples, "tolerances": tolerances, "sections": self.sections}
-        (folder / "export.json").write_text(json.dumps(described))
+        description = Description(**{name: getattr(self, name) for name in Description.__dataclass_fields__})
+        (folder / "export.json").write_bytes(msgspec.json.encode(description))
         (folder / "files").mkdir()
         self.save_files(folder / "files")
 
     @staticmethod
     def load(folder: Path) -> "Exported":
-        described = json.loads((folder / "export.json").read_text())
         store = TensorStore.load(folder / "samples.safetensors")
-        samples = {
-            program: [
-                Sample(**{part: {k: store.get(*t) for k, t in named.items()} for part, named in s.items()})
-                for s in calls
-            ]
-            for program, calls in described["samples"].items()
-        }
-        tolerances = {
-            program: {name: Tolerance(**fields) for name, fields in named.items()}
-            for program, named in described["tolerances"].items()
-        }
-        copy_files = partial(shutil.copytree, folder / "files", dirs_exist_ok=True, copy_function=shutil.copyfile)
-        return Exported(load_graphs(folder), samples, tolerances, described["sections"], copy_files)
+        samples = msgspec.json.Decoder(dict[str, list[Sample]], dec_hook=lambda kind, stored: store.get(*stored))
+        return Exported(
+            **vars(msgspec.json.decode((folder / "export.json").read_bytes(), type=Description)),
+            graphs=load_graphs(folder),
+            samples=samples.decode((folder / "samples.json").read_bytes()),
+            save_files=partial(shutil.copytree, folder / "files", dirs_exist_ok=True, copy_function=shutil.copyfile),
+        )

@@ -1,26 +1,22 @@
-"""Is the lowering right? Run the files that ship, and compare every output with PyTorch's."""
+"""Run a program on its samples, and compare every output with PyTorch's."""
 
-import logging
 import math
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
 
 from compiler.errors import VerificationError
-from compiler.graph.refusals import Refusal
-from compiler.lowering.dtypes import narrow
-from compiler.runtime.agreement import decibels, powers, shortfall, sqnr
-from compiler.runtime.runners import RUNTIME_NAMES, Runtime
-from compiler.targets.tosa.files import validate
-from compiler.verify.exported import Exported, Sample, Tolerance
-from compiler.verify.references import as_array
-
-log = logging.getLogger("compiler")
+from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, reported
+from compiler.runtime.runners import Runtime
+from compiler.runtime.samples import replay
+from compiler.spec.manifest import ProgramSpec
+from compiler.spec.verification import GenerationAgreement, OutputAgreement
+from compiler.verify.exported import Sample, Tolerance, as_array, program_array  # noqa: F401
 
 _WEAK_FLOOR_DB = 10
+# Rounded activations let errors build up from one step to the next.
+_CHAIN_MARGIN_DB = 6.0
 
 
 class Mismatch(VerificationError):
@@ -31,71 +27,54 @@ class Mismatch(VerificationError):
         self.reason, self.program, self.sample = reason, program, sample or 0
 
 
-def program_array(name: str, tensor: torch.Tensor) -> np.ndarray:
-    """A sample's tensor in the program's dtype."""
-    try:
-        return np.array(as_array(narrow(tensor)), order="C")
-    except Refusal as refusal:
-        raise VerificationError(f"{name} cannot be narrowed, since programs have no 64-bit types: {refusal}") from None
-
-
-def check_programs(
-    exported: Exported, lowered: dict[str, Any], folder: Path, runtime: Callable[[str], Runtime]
-) -> dict[str, Any]:
-    """The manifest's "verification" section. Any miss raises."""
-    figures, warnings = {}, []
-    for program in lowered["programs"]:
-        name = program["name"]
-        if lowered["target"] == "tosa":
-            validate(folder / program["mlir"], lowered["tosa"])
-        samples, tolerances = exported.samples[name], exported.tolerances[name]
-        log.info("running %s on %s", name, RUNTIME_NAMES[lowered["target"]])
-        figures[name] = check_program(name, runtime(name), samples, tolerances)
-        for output, tolerance in tolerances.items():
-            first, *others = (sample.expected[output] for sample in samples)
-            if others and all(torch.equal(first, other) for other in others):
-                warnings.append(f"no sample changed the output {output} of {name}, so its check is weak")
-            if tolerance.to_expected is not None and tolerance.to_expected < _WEAK_FLOOR_DB:
-                warnings.append(f"rounding alone moves the output {output} of {name} so much that its check is weak")
-    found = [
-        each["sqnr_db"] for outputs in figures.values() for each in outputs.values() if each["sqnr_db"] is not None
-    ]
-    return {
-        "runtime": RUNTIME_NAMES[lowered["target"]],
-        "min_sqnr_db": min(found, default=None),
-        "programs": figures,
-        "warnings": warnings,
-    }
-
-
 def check_program(
-    program: str, runtime: Runtime, samples: Sequence[Sample], tolerances: dict[str, Tolerance]
-) -> dict[str, Any]:
-    agreement = dict.fromkeys(tolerances, math.inf)
-    distances = {name: np.zeros(2) for name in tolerances}
-    for index, sample in enumerate(samples):
-        results = runtime([program_array(*item) for item in sample.inputs.items()])
-        for (name, tolerance), actual in zip(tolerances.items(), results, strict=True):
-            expected = program_array(name, sample.expected[name])
-            if reason := shortfall(expected, actual, tolerance.to_expected):
-                raise Mismatch(f"the output {name} {reason}", program, index)
-            agreement[name] = min(agreement[name], sqnr(expected, actual))
-            if tolerance.to_original is not None:
-                distances[name] += powers(as_array(sample.original[name]), actual)
+    program: ProgramSpec, runtime: Runtime, samples: Sequence[Sample], tolerances: dict[str, Tolerance]
+) -> dict[str, OutputAgreement]:
+    worst = dict.fromkeys(tolerances, math.inf)
+    distances = {name: np.zeros(2) for name, tolerance in tolerances.items() if tolerance.to_original is not None}
+    for index, replayed in enumerate(replay(runtime, program, (sample.arrays() for sample in samples))):
+        if miss := replayed.miss():
+            raise Mismatch(f"the output {miss}", program.name, index)
+        worst = {name: min(worst[name], found) for name, found in replayed.agreement().items()}
+        for name in distances:
+            distances[name] += powers(as_array(samples[index].original[name]), replayed.outputs[name])
 
-    figures: dict[str, Any] = {name: {"sqnr_db": _finite(found)} for name, found in agreement.items()}
-    for name, tolerance in tolerances.items():
-        if tolerance.to_original is not None:
-            found = decibels(*distances[name])
-            if found < tolerance.to_original:
-                raise Mismatch(
-                    f"the output {name} of {program} is {found:.1f} dB from the float model, further than "
-                    f"quantization explains ({tolerance.to_original:g} dB)",
-                    program,
-                )
-            figures[name] |= {"sqnr_to_float_db": _finite(found), "min_sqnr_to_float_db": tolerance.to_original}
+    figures = {name: OutputAgreement(reported(found)) for name, found in worst.items()}
+    for name, sums in distances.items():
+        found, floor = decibels(*sums), tolerances[name].to_original
+        if floor is not None and found < floor:
+            raise Mismatch(
+                f"the output {name} of {program.name} is {found:.1f} dB from the float model, further than "
+                f"quantization explains ({floor:g} dB)",
+                program.name,
+            )
+        figures[name].sqnr_to_float_db, figures[name].min_sqnr_to_float_db = reported(found), floor
     return figures
 
 
-def _finite(decibel: float) -> float | None:
-    return round(decibel, 1) if math.isfinite(decibel) else None
+def weak_checks(program: ProgramSpec, samples: Sequence[Sample]) -> Iterator[str]:
+    for output in program.outputs:
+        first, *others = (sample.expected[output.name] for sample in samples)
+        if others and all(torch.equal(first, other) for other in others):
+            yield f"no sample changed the output {output.name} of {program.name}, so its check is weak"
+        if output.min_sqnr_db is not None and output.min_sqnr_db < _WEAK_FLOOR_DB:
+            yield f"rounding alone moves the output {output.name} of {program.name} so much that its check is weak"
+
+
+def check_generation(calls: Sequence[tuple[ProgramSpec, Runtime, Sample]]) -> GenerationAgreement:
+    """A prompt and then its decode steps, each call taking the caches that the programs themselves gave."""
+    carried: dict[str, np.ndarray] = {}
+    worst = math.inf
+    for step, (program, runtime, sample) in enumerate(calls):
+        (replayed,) = replay(runtime, program, [sample.arrays()], carried)
+        carried |= {name.replace("present.", "past."): array for name, array in replayed.outputs.items()}
+        for output, found in zip(program.outputs, replayed.agreement().values(), strict=True) if step else ():
+            floor = output.min_sqnr_db or FLOAT_FLOOR_DB
+            floor = FLOAT_FLOOR_DB if floor >= FLOAT_FLOOR_DB else floor - _CHAIN_MARGIN_DB
+            if not found >= floor:
+                raise VerificationError(
+                    f"generation step {step} disagrees with PyTorch when it takes the programs' own cache: "
+                    f"{output.name} is at {found:.1f} dB, and needs {floor:.1f}"
+                )
+            worst = min(worst, found)
+    return GenerationAgreement(len(calls) - 1, reported(worst))

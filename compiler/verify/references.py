@@ -15,7 +15,7 @@ from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten, may_alias
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, shortfall
-from compiler.verify.exported import Sample, Tolerance
+from compiler.verify.exported import Sample, Tolerance, as_array
 
 _HALVES = (torch.float16, torch.bfloat16)
 # Noise of this many steps, added before rounding, changes as much as the rounding itself does.
@@ -29,11 +29,6 @@ _STEADY_DB = 3.0
 _MARGIN_TO_EXPECTED_DB = {"many": 6.0, "few": 15.0}
 _MARGIN_TO_ORIGINAL_DB = {"many": 3.0, "few": 12.0}
 _LOWEST_FLOOR_DB = 3.0
-
-
-def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """NumPy has no bfloat16, and float32 holds it exactly."""
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).detach().numpy()
 
 
 def eager_samples(program: Program, calls: Sequence[Inputs]) -> list[Sample]:
