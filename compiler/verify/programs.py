@@ -4,6 +4,8 @@ import logging
 from functools import lru_cache
 from pathlib import Path
 
+import msgspec
+
 from compiler.errors import VerificationError
 from compiler.runtime.runners import Runtime, open_program, runner_of
 from compiler.spec.manifest import Lowered
@@ -29,7 +31,9 @@ def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant,
 
     title, figures, warnings = runner_of(lowered.target).title, {}, list[str]()
     for name, program in programs.items():
-        backend_of(lowered.target).validate(folder / program.mlir, getattr(lowered, lowered.target, None))
+        backend_of(lowered.target).validate(
+            folder / program.mlir, msgspec.to_builtins(getattr(lowered, lowered.target, None))
+        )
         samples = exported.samples[name]
         log.info("running %s on %s", name, title)
         try:

@@ -14,6 +14,7 @@ from compiler.graph.op_sets import PER_CHANNEL, QUANTIZE
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten, may_alias
+from compiler.primitives.simulation import program_inputs
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, shortfall
 from compiler.verify.exported import Sample, Tolerance, as_array
 
@@ -54,16 +55,6 @@ def require_faithful(graph: Graph, sample: Sample) -> None:
     for name, tolerance in tolerances(graph, [sample]).items():
         if reason := shortfall(as_array(sample.expected[name]), as_array(outputs[name]), tolerance.to_expected):
             raise VerificationError(f"the captured graph is not the model: its output {name} {reason}")
-
-
-def program_inputs(graph: Graph, inputs: Sequence[torch.Tensor]) -> Outputs:
-    """The inputs by name, with floats quantized where the graph takes integers in their place."""
-    named = dict(zip(graph.inputs, inputs, strict=True))
-    for name, ref in graph.inputs.items():
-        if "scale" in (grid := graph.annotations.get(name, {})):
-            steps = (named[name].float() / grid["scale"]).round() + grid["zero_point"]
-            named[name] = steps.clamp(torch.iinfo(ref.dtype).min, torch.iinfo(ref.dtype).max).to(ref.dtype)
-    return named
 
 
 def quantized_samples(graph: Graph, eager: Sequence[Sample]) -> list[Sample]:

@@ -19,6 +19,7 @@ from compiler.frontend.modules import subject_from_module
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.registry import RULES
 from compiler.primitives.tosa.builder import TosaBuilder
+from compiler.primitives.value import Primitive
 from compiler.runtime.agreement import shortfall, sqnr
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
@@ -119,7 +120,7 @@ def test_coarser_rounding_than_the_recipe_fails(net, tmp_path, monkeypatch):
 
 
 def test_an_illegal_program_fails(tmp_path, monkeypatch):
-    monkeypatch.setattr(TosaBuilder, "_cast", lambda *args: None)  # leaves a cast from bool to float
+    monkeypatch.delitem(TosaBuilder.handlers, Primitive.CAST)  # leaves a cast from bool to float
     with pytest.raises(compiler.VerificationError, match="validator rejects"):
         compiler.convert(Function(lambda x: (x > 0).float()), torch.randn(4), target="tosa", out_dir=tmp_path)
 

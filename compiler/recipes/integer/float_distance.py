@@ -23,8 +23,6 @@ from compiler.recipes.calibration import real_rows
 from compiler.recipes.integer.rewrite import simulate
 from compiler.recipes.quality import Model
 from compiler.runtime.agreement import decibels, powers
-from compiler.verify.exported import Sample
-from compiler.verify.references import tolerances
 
 # Tables and 16-bit tensors, which the float graph does not imitate, may cost this much.
 _HIGHEST_FLOOR_DB = 30.0
@@ -75,9 +73,7 @@ def require_near_float(graph: Graph, plan: Plan, integer: Graph, batches: Sequen
 
 def _floors(graph: Graph, plan: Plan, expected: list[Outputs], batches: Sequence[Batch]) -> dict[str, float]:
     if is_quantized(graph):
-        inputs = [dict(zip(graph.inputs, batch.inputs, strict=True)) for batch in batches]
-        found = tolerances(graph, list(map(Sample, inputs, expected)))
-        return {name: tolerance.to_expected or 0 for name, tolerance in found.items()}
+        return {}
     narrow = [key for key, layer in plan.layers.items() if layer.weight is None and layer.activations != WIDENED]
     layers = {key: layer for key, layer in plan.layers.items() if layer.weight is not None}
     ranges = {ref: plan.extras["ranges"].get(key) for ref, key in tensor_keys(graph).items()}
