@@ -22,9 +22,8 @@ import torch
 
 import compiler
 from benchmarks.subjects import MODELS, load, peer_files
+from compiler.runtime import mlir
 from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION
-from compiler.targets import mlir
-from compiler.targets.stablehlo import files
 
 Run = Callable[[], Any]
 _PEER_PASSES = [
@@ -71,8 +70,8 @@ def peer_artifact(model: Any, args: tuple[Any, ...], folder: Path) -> tuple[Path
                 constant = mlir.ir.Operation.create("stablehlo.constant", [op.result.type], attributes=value)
             op.result.replace_all_uses_with(constant.result)
             op.erase()
-    ops = sum(row["count"] for row in mlir.count_ops(module))
-    (folder / "peer.mlirbc").write_bytes(files.serialize(module, DEFAULT_STABLEHLO_VERSION))
+    ops = sum(row.count for row in mlir.count_ops(module))
+    (folder / "peer.mlirbc").write_bytes(mlir.serialize(module, DEFAULT_STABLEHLO_VERSION))
     return folder / "peer.mlirbc", ops
 
 

@@ -1,21 +1,15 @@
-"""The MLIR Python bindings. They come from the torch-mlir wheel, and this is the only module that knows it."""
+"""The base of the emitters, which turn primitives into an MLIR module."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch_mlir import ir, passmanager
-from torch_mlir._mlir_libs import _stablehlo as stablehlo
 
 from compiler.errors import VerificationError
 from compiler.graph.ir import Origin, Size
+from compiler.primitives.primitive import Dispatcher, P
 from compiler.primitives.value import Function, Value, in_order
-
-__all__ = ["ir", "stablehlo"]
-
-stablehlo.register_stablehlo_passes()
+from compiler.runtime.mlir import count_ops, ir, new_context, write_bytecode, write_text  # noqa: F401
 
 ELEMENT_TYPES = {
     torch.bool: "i1",
@@ -27,51 +21,11 @@ ELEMENT_TYPES = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
 }
-_ELIDE_ABOVE = 16
 StandIn = Callable[[torch.Tensor, Any], Any]
 
 
-def new_context() -> Any:
-    context = ir.Context()
-    context.enable_multithreading(False)  # stages are forked, and a thread pool does not survive that
-    stablehlo.register_dialect(context)
-    return context
-
-
-def run_passes(module: Any, passes: Sequence[str]) -> None:
-    with module.context:
-        passmanager.PassManager.parse(f"builtin.module({','.join(passes)})").run(module.operation)
-
-
-def write_bytecode(module: Any, path: Path) -> None:
-    with path.open("wb") as file:
-        module.operation.write_bytecode(file)
-
-
-def write_text(module: Any, path: Path, stand_ins: Sequence[Any] = ()) -> None:
-    """The program for reading: large constants elided, and each op followed by the module that it came from."""
-    elide = {"large_elements_limit": _ELIDE_ABOVE, "large_resource_limit": _ELIDE_ABOVE}
-    text = module.operation.get_asm(**elide, enable_debug_info=True, use_local_scope=True)
-    for attribute in stand_ins:
-        text = text.replace(str(attribute), f"dense_resource<__elided__> : {attribute.type}")
-    path.write_text(text.replace(" loc(unknown)", ""), encoding="utf-8")
-
-
-def count_ops(module: Any) -> list[dict[str, Any]]:
-    """Each op's count by the element type that it works on: its first operand's, or failing that its result's."""
-    counts: Counter[tuple[str, str]] = Counter()
-    for function in module.body.operations:
-        for view in function.regions[0].blocks[0].operations:
-            op = view.operation
-            if len(op.results):
-                takes_type = len(op.operands) and not op.name.endswith(".select")
-                tensor = (op.operands if takes_type else op.results)[0].type
-                counts[op.name, str(tensor.element_type) if hasattr(tensor, "element_type") else "shape"] += 1
-    return [{"op": op, "type": element, "count": count} for (op, element), count in sorted(counts.items())]
-
-
-class Emitter:
-    """Turns a function of primitives into a module. A subclass has an `emit_<kind>` method for each primitive."""
+class Emitter(Dispatcher):
+    """Turns a function of primitives into a module. A subclass `handles` each primitive that its target keeps."""
 
     element_types = ELEMENT_TYPES
 
@@ -118,11 +72,11 @@ class Emitter:
         return self.emitted[value]
 
     def emit(self, value: Value) -> Any:
-        return getattr(self, f"emit_{value.kind}")(value, *value.operands, **value.attributes)
+        return self.handlers[value.kind](self, value, *value.operands, **value.attributes)
 
     def is_lazy(self, value: Value) -> bool:
         """Whether users may absorb this value, so that it is emitted only if one asks for it."""
-        return value.kind == "const"
+        return value.kind == P.CONST
 
     def naming(self, name: str) -> dict[str, Any]:
         return {}

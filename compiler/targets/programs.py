@@ -62,7 +62,7 @@ class PrimitiveBackend(Generic[Section]):
                 program["weights"] = {"file": weights.FILE_NAME, "names": list(function.weights)}
                 program["bytes"] += weights.weight_bytes(function)
             programs.append(program)
-        return {"target": variant.target.name, variant.target.name: msgspec.to_builtins(section), "programs": programs}
+        return msgspec.to_builtins({"target": variant.target.name, variant.target.name: section, "programs": programs})
 
     def _wants_external_weights(self, functions: list[Function], choice: str | None) -> bool:
         too_large = max(map(weights.weight_bytes, functions)) >= weights.EMBEDDED_LIMIT

@@ -14,6 +14,7 @@ from compiler.frontend.pretrained import subject_from_transformers
 from compiler.runtime.decoding import next_token
 from compiler.runtime.generation import verify_steps
 from compiler.runtime.runners import open_program
+from compiler.spec.generation import GenerationRules
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime.bundles import bundle_of
@@ -201,4 +202,7 @@ def test_repetition_rules_are_those_of_transformers(tokens, size, seed):
     logits = np.random.default_rng(seed).standard_normal(5, np.float32)
     processors = [transformers.RepetitionPenaltyLogitsProcessor(1.7), transformers.NoRepeatNGramLogitsProcessor(size)]
     expected = transformers.LogitsProcessorList(processors)(torch.tensor([tokens]), torch.tensor(logits)[None])
-    assert next_token(logits, tokens, 1, {"repetition_penalty": 1.7, "no_repeat_ngram_size": size}) == expected.argmax()
+    rules = GenerationRules(
+        cache_length=9, end_token_ids=[], suppress_tokens=[], repetition_penalty=1.7, no_repeat_ngram_size=size
+    )
+    assert next_token(logits, tokens, 1, rules) == expected.argmax()

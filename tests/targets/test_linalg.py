@@ -12,7 +12,7 @@ from torch.ao import quantization as eager
 import compiler
 from compiler.runtime.agreement import shortfall
 from compiler.runtime.runners import open_program
-from compiler.targets import programs
+from compiler.targets.linalg import backend
 from compiler.targets.stablehlo.builder import StablehloBuilder
 from tests.frontend.prequantized.models import mnist_net, tiny_bert
 from tests.support import Function, assert_matches, converts, disturbed
@@ -54,7 +54,7 @@ def test_bert(form, tmp_path):
 
 
 def test_a_leftover_op_is_refused_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(programs, "LinalgBuilder", StablehloBuilder)
+    monkeypatch.setattr(backend, "LinalgBuilder", StablehloBuilder)
     model = nn.Sequential(Function(lambda x: x.scatter_add(0, (x > 0).long(), x)))
     with pytest.raises(compiler.ConversionError, match=r"stablehlo.scatter x1 in 0"):
         compiler.convert(model, torch.randn(4, 3), target="linalg", out_dir=tmp_path)

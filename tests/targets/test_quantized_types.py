@@ -7,8 +7,7 @@ import torch
 from torch import nn
 
 import compiler
-from compiler.targets import mlir
-from compiler.targets.stablehlo.files import deserialize
+from compiler.runtime import mlir
 from tests.frontend.prequantized.models import Stubbed, mnist_net, statically_quantized, tiny_bert
 from tests.support import assert_matches, disturbed
 
@@ -16,7 +15,7 @@ TYPED = {"target": "stablehlo", "stablehlo": {"quantized_types": True}}
 
 
 def program_text(bundle, *passes):
-    module = deserialize((bundle.path / "main.mlirbc").read_bytes())
+    module = mlir.deserialize((bundle.path / "main.mlirbc").read_bytes())
     mlir.run_passes(module, passes)
     return module.operation.get_asm(large_elements_limit=4)
 

@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
+import msgspec
 import torch
+from msgspec.structs import replace
 from transformers.modeling_outputs import BaseModelOutput
 
 from compiler.errors import ConversionError, InputError, UnsupportedError
@@ -17,6 +19,8 @@ from compiler.frontend.generation import kv_cache
 from compiler.frontend.generation.decoding_rules import decoding_rules
 from compiler.frontend.shapes import BATCH, SEQUENCE
 from compiler.graph.program import Inputs, Outputs, Program
+from compiler.spec.generation import GenerationRules
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 
 logger = logging.getLogger("compiler")
@@ -101,8 +105,8 @@ def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant)
     for key, sizes in (("batch_size", variant.shapes.batches), ("sequence_length", variant.shapes.lengths)):
         if sizes == "dynamic" or len(sizes) > 1:
             raise InputError(f"with kv_cache, {key} must be one number. A longer prompt is prefilled in chunks.")
-    if variant.recipe.name == "int8-integer":
-        raise InputError("kv_cache keeps a float cache, so it cannot be int8-integer. Use int8-static.")
+    if RECIPES[variant.recipe.name].integer_only:
+        raise InputError(f"kv_cache keeps a float cache, so it cannot be {variant.recipe.name}. Use int8-static.")
     if variant.shapes.outputs not in (None, ("logits",)):
         raise InputError("with kv_cache the outputs are the logits and the cache. Remove `outputs`.")
     if not feed.decoder and variant.shapes.kv_cache < int(variant.shapes.lengths[0]):
@@ -114,17 +118,16 @@ def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant)
 
 def cached_programs(
     checkpoint: Checkpoint, feed: Feed, probe: Program, variant: Variant, notes: list[str]
-) -> tuple[list[Program], dict[str, Any]]:
+) -> tuple[list[Program], GenerationRules]:
     """The two programs, and what `generate` needs to know."""
     model, length = checkpoint.model, variant.shapes.kv_cache
     assert length is not None
     shape = {BATCH: int(variant.shapes.batches[0]), SEQUENCE: int(variant.shapes.lengths[0])}
-    rules = decoding_rules(model.generation_config, feed.decoder_start if feed.decoder else None)
-    facts = {"cache_length": length, **rules}
+    rules = decoding_rules(model.generation_config, length, feed.decoder_start if feed.decoder else None)
     try:
         with torch.no_grad():
             if feed.decoder:
-                return _encoder_decoder(model, feed, probe, shape, length), facts
+                return _encoder_decoder(model, feed, probe, shape, length), msgspec.to_builtins(rules)
             programs, any_positions = _decoder_only(model, feed, shape, length)
     except ConversionError:
         raise
@@ -136,7 +139,7 @@ def cached_programs(
     if not any_positions:
         notes.append("This model counts positions itself: position_ids must be consecutive, and equal in every row.")
         logger.warning(notes[-1])
-    return programs, {**facts, "any_positions": any_positions}
+    return programs, msgspec.to_builtins(replace(rules, any_positions=any_positions))
 
 
 def _empty(cache: Any, batch: int, length: int) -> Inputs:

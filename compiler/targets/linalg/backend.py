@@ -9,11 +9,13 @@ import torch
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Origin
 from compiler.graph.refusals import Problem, unsupported
-from compiler.lowering.qdq_fusion import FusingWalker
+from compiler.lowering.walker import Walker
+from compiler.primitives.primitive import P, handles
 from compiler.primitives.value import Function, Value
+from compiler.runtime import mlir
 from compiler.spec.targets import LinalgSection
-from compiler.targets import mlir
 from compiler.targets.linalg.builder import LinalgBuilder
+from compiler.targets.mlir import ELEMENT_TYPES
 from compiler.targets.programs import PrimitiveBackend
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 
@@ -24,8 +26,9 @@ _PASSES = ["stablehlo-legalize-to-linalg", "canonicalize", "cse"]
 class _SignlessEmitter(StablehloEmitter):
     """Linalg has no unsigned types, so uint8 is held in an i8."""
 
-    element_types = mlir.ELEMENT_TYPES | {torch.uint8: "i8"}
+    element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
 
+    @handles(P.CAST_SIGNED)
     def emit_cast_signed(self, value: Value, x: Value) -> Any:
         return self.hlo("convert", value, x)
 
@@ -61,7 +64,7 @@ def refuse_leftovers(module: Any) -> None:
 
 
 LINALG = PrimitiveBackend(
-    lower=lambda graph, variant: FusingWalker(LinalgBuilder()).lower(graph),
+    lower=lambda graph, variant: Walker(LinalgBuilder()).lower(graph),
     section=lambda functions, variant: LinalgSection(list(DIALECTS)),
     write=write,
 )

@@ -4,6 +4,7 @@ import torch
 
 from compiler.graph.ir import is_static
 from compiler.graph.refusals import Refusal
+from compiler.primitives.primitive import P, handles
 from compiler.primitives.sorting import ComparingBuilder
 from compiler.primitives.value import Value
 from compiler.targets.stablehlo.builder import StablehloBuilder
@@ -19,7 +20,8 @@ class LinalgBuilder(ComparingBuilder, StablehloBuilder):
             raise Refusal("linalg programs have no symbolic sizes")
         return super().legalize(value)
 
+    @handles(P.CAST)
     def _cast(self, value: Value, x: Value) -> Value | None:
         if x.dtype != torch.uint8:
             return None
-        return self.cast(self.node("cast_signed", [x], x.shape, torch.int32) & 255, value.dtype)
+        return self.cast(self.node(P.CAST_SIGNED, [x], x.shape, torch.int32) & 255, value.dtype)

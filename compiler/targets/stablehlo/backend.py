@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from compiler.graph.ir import Graph
-from compiler.lowering.qdq_fusion import FusingWalker
+from compiler.lowering.walker import Walker
 from compiler.primitives.value import Function
 from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION, StablehloSection
 from compiler.spec.variant import Variant
@@ -15,7 +15,7 @@ from compiler.targets.stablehlo.quantized_walker import TypedWalker
 
 
 def _lower(graph: Graph, variant: Variant) -> Function:
-    walker = TypedWalker(TypedBuilder()) if variant.target.quantized_types else FusingWalker(StablehloBuilder())
+    walker = TypedWalker(TypedBuilder()) if variant.target.quantized_types else Walker(StablehloBuilder())
     return walker.lower(graph)
 
 

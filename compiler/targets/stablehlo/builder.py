@@ -7,6 +7,7 @@ import torch
 
 from compiler.graph.ir import numel
 from compiler.primitives.builder import Builder, Pads, highest, is_power_of_two, lowest
+from compiler.primitives.primitive import P, handles
 from compiler.primitives.sorting import are_distinct
 from compiler.primitives.value import Value
 
@@ -18,49 +19,54 @@ _ERF_P = 0.3275911
 class StablehloBuilder(Builder):
     title = "StableHLO"
 
-    def legalize(self, value: Value) -> Value | None:
-        rewrite = getattr(self, f"_{value.kind}", None)
-        return rewrite(value, *value.operands, **value.attributes) if rewrite else None
-
+    @handles(P.RECIPROCAL)
     def _reciprocal(self, value: Value, x: Value) -> Value:
         return 1 / x
 
+    @handles(P.DIV)
     def _div(self, value: Value, a: Value, b: Value) -> None:
         if value.is_float and not is_power_of_two(b) and (b.fixed or b.shape != value.shape):
-            self.notes["quotient", value] = a, b
+            self.quotients[value] = a, b
 
+    @handles(P.ROUNDED_DIV)
     def _rounded_div(self, value: Value, a: Value, b: Value) -> Value:
         """XLA multiplies by the reciprocal of a constant or broadcast divisor, so hide that it is one."""
         return a / self.select(self.equal(a, a), b, a)
 
+    @handles(P.ERF)
     def _erf(self, value: Value, x: Value) -> Value:
         t = 1 / (self.abs(x) * _ERF_P + 1)
         polynomial = t * _ERF_COEFFICIENTS[0]
         for coefficient in _ERF_COEFFICIENTS[1:]:
             polynomial = (polynomial + coefficient) * t
         square = x * x
-        large = self.elementwise("sign", [x], x.dtype) * (1 - polynomial * self.unary("exp", -square))
+        large = self.elementwise(P.SIGN, [x], x.dtype) * (1 - polynomial * self.unary(P.EXP, -square))
         # Near zero that error is large beside the result, and the series is not.
         return self.select(square < 1e-3, x * (1.1283791671 - square * 0.3761263890), large)
 
+    @handles(P.ROUND_TO)
     def _round_to(self, value: Value, x: Value) -> Value:
-        return self.cast(self.clamp(self.unary("round", x), lowest(value.dtype), highest(value.dtype)), value.dtype)
+        return self.cast(self.clamp(self.unary(P.ROUND, x), lowest(value.dtype), highest(value.dtype)), value.dtype)
 
+    @handles(P.CLAMP)
     def _clamp(self, value: Value, x: Value, low: float, high: float) -> Value:
         if high == highest(x.dtype):
             return self.maximum(x, low)
         if low == lowest(x.dtype):
             return self.minimum(x, high)
-        return self.node("bound", [self.scalar(low, x.dtype), x, self.scalar(high, x.dtype)], x.shape, x.dtype)
+        return self.node(P.BOUND, [self.scalar(low, x.dtype), x, self.scalar(high, x.dtype)], x.shape, x.dtype)
 
+    @handles(P.ARGMAX)
     def _argmax(self, value: Value, x: Value, axis: int) -> Value:
         return self.argmax_by_comparing(x, axis)
 
+    @handles(P.ARGSORT)
     def _argsort(self, value: Value, x: Value, descending: bool) -> Value:
         places = self.broadcast(self.iota(x.shape[1], 1, 2), x.shape)
-        order = self.node("sort", [x, places], x.shape, torch.int32, descending=descending)
+        order = self.node(P.SORT, [x, places], x.shape, torch.int32, descending=descending)
         return self.slice(order, 1, 0, value.shape[1])
 
+    @handles(P.PUT)
     def _put(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Value:
         (tables, length, width), (lists, count) = x.shape, indices.shape
         if combine is None and not are_distinct(indices):
@@ -71,12 +77,13 @@ class StablehloBuilder(Builder):
             indices = indices + self.iota(lists, 0, 2) * length
             x, rows = self.reshape(x, (1, tables * length, width)), self.reshape(rows, (1, tables * count, width))
         operands = [x, self.reshape(indices, (lists * count,)), rows]
-        return self.reshape(self.node("scatter", operands, x.shape, x.dtype, combine=combine), value.shape)
+        return self.reshape(self.node(P.SCATTER_ROWS, operands, x.shape, x.dtype, combine=combine), value.shape)
 
+    @handles(P.POOL)
     def _pool(self, value: Value, x: Value, combine: str, **geometry: Any) -> Value | None:
         if combine != "mean":
             return None
-        total = self.node("pool", [x], value.shape, x.dtype, combine="sum", **geometry)
+        total = self.node(P.POOL, [x], value.shape, x.dtype, combine="sum", **geometry)
         counts = torch.ones(())
         kernels, strides, pads = geometry["kernel"], geometry["strides"], geometry["pads"]
         axes = zip(x.shape[1:-1], value.shape[1:-1], kernels, strides, pads, strict=True)
@@ -85,6 +92,7 @@ class StablehloBuilder(Builder):
             counts = counts[..., None] * ((starts + kernel).clamp(max=size) - starts.clamp(min=0))
         return total / self.const(counts.amax() if counts.amax() == counts.amin() else counts[..., None])
 
+    @handles(P.CONV)
     def _conv(
         self, value: Value, x: Value, weight: Value, bias: Value, groups: int, zero_point: int, **geometry: Any
     ) -> Value:
@@ -95,7 +103,7 @@ class StablehloBuilder(Builder):
         kernel = self.move_axis(weight, 0, -1)
         if not x.is_float and groups == 1:
             return self._conv_as_matmul(x, kernel, value.shape, **geometry) + bias
-        return self.node("convolution", [x, kernel], value.shape, value.dtype, groups=groups, **geometry) + bias
+        return self.node(P.CONVOLUTION, [x, kernel], value.shape, value.dtype, groups=groups, **geometry) + bias
 
     def _conv_as_matmul(
         self,

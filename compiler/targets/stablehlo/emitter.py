@@ -11,44 +11,31 @@ from compiler.errors import UnsupportedError
 from compiler.graph.ir import Size, is_static, simplify
 from compiler.primitives.builder import Pads, identity_of
 from compiler.primitives.layout import replaced
+from compiler.primitives.primitive import P, handles
 from compiler.primitives.value import Value
-from compiler.targets.mlir import Emitter, ir, stablehlo
+from compiler.runtime.mlir import ir, stablehlo
+from compiler.targets.mlir import Emitter
 
-_SAME_NAME = ["abs", "not", "floor", "ceil", "log", "sqrt", "rsqrt", "tanh", "sign", "add", "atan2", "and", "or", "xor"]
-_ELEMENTWISE = {name: name for name in [*_SAME_NAME, "select"]} | {
-    "neg": "negate",
-    "clz": "count_leading_zeros",
-    "round": "round_nearest_even",
-    "exp": "exponential",
-    "expm1": "exponential_minus_one",
-    "log1p": "log_plus_one",
-    "sin": "sine",
-    "cos": "cosine",
-    "sigmoid": "logistic",
-    "sub": "subtract",
-    "mul": "multiply",
-    "div": "divide",
-    "rem": "remainder",
-    "pow": "power",
-    "max": "maximum",
-    "min": "minimum",
-    "shl": "shift_left",
-    "shr": "shift_right_arithmetic",
-    "cast": "convert",
-}
+_SAME_NAME = (
+    P.ABS, P.NOT, P.FLOOR, P.CEIL, P.LOG, P.SQRT, P.RSQRT, P.TANH, P.SIGN, P.ADD, P.ATAN2, P.AND, P.OR, P.XOR, P.SELECT,
+)  # fmt: skip
+_ELEMENTWISE = {primitive: primitive.value for primitive in _SAME_NAME} | {
+    P.NEG: "negate", P.CLZ: "count_leading_zeros", P.ROUND: "round_nearest_even", P.CAST: "convert",
+    P.EXP: "exponential", P.EXPM1: "exponential_minus_one", P.LOG1P: "log_plus_one", P.SIGMOID: "logistic",
+    P.SIN: "sine", P.COS: "cosine", P.SUB: "subtract", P.MUL: "multiply", P.DIV: "divide", P.REM: "remainder",
+    P.POW: "power", P.MAX: "maximum", P.MIN: "minimum", P.SHL: "shift_left", P.SHR: "shift_right_arithmetic",
+}  # fmt: skip
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _SIZE_OPS = {sympy.Add: "add", sympy.Mul: "multiply", sympy.Max: "maximum", sympy.Min: "minimum"}
 
 
 class StablehloEmitter(Emitter):
     def is_lazy(self, value: Value) -> bool:
-        return value.kind in ("const", "reshape", "reduce")
+        return value.kind in (P.CONST, P.RESHAPE, P.REDUCE)
 
-    def emit(self, value: Value) -> Any:
-        if value.kind in _ELEMENTWISE:
-            operands = [self.expanded(x, value.shape) for x in value.operands]
-            return self.hlo(_ELEMENTWISE[value.kind], value, *operands)
-        return super().emit(value)
+    @handles(*_ELEMENTWISE)
+    def emit_elementwise(self, value: Value, *operands: Value) -> Any:
+        return self.hlo(_ELEMENTWISE[value.kind], value, *(self.expanded(x, value.shape) for x in operands))
 
     def hlo(self, name: str, result: Any, *operands: Any, **attributes: Any) -> Any:
         return self.op(f"stablehlo.{name}", result, *operands, **attributes)
@@ -70,7 +57,7 @@ class StablehloEmitter(Emitter):
         if x.data is not None and x.data.numel() == 1 and is_static(shape) and 0 not in shape:
             return self.number(x.data.item(), x.dtype, shape)
         axes = list(range(x.rank))
-        if x.kind == "reshape" and x.source.shape == tuple(size for size in x.shape if size != 1):
+        if x.kind == P.RESHAPE and x.source.shape == tuple(size for size in x.shape if size != 1):
             x, axes = x.source, [axis for axis in axes if x.shape[axis] != 1]
         result = self.tensor_type(shape, x.dtype)
         if is_static(shape):
@@ -144,39 +131,46 @@ class StablehloEmitter(Emitter):
     def padding(self, pads: Pads) -> str:
         return f"dense<{[list(pair) for pair in pads]}> : tensor<{len(pads)}x2xi64>"
 
+    @handles(P.CONST)
     def emit_const(self, value: Value, name: str) -> Any:
         assert value.data is not None
         return self.hlo("constant", value, value=self.dense(value.data))
 
+    @handles(P.SIZE)
     def emit_size(self, value: Value, expression: Size) -> Any:
         return self.size(expression, value.dtype)
 
+    @handles(P.IOTA)
     def emit_iota(self, value: Value) -> Any:
         return self.hlo("dynamic_iota", value, self.sizes(value.shape), iota_dimension=0)
 
+    @handles(P.EQ, P.GT, P.GE)
     def emit_eq(self, value: Value, a: Value, b: Value) -> Any:
         direction = stablehlo.ComparisonDirectionAttr.get(value.kind.upper())
         return self.hlo(
             "compare", value, *(self.expanded(x, value.shape) for x in (a, b)), comparison_direction=direction
         )
 
-    emit_gt = emit_ge = emit_eq
-
+    @handles(P.BOUND)
     def emit_bound(self, value: Value, low: Value, x: Value, high: Value) -> Any:
         return self.hlo("clamp", value, low, x, high)
 
+    @handles(P.RESHAPE)
     def emit_reshape(self, value: Value, x: Value) -> Any:
-        if x.kind == "reduce":
+        if x.kind == P.REDUCE:
             kept = self._reduced(x)
             return kept if kept.type == self.type_of(value) else self.reshaped(kept, value.shape, value.dtype)
         return self.reshaped(self.get(x), value.shape, value.dtype)
 
+    @handles(P.TRANSPOSE)
     def emit_transpose(self, value: Value, x: Value, order: Sequence[int]) -> Any:
         return self.hlo("transpose", value, x, permutation=order)
 
+    @handles(P.BROADCAST)
     def emit_broadcast(self, value: Value, x: Value) -> Any:
         return self.expanded(x, value.shape)
 
+    @handles(P.SLICE)
     def emit_slice(self, value: Value, x: Value, starts: Sequence[Size], steps: Sequence[int]) -> Any:
         limits = [
             simplify(at + (size - 1) * step + 1) for at, size, step in zip(starts, value.shape, steps, strict=True)
@@ -185,9 +179,11 @@ class StablehloEmitter(Emitter):
             return self.hlo("slice", value, x, start_indices=starts, limit_indices=limits, strides=steps)
         return self.hlo("real_dynamic_slice", value, x, *map(self.sizes, (starts, limits, steps)))
 
+    @handles(P.CONCAT)
     def emit_concat(self, value: Value, *parts: Value, axis: int) -> Any:
         return self.hlo("concatenate", value, *parts, dimension=axis)
 
+    @handles(P.PAD)
     def emit_pad(self, value: Value, x: Value, fill: Value, pads: Pads) -> Any:
         low, high, interior = [pair[0] for pair in pads], [pair[1] for pair in pads], [0] * x.rank
         if is_static(low + high):
@@ -196,6 +192,7 @@ class StablehloEmitter(Emitter):
             )
         return self.hlo("dynamic_pad", value, x, fill, *map(self.sizes, (low, high, interior)))
 
+    @handles(P.REVERSE)
     def emit_reverse(self, value: Value, x: Value, axis: int) -> Any:
         return self.hlo("reverse", value, x, dimensions=[axis])
 
@@ -210,14 +207,17 @@ class StablehloEmitter(Emitter):
 
         return self.once(("reduced", value), make)
 
+    @handles(P.REDUCE)
     def emit_reduce(self, value: Value, x: Value, combine: str, axes: Sequence[int]) -> Any:
         return self.reshaped(self._reduced(value), value.shape, value.dtype)
 
+    @handles(P.MATMUL)
     def emit_matmul(self, value: Value, a: Value, b: Value) -> Any:
         batch = list(range(b.rank - 2))
         numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [a.rank - 1], [b.rank - 2])
         return self.hlo("dot_general", value, a, b, dot_dimension_numbers=numbers)
 
+    @handles(P.CONVOLUTION)
     def emit_convolution(
         self,
         value: Value,
@@ -244,6 +244,7 @@ class StablehloEmitter(Emitter):
             batch_group_count=1,
         )
 
+    @handles(P.POOL)
     def emit_pool(
         self, value: Value, x: Value, combine: str, kernel: Sequence[int], strides: Sequence[int], pads: Pads
     ) -> Any:
@@ -259,6 +260,7 @@ class StablehloEmitter(Emitter):
             padding=self.padding([(0, 0), *pads, (0, 0)]),
         )
 
+    @handles(P.TAKE)
     def emit_take(self, value: Value, x: Value, indices: Value, axis: int) -> Any:
         offsets = [*range(axis), *range(axis + indices.rank, value.rank)]
         numbers = stablehlo.GatherDimensionNumbers.get(offsets, [axis], [], [], [axis], indices.rank)
@@ -267,10 +269,12 @@ class StablehloEmitter(Emitter):
             return self.hlo("gather", value, x, indices, dimension_numbers=numbers, slice_sizes=sizes)
         return self.hlo("dynamic_gather", value, x, indices, self.sizes(sizes), dimension_numbers=numbers)
 
+    @handles(P.SCATTER_ROWS)
     def emit_scatter(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Any:
         numbers = stablehlo.ScatterDimensionNumbers.get([0, 2], [1], [], [], [1], 1)
         return self.with_body("scatter", value, [x, indices, rows], x.dtype, combine, scatter_dimension_numbers=numbers)
 
+    @handles(P.SORT)
     def emit_sort(self, value: Value, x: Value, places: Value, descending: bool) -> Any:
         op = self.operation("stablehlo.sort", [x, places], [x, places], {"dimension": 1, "is_stable": True}, regions=1)
         key, place, truth = (self.tensor_type((), dtype) for dtype in (x.dtype, places.dtype, torch.bool))

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import is_static, numel
+from compiler.primitives.primitive import P, handles
 from compiler.primitives.value import Function, Value, in_order
 from compiler.targets.stablehlo.builder import StablehloBuilder
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 
-_VIEWS = ("transpose", "reshape")
+_VIEWS = (P.TRANSPOSE, P.RESHAPE)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def _through(view: Value, kind: QuantizedType, backwards: bool = False) -> Quant
     """The type on the other side of a transpose or a reshape, if the axis of its scales survives."""
     if kind.axis is None:
         return kind
-    if view.kind == "transpose":
+    if view.kind == P.TRANSPOSE:
         order = view.attributes["order"]
         return replace(kind, axis=order[kind.axis] if backwards else order.index(kind.axis))
     old, new = (view.shape, view.source.shape) if backwards else (view.source.shape, view.shape)
@@ -57,23 +58,23 @@ class TypedBuilder(StablehloBuilder):
             return self._with_axis_last(self.quantize, x, kind)
         if x.kind in _VIEWS and kind.axis is None:
             return self._viewed(self.quantize(x.source, kind), x)
-        if x.kind == "dequantize" and x.attributes["type"] == kind:
+        if x.kind == P.DEQUANTIZE and x.attributes["type"] == kind:
             return x.source
-        return self.node("quantize", [x], x.shape, kind.storage, type=kind)
+        return self.node(P.QUANTIZE, [x], x.shape, kind.storage, type=kind)
 
     def dequantize(self, x: Value, kind: QuantizedType) -> Value:
         if not kind.suits(x):
             return self._with_axis_last(self.dequantize, x, kind)
         if x.kind in _VIEWS and kind.axis is None and not x.fixed:
             return self._viewed(self.dequantize(x.source, kind), x)
-        return self.node("dequantize", [x], x.shape, torch.float32, type=kind)
+        return self.node(P.DEQUANTIZE, [x], x.shape, torch.float32, type=kind)
 
     def _with_axis_last(self, convert: Callable[..., Value], x: Value, kind: QuantizedType) -> Value:
         assert kind.axis is not None
         return self.move_axis(convert(self.move_axis(x, kind.axis, -1), replace(kind, axis=x.rank - 1)), -1, kind.axis)
 
     def legalize(self, value: Value) -> Value | None:
-        if value.kind in ("matmul", "convolution", "pool"):
+        if value.kind in (P.MATMUL, P.CONVOLUTION, P.POOL):
             operands = tuple(map(self._dequantized_last, value.operands))
             if operands != value.operands:
                 return self.node(value.kind, operands, value.shape, value.dtype, **value.attributes)
@@ -84,13 +85,13 @@ class TypedBuilder(StablehloBuilder):
         if x.kind not in _VIEWS:
             return x
         source = self._dequantized_last(x.source)
-        kind = _through(x, source.attributes["type"]) if source.kind == "dequantize" else None
+        kind = _through(x, source.attributes["type"]) if source.kind == P.DEQUANTIZE else None
         if kind is None or not kind.suits(x):
             return x
-        return self.node("dequantize", [self._viewed(source.source, x)], x.shape, x.dtype, type=kind)
+        return self.node(P.DEQUANTIZE, [self._viewed(source.source, x)], x.shape, x.dtype, type=kind)
 
     def _viewed(self, x: Value, view: Value) -> Value:
-        return self.reshape(x, view.shape) if view.kind == "reshape" else self.transpose(x, view.attributes["order"])
+        return self.reshape(x, view.shape) if view.kind == P.RESHAPE else self.transpose(x, view.attributes["order"])
 
 
 class TypedEmitter(StablehloEmitter):
@@ -99,7 +100,7 @@ class TypedEmitter(StablehloEmitter):
         self.arguments: dict[Value, QuantizedType] = {}
         weights = set(function.weights.values())
         for value in in_order(function.outputs.values()):
-            x, kind = value, value.attributes["type"] if value.kind == "dequantize" else None
+            x, kind = value, value.attributes["type"] if value.kind == P.DEQUANTIZE else None
             while kind and (x := x.source).kind in _VIEWS:
                 kind = _through(x, kind, backwards=True)
             if kind and x in weights:
@@ -109,7 +110,7 @@ class TypedEmitter(StablehloEmitter):
         return self.tensor_type(value.shape, str(self.arguments[value]) if value in self.arguments else value.dtype)
 
     def is_lazy(self, value: Value) -> bool:
-        is_stored = value.kind in ("quantize", *_VIEWS) and value.dtype in (torch.int8, torch.int16)
+        is_stored = value.kind in (P.QUANTIZE, *_VIEWS) and value.dtype in (torch.int8, torch.int16)
         return is_stored or super().is_lazy(value)
 
     def get(self, value: Value) -> Any:
@@ -120,9 +121,11 @@ class TypedEmitter(StablehloEmitter):
     def _bare(self, value: Value, typed: Any) -> Any:
         return self.hlo("bitcast_convert", self.tensor_type(value.shape, value.dtype), typed)
 
+    @handles(P.QUANTIZE)
     def emit_quantize(self, value: Value, x: Value, type: QuantizedType) -> Any:
         return self._bare(value, self.typed(value, type))
 
+    @handles(P.DEQUANTIZE)
     def emit_dequantize(self, value: Value, x: Value, type: QuantizedType) -> Any:
         return self.hlo("uniform_dequantize", value, self.typed(x, type))
 
@@ -132,12 +135,12 @@ class TypedEmitter(StablehloEmitter):
     def _typed(self, x: Value, kind: QuantizedType, result: Any) -> Any:
         if self.arguments.get(x) == kind:
             return self.emitted[x]
-        if x.kind == "quantize" and x.attributes["type"] == kind:
+        if x.kind == P.QUANTIZE and x.attributes["type"] == kind:
             return self.hlo("uniform_quantize", result, x.source)
         if x.data is not None and x not in self.function.weights.values():
             return self.hlo("constant", result, value=self.dense(x.data))
         if x.kind in _VIEWS and (inner := _through(x, kind, backwards=True)):
-            if x.kind == "transpose":
+            if x.kind == P.TRANSPOSE:
                 return self.hlo("transpose", result, self.typed(x.source, inner), permutation=x.attributes["order"])
             if is_static((*x.shape, *x.source.shape)):
                 return self.hlo("reshape", result, self.typed(x.source, inner))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Node, map_refs
+from compiler.graph.op_sets import DEQUANTIZE, PER_CHANNEL, PER_GROUP, QUANTIZE
 from compiler.graph.refusals import Refusal
 from compiler.lowering.quantized import UNSIGNED_OFFSET, is_fractional, signed, unsigned
 from compiler.lowering.walker import Walker
@@ -19,14 +20,14 @@ class TypedWalker(Walker):
     b: TypedBuilder
 
     def apply(self, node: Node) -> Any:
-        direction, _, granularity = node.op.overloadpacket.__name__.partition("_per_")
-        if direction not in ("quantize", "dequantize"):
+        family = node.op.overloadpacket
+        if family not in QUANTIZE | DEQUANTIZE:
             return super().apply(node)
-        if granularity == "channel_group":
+        if family in PER_GROUP:
             raise Refusal(f"it has a scale for each group of weights, {_REMEDY}")
         b = self.b
         x, scale, zero, *rest = map_refs(self.value, node.args)
-        axis = x.axis(rest.pop(0)) if granularity == "channel" else None
+        axis = x.axis(rest.pop(0)) if family in PER_CHANNEL else None
         low, high, dtype = rest[:3]
         scales, zeros = _numbers(scale), _numbers(0 if zero is None else zero)
         if is_fractional(zero):
@@ -37,7 +38,7 @@ class TypedWalker(Walker):
         zeros = tuple(int(zero) - offset for zero in zeros) * (len(scales) // len(zeros))
         storage = torch.int8 if offset else dtype
         kind = QuantizedType(storage, low - offset, high - offset, scales, zeros, axis if len(scales) > 1 else None)
-        if direction == "dequantize":
+        if family in DEQUANTIZE:
             return b.dequantize(signed(b, x) if offset else x, kind)
         result = b.quantize(b.cast(x, torch.float32), kind)
         return unsigned(b, result) if offset else result
