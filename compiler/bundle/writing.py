@@ -3,68 +3,46 @@
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
 from compiler.bundle.manifest_file import write_manifest
+from compiler.runtime.runners import as_lowered
 from compiler.runtime.samples import save_sample
-from compiler.spec.manifest import FORMAT_VERSION, Manifest
+from compiler.spec.manifest import FORMAT_VERSION, Lowered, Manifest, Source
 from compiler.spec.variant import Variant
+from compiler.spec.verification import Verification, Verified
 from compiler.verify.exported import Exported
-from compiler.verify.outputs import program_array
 
 _TOOLS = ("hf2mlir", "torch", "transformers", "torch-mlir", "tosa-tools", "jaxlib", "iree-base-compiler")
 
 
-def write_samples(exported: Exported, folder: Path) -> None:
-    for program, samples in exported.samples.items():
-        for index, sample in enumerate(samples):
-            arrays = {name: program_array(name, tensor) for name, tensor in (sample.inputs | sample.expected).items()}
-            save_sample(folder / "samples" / f"{program}.{index}", arrays)
-
-
-def described_programs(exported: Exported, lowered: dict[str, Any]) -> list[dict[str, Any]]:
-    """The manifest's "programs": what lowering says of each, with its samples and the agreement to expect."""
-    programs = []
-    for program in lowered["programs"]:
-        name = program["name"]
-        outputs = [s | {"min_sqnr_db": exported.tolerances[name][s["name"]].to_expected} for s in program["outputs"]]
-        samples = [f"samples/{name}.{index}" for index in range(len(exported.samples[name]))]
-        programs.append(program | {"outputs": outputs, "samples": samples})
-    return programs
-
-
 def complete_bundle(
-    folder: Path,
-    exported: Exported,
-    lowered: dict[str, Any],
-    verification: dict[str, Any] | None,
-    variant: Variant,
-    source: dict[str, Any],
+    folder: Path, exported: Exported, lowered: Lowered, verified: Verified | None, variant: Variant, source: Source
 ) -> None:
-    quantization = exported.sections["quantization"]
-    degraded = bool(quantization and quantization["message"])
-    verification = verification and dict(verification)
-    warnings = exported.sections["warnings"] + (verification.pop("warnings") if verification else [])
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "name": variant.name,
-        "quantize": variant.recipe.name,
-        "status": "unverified" if verification is None else "degraded" if degraded else "verified",
-        **lowered,
-        "programs": described_programs(exported, lowered),
-        "source": source,
-        "model": exported.sections["model"],
-        "quantization": quantization,
-        "verification": verification,
-        "warnings": warnings,
-        "versions": _versions(),
-        "files": {},
-    }
+    if isinstance(verified, dict):  # for the callers that still pass dicts
+        verified = Verified(msgspec.convert(verified, Verification), verified["warnings"])
+    lowered, source = exported.described(as_lowered(lowered)), msgspec.convert(source, Source)
+    degraded = exported.quantization is not None and exported.quantization.verdict == "over"
     exported.save_files(folder)
-    write_samples(exported, folder)
-    write_manifest(folder, msgspec.convert(msgspec.to_builtins(manifest), Manifest, str_keys=True))
+    for program in lowered.programs:
+        for place, sample in zip(program.samples, exported.samples[program.name], strict=True):
+            save_sample(folder / place, sample.arrays())
+    manifest = Manifest(
+        **msgspec.structs.asdict(lowered),
+        format_version=FORMAT_VERSION,
+        name=variant.name,
+        quantize=variant.recipe.name,
+        status="unverified" if verified is None else "degraded" if degraded else "verified",
+        source=source,
+        model=exported.model,
+        quantization=exported.quantization,
+        verification=verified.verification if verified else None,
+        warnings=exported.warnings + (verified.warnings if verified else []),
+        versions=_versions(),
+        files={},
+    )
+    write_manifest(folder, manifest)
 
 
 @cache
