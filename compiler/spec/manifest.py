@@ -30,6 +30,13 @@ class Annotation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     zero_point: int | None = None
     range: Annotated[tuple[int, int], Meta(description="The least and the greatest valid index")] | None = None
     layout: Annotated[str, Meta(description="The order of the axes, where it is not PyTorch's")] | None = None
+    # Of an input: the output of the call before that it takes, or the distribution that it is drawn from.
+    carried_from: str | None = field(default=None, name="from")
+    noise: Literal["normal", "uniform"] | None = None
+    # Of an output that is padded at the end of an axis: the int32 output that says how much of it is real.
+    length: str | None = None
+    length_axis: int = 0
+    check: Annotated[str, Meta(description="What is wrong with the call, if this bool output is false")] | None = None
 
     def but(self, **changes: Any) -> Self:
         return msgspec.structs.replace(self, **changes)
@@ -42,17 +49,11 @@ class Tensor(Annotation, frozen=True):
 
 
 class Input(Tensor, frozen=True, kw_only=True):
-    """With `from`, it is that output of the call before, and starts as zeros or as the file `initial`."""
-
-    carried_from: str | None = field(default=None, name="from")
-    initial: str | None = None
+    initial: Annotated[str, Meta(description="The file that a carried input starts as, if not zeros")] | None = None
 
 
 class Output(Tensor, frozen=True, kw_only=True):
-    """With `length`, it is padded at the end, and the output of that name says how much of it is real."""
-
     min_sqnr_db: Annotated[float | None, Meta(description="What a correct runtime reaches; null is exact")]
-    length: str | None = None
 
 
 class OpCount(Struct, frozen=True):
@@ -61,9 +62,10 @@ class OpCount(Struct, frozen=True):
     count: int
 
 
-class Bounds(Struct, frozen=True):
+class Bounds(Struct, frozen=True, omit_defaults=True):
     min: int
     max: int
+    step: Annotated[int, Meta(gt=0, description="Valid sizes are min + k * step")] = 1
 
 
 class ExternalWeights(Struct, frozen=True):
