@@ -1,21 +1,17 @@
 """Greedy generation with a bundle's cached programs."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from compiler.errors import InputError, VerificationError
-from compiler.runtime.agreement import FLOAT_FLOOR_DB, sqnr
+from compiler.errors import InputError
 from compiler.runtime.decoding import next_token
 from compiler.runtime.programs import Programs
 from compiler.runtime.prompts import Arrays, Prompts, are_token_ids
 
 logger = logging.getLogger("compiler")
-
-_CHAIN_MARGIN_DB = 6.0
 
 
 class Generator:
@@ -153,38 +149,3 @@ class _Decoder:
 
 def _as_past(outputs: Mapping[str, np.ndarray]) -> Arrays:
     return {f"past.{name.partition('.')[2]}": y for name, y in outputs.items() if name.startswith("present.")}
-
-
-def verify_steps(
-    run_program: Callable[[str, list[np.ndarray]], Sequence[np.ndarray]],
-    programs: Sequence[Mapping[str, Any]],
-    facts: Mapping[str, Any],
-    root: Path,
-) -> dict[str, Any] | None:
-    """Replays the samples as one generation, each call taking the caches that the programs themselves gave.
-
-    Returns the figures, or None for a bundle that does not generate.
-    """
-    if "generation" not in facts:
-        return None
-    first, decode = programs
-    calls = [(first, first["samples"][0]), *((decode, sample) for sample in decode["samples"])]
-    carried: Arrays = {}
-    figures = []
-    for step, (program, sample) in enumerate(calls):
-        names = [spec["name"] for spec in program["inputs"]]
-        inputs = [carried[name] if name in carried else np.load(root / sample / f"{name}.npy") for name in names]
-        results = run_program(program["name"], inputs)
-        outputs = {spec["name"]: np.asarray(y) for spec, y in zip(program["outputs"], results, strict=True)}
-        carried |= _as_past(outputs) | {name: y for name, y in outputs.items() if name.startswith("cross.")}
-        for spec in program["outputs"] if program is decode else ():
-            quality = sqnr(np.load(root / sample / f"{spec['name']}.npy"), outputs[spec["name"]])
-            floor = FLOAT_FLOOR_DB if spec["min_sqnr_db"] is None else spec["min_sqnr_db"]
-            floor = FLOAT_FLOOR_DB if floor >= FLOAT_FLOOR_DB else floor - _CHAIN_MARGIN_DB
-            if not quality >= floor:
-                raise VerificationError(
-                    f"generation step {step} disagrees with PyTorch when it takes the programs' own cache: "
-                    f"{spec['name']} is at {quality:.1f} dB, and needs {floor:.1f}"
-                )
-            figures.append(quality)
-    return {"steps": len(calls) - 1, "min_sqnr_db": None if np.isinf(min(figures)) else round(min(figures), 1)}

@@ -9,11 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler.data import media
-from compiler.errors import InputError, UnsupportedError, VerificationError
+from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.pretrained import subject_from_transformers
 from compiler.runtime.decoding import next_token
-from compiler.runtime.generation import verify_steps
-from compiler.runtime.runners import open_program
 from compiler.spec.generation import GenerationRules
 from compiler.spec.variant import Variant
 from tests import tiny
@@ -95,19 +93,6 @@ def test_positions_may_come_in_any_order_and_differ_between_rows(windowed):
     expected = model(torch.tensor([PROMPT[:5]])).logits[0].detach().numpy()
     np.testing.assert_allclose(logits["logits"][0], expected[positions[0]], atol=1e-4)
     np.testing.assert_allclose(logits["logits"][1, :3], expected[:3], atol=1e-4)
-
-
-def test_a_cache_that_is_not_carried_on_fails_verification(windowed):
-    bundle = windowed[1]
-    programs = bundle.manifest["programs"]
-    runtimes = {program["name"]: open_program(bundle.path, bundle.manifest, program) for program in programs}
-
-    def forgetful(name, arrays):
-        logits, *present = runtimes[name](arrays)
-        return [logits, *(present if name == "decode" else arrays[2:])]
-
-    with pytest.raises(VerificationError, match="generation step 1"):
-        verify_steps(forgetful, programs, bundle.manifest["model"], bundle.path)
 
 
 def test_learned_positions_on_tosa_with_each_weight_stored_once(tmp_path):
