@@ -41,10 +41,11 @@ def numel(shape: Iterable[Size]) -> Size:
 
 @dataclass(frozen=True)
 class Origin:
-    """Where an op came from: a module path, and a `file.py:line` without its folder."""
+    """Where an op came from: a module path, a `file.py:line` without its folder, and the function that was called."""
 
     module: str = ""
     source: str = ""
+    op: str = ""
 
     def __str__(self) -> str:
         return (self.module or "the top module") + (f" ({self.source})" if self.source else "")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Hashable
+from dataclasses import astuple
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -80,6 +81,8 @@ def save_graphs(graphs: dict[str, Graph], folder: Path) -> None:
     store, numbers, refs = TensorStore(), dict[Ref, int](), list[Any]()
 
     def encode(leaf: Any) -> Any:
+        if isinstance(leaf, Graph):  # such as a loop's body
+            return f"graph:{json.dumps(describe(leaf))}"
         if not isinstance(leaf, Ref):
             return _encoded(leaf)
         if leaf not in numbers:
@@ -89,7 +92,7 @@ def save_graphs(graphs: dict[str, Graph], folder: Path) -> None:
         return f"ref:{numbers[leaf]}"
 
     def describe(graph: Graph) -> object:
-        nodes = [(str(n.op), n.args, n.kwargs, n.results, n.origin.module, n.origin.source) for n in graph.nodes]
+        nodes = [(str(n.op), n.args, n.kwargs, n.results, astuple(n.origin)) for n in graph.nodes]
         annotations = msgspec.to_builtins(graph.annotations)
         return map_leaves(encode, {**vars(graph), "nodes": nodes, "annotations": annotations})
 
@@ -105,15 +108,21 @@ def load_graphs(folder: Path) -> dict[str, Graph]:
         f"ref:{number}": Ref(tuple(map(_decoded, shape)), _decoded(dtype), name, data and store.get(*data))
         for number, (shape, dtype, name, data) in enumerate(stored["refs"])
     }
-    graphs = {}
-    for name, fields in map_leaves(lambda leaf: refs.get(leaf) or _decoded(leaf), stored["graphs"]).items():
+
+    def decode(leaf: Any) -> Any:
+        kind, _, text = str(leaf).partition(":")
+        return rebuild(json.loads(text)) if kind == "graph" else refs[leaf] if kind == "ref" else _decoded(leaf)
+
+    def rebuild(described: object) -> Graph:
+        fields = map_leaves(decode, described)
         fields["nodes"] = [
-            Node(op_named(op), tuple(args), kwargs, results, Origin(module, source))
-            for op, args, kwargs, results, module, source in fields["nodes"]
+            Node(op_named(op), tuple(args), kwargs, results, Origin(*origin))
+            for op, args, kwargs, results, origin in fields["nodes"]
         ]
         fields["bounds"] = {label: tuple(bounds) for label, bounds in fields["bounds"].items()}
-        graphs[name] = Graph(**fields)
-    return graphs
+        return Graph(**fields)
+
+    return {name: rebuild(described) for name, described in stored["graphs"].items()}
 
 
 def _encoded(leaf: Any) -> Any:

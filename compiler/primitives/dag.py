@@ -10,7 +10,7 @@ import torch
 from compiler.graph.ir import Origin, Size, is_static, numel, simplify
 from compiler.graph.refusals import Refusal
 from compiler.graph.weights import identity, raw_bytes
-from compiler.primitives.evaluate import MEANINGS, evaluate
+from compiler.primitives.evaluate import FOLDED, evaluate
 from compiler.primitives.primitive import VIEWS, Attributes, P, Primitive
 from compiler.primitives.value import Value, in_order
 
@@ -84,7 +84,7 @@ def constant_data(value: Value) -> torch.Tensor | None:
 
 
 def _folds(value: Value) -> bool:
-    if value.kind not in MEANINGS or value.kind == P.BROADCAST or not is_static(value.shape):
+    if value.kind not in FOLDED or not is_static(value.shape):
         return False
     symbolic = any(isinstance(start, sympy.Basic) for start in value.attributes.get("starts", ()))
     if symbolic or any(operand.data is None for operand in value.operands):

@@ -8,8 +8,9 @@ import torch
 from compiler.errors import ConversionError
 from compiler.graph.ir import Graph, Node, Origin, Ref, numel
 from compiler.graph.torch_internals import Op, aten, quantized
+from compiler.graph.weights import identity
 from compiler.quantize.layers import Site, find_sites, prepared
-from compiler.quantize.plan import Layer, Plan, Weight
+from compiler.quantize.plan import Layer, Plan, RoundedWeight
 from compiler.quantize.rounding import HALF_TYPES, checksum, rounded
 from compiler.quantize.smoothing_fold import absorb_factors
 
@@ -17,10 +18,6 @@ _INT8 = (-128, 127, torch.int8)
 
 
 def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
-    if plan.recipe == "int8-integer":
-        from compiler.recipes.integer import rewrite
-
-        return rewrite.apply_plan(plan, graphs)
     graphs = {name: prepared(graph) for name, graph in graphs.items()}
     found = {key for graph in graphs.values() for key in find_sites(graph)}
     # Which products are of two activations, and which stacks are weights, can depend on the shape and the cache.
@@ -69,7 +66,7 @@ class _Rewriter:
         if layer.weight is not None and site.weight_at is not None:
             weight = self.plan.weights[layer.weight]
             if weight.checksum != checksum(site.matrix):  # a constant that depends on the shape
-                weight, layer = rounded(site.matrix, weight.form), Layer(layer.weight)
+                weight, layer = rounded(site.matrix, weight.scheme), Layer(layer.weight)
             args[site.weight_at], smoothing = self.weight(args[site.weight_at], weight), weight.smoothing
         if site.multiplies:
             args[0] = self.activations(site, site.input, layer, smoothing)
@@ -81,34 +78,18 @@ class _Rewriter:
         node.args = tuple(args)
         self.nodes.append(node)
 
-    def weight(self, original: Ref, weight: Weight) -> Ref:
+    def weight(self, original: Ref, weight: RoundedWeight) -> Ref:
         if weight not in self._made:
             values = Ref.constant(weight.values, original.name)
             if weight.scales is None:
                 floats = self.cast(values, torch.float32)
             elif weight.zeros is None:
-                floats = self.emit(
-                    quantized.dequantize_per_channel.default,
-                    values,
-                    Ref.constant(weight.scales),
-                    None,
-                    0,
-                    -127,
-                    127,
-                    torch.int8,
-                    like=values,
-                )
+                grid = (Ref.constant(weight.scales), None, 0, -127, 127, torch.int8)
+                floats = self.emit(quantized.dequantize_per_channel.default, values, *grid, like=values)
             else:
-                scales = self.cast(Ref.constant(weight.scales), torch.float32)
-                geometry = (-8, 7, torch.int8, values.shape[1] // scales.shape[1], torch.float32)
-                floats = self.emit(
-                    quantized.dequantize_per_channel_group.default,
-                    values,
-                    scales,
-                    Ref.constant(weight.zeros),
-                    *geometry,
-                    like=values,
-                )
+                scales, zeros = self.cast(Ref.constant(weight.scales), torch.float32), Ref.constant(weight.zeros)
+                groups = (scales, zeros, -8, 7, torch.int8, weight.scheme.group, torch.float32)
+                floats = self.emit(quantized.dequantize_per_channel_group.default, values, *groups, like=values)
             self._made[weight] = self.reshape(floats, original.shape)
         return self._made[weight]
 
@@ -122,7 +103,7 @@ class _Rewriter:
     def activations(self, site: Site, x: Ref, layer: Layer, smoothing: torch.Tensor | None) -> Ref:
         """Layers that share an input, such as query, key and value, share its smoothing and rounding too."""
         if smoothing is not None:
-            key: tuple[Any, ...] = (x, smoothing.data_ptr())
+            key: tuple[Any, ...] = (x, identity(smoothing))
             if key not in self._made:
                 factors = (1 / smoothing).reshape(-1, *[1] * (len(x.shape) - 1 - site.channel_axis(x)))
                 self._made[key] = self.emit(aten.mul.Tensor, x, Ref.constant(factors, "smoothing"), like=x)
@@ -133,14 +114,14 @@ class _Rewriter:
         return self._made[key]
 
     def _round(self, site: Site, x: Ref, layer: Layer) -> Ref:
-        if layer.activations in HALF_TYPES:
-            return self.cast(self.cast(x, HALF_TYPES[layer.activations]), torch.float32)
-        if layer.activations == "static":
+        if layer.activations is None:
+            return x
+        if layer.activations.is_cast:
+            return self.cast(self.cast(x, HALF_TYPES[layer.activations.dtype]), torch.float32)
+        if layer.activations.is_static:
             grid = (layer.scale, layer.zero_point, *_INT8)
             integers = self.emit(quantized.quantize_per_tensor.default, x, *grid, like=x, dtype=torch.int8)
             return self.emit(quantized.dequantize_per_tensor.default, integers, *grid, like=x)
-        if layer.activations != "dynamic":
-            return x
         # A convolution sums over pixels, so there a token is a whole image.
         axis = site.channel_axis(x)
         tokens = self.reshape(x, (*x.shape[:axis], numel(x.shape[axis:])))

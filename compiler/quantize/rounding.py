@@ -1,10 +1,24 @@
 """Round a weight to the form in which it is stored."""
 
+from dataclasses import replace
+
 import torch
 
-from compiler.quantize.plan import Weight
+from compiler.errors import UnsupportedError
+from compiler.quantize.plan import RoundedWeight
+from compiler.spec.recipes import (
+    BF16,
+    FP16,
+    INT4_GROUPS,
+    INT8_CHANNELS,
+    INT8_DYNAMIC,
+    INT8_STATIC,
+    Dtype,
+    Recipe,
+    Scheme,
+)
 
-HALF_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+HALF_TYPES = {Dtype.FP16: torch.float16, Dtype.BF16: torch.bfloat16}
 _GROUP_SIZES = (32, 24, 16, 40, 48, 20, 28, 36, 12, 8)
 _CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
 _BLOCK = 128
@@ -12,9 +26,19 @@ _DAMPING = 0.02
 _CHUNK = 1 << 22
 
 
-def group_size(columns: int) -> int | None:
-    """None where int4 groups would save nothing over int8."""
-    return next((size for size in _GROUP_SIZES if columns % size == 0), None)
+def require_supported(recipe: Recipe) -> Scheme:
+    """The scheme of the recipe's weights."""
+    weights = recipe.weights
+    if weights is None or weights not in (FP16, BF16, INT8_CHANNELS, replace(INT4_GROUPS, group=weights.group or 1)):
+        raise UnsupportedError(f"the recipe {recipe.name} has weights that nothing rounds to: {weights}")
+    if recipe.activations not in (None, FP16, BF16, INT8_DYNAMIC, INT8_STATIC):
+        raise UnsupportedError(f"the recipe {recipe.name} has activations that nothing rounds to: {recipe.activations}")
+    return weights
+
+
+def group_size(columns: int, scheme: Scheme) -> int | None:
+    """None for a scheme without groups, and where int4 groups would save nothing over int8."""
+    return scheme.group and next((size for size in (scheme.group, *_GROUP_SIZES) if columns % size == 0), None)
 
 
 def smoothed(matrix: torch.Tensor, smoothing: torch.Tensor | None) -> torch.Tensor:
@@ -23,22 +47,21 @@ def smoothed(matrix: torch.Tensor, smoothing: torch.Tensor | None) -> torch.Tens
 
 def rounded(
     matrix: torch.Tensor,
-    form: str,
+    scheme: Scheme,
     smoothing: torch.Tensor | None = None,
     importance: torch.Tensor | None = None,
     hessian: torch.Tensor | None = None,
-) -> Weight:
+) -> RoundedWeight:
     """`importance` weighs each input channel's error, and `hessian` is the inputs' Gram matrix, both unsmoothed."""
-    if form in HALF_TYPES:
-        limit = torch.finfo(HALF_TYPES[form]).max
-        return Weight(form, matrix.clamp(-limit, limit).to(HALF_TYPES[form]).contiguous(), checksum=checksum(matrix))
+    if scheme.is_cast:
+        limit = torch.finfo(dtype := HALF_TYPES[scheme.dtype]).max
+        return RoundedWeight(scheme, matrix.clamp(-limit, limit).to(dtype).contiguous(), checksum=checksum(matrix))
     rows = smoothed(matrix, smoothing).flatten(1)
-    size = group_size(rows.shape[1])
-    if form == "int8" or size is None:
+    if (size := group_size(rows.shape[1], scheme)) is None:
         peaks = rows.abs().amax(1)
         scales = torch.where(peaks > 0, peaks, peaks.max().clamp(min=1e-8)).div(127).clamp(min=1e-20)
         values = (rows / scales[:, None]).round_().to(torch.int8).contiguous().reshape(matrix.shape)
-        return Weight("int8", values, scales, None, smoothing, checksum(matrix))
+        return RoundedWeight(INT8_CHANNELS, values, scales, None, smoothing, checksum(matrix))
 
     divisors = torch.ones(matrix.shape[1]) if smoothing is None else smoothing
     weights = (
@@ -52,12 +75,11 @@ def rounded(
         values = _nearest(rows, steps, offsets)
     else:
         values = _compensating(rows, steps, offsets, hessian / divisors / divisors[:, None])
-    return Weight(
-        "int4", values.to(torch.int8).contiguous(), scales.half(), zeros.to(torch.int8), smoothing, checksum(matrix)
-    )
+    parts = values.to(torch.int8).contiguous(), scales.half(), zeros.to(torch.int8)
+    return RoundedWeight(replace(scheme, group=size), *parts, smoothing, checksum(matrix))
 
 
-def restored(weight: Weight) -> torch.Tensor:
+def restored(weight: RoundedWeight) -> torch.Tensor:
     """The float matrix that a stored weight stands for, flattened to [outputs, rest], smoothing included."""
     values = weight.values.flatten(1).float()
     if weight.scales is None:

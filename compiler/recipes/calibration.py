@@ -5,12 +5,12 @@ whose covariance is the curvature of the loss (of the KL divergence, for logits)
 squared error is, on average, that error's share of the loss.
 """
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from compiler import progress
 from compiler.data.batches import Batch, Metric
 from compiler.data.metrics import Correlation, Cosine
 from compiler.graph.interpreter import call, run
@@ -18,8 +18,6 @@ from compiler.graph.ir import Graph, Node
 from compiler.graph.program import Outputs
 from compiler.quantize import histogram
 from compiler.quantize.layers import Site
-
-log = logging.getLogger("compiler")
 
 _TOKENS_KEPT = 256
 _MAX_ROWS = 2048  # per batch and layer, of an image's pixels
@@ -131,9 +129,7 @@ def gather_statistics(
             statistics[site.key] = Statistics(site, with_histograms and site.multiplies, has_hessian)
     by_node = {site.node: site for site in sites if site.key in statistics}
     generator, tokens = torch.Generator().manual_seed(0), max(_TOKENS_KEPT // len(batches), 1)
-    for index, batch in enumerate(batches):
-        if index % 16 == 0:
-            log.info("calibrating: sample %d of %d", index + 1, len(batches))
+    for index, batch in enumerate(progress.track(batches, "calibrating")):
         for site, x, x_gradient, y_gradient in _gradients(graph, by_node, batch, metric, generator):
             y_rows = real_rows(y_gradient, site.channel_axis(y_gradient), batch) / len(batches) ** 0.5
             if site.kind == "embedding":

@@ -8,6 +8,7 @@ from compiler.quantize import histogram
 from compiler.quantize.layers import Site
 from compiler.quantize.rounding import HALF_TYPES, group_size, smoothed
 from compiler.recipes.calibration import Statistics
+from compiler.spec.recipes import Scheme
 
 _ROWS_SAMPLED = 512
 # A layer gets a bias that it did not have only if its inputs' mean is this share of their power.
@@ -22,7 +23,7 @@ def corrects_bias(site: Site, statistics: Statistics) -> bool:
     return bool(statistics.mean.square().sum() > _MEAN_SHARE * statistics.second_moment.sum())
 
 
-def weight_cost(site: Site, statistics: Statistics, form: str, smoothing: torch.Tensor | None) -> float:
+def weight_cost(site: Site, statistics: Statistics, scheme: Scheme, smoothing: torch.Tensor | None) -> float:
     stride = max(len(site.matrix) // _ROWS_SAMPLED, 1) if site.groups == 1 else 1
     matrix = smoothed(site.matrix[::stride], smoothing)
     rows = matrix.flatten(1)
@@ -38,10 +39,10 @@ def weight_cost(site: Site, statistics: Statistics, form: str, smoothing: torch.
     moments = moments.repeat_interleave(rows.shape[1] // moments.shape[1], 1)
     moments = moments.repeat_interleave(len(rows) // site.groups, 0) if site.groups > 1 else moments
 
-    if form in HALF_TYPES:
-        errors = (rows - rows.to(HALF_TYPES[form]).float()).square().clamp(max=1e20)
+    if scheme.is_cast:
+        errors = (rows - rows.to(HALF_TYPES[scheme.dtype]).float()).square().clamp(max=1e20)
         return float(row_weights @ (errors * moments).sum(1))
-    size = group_size(rows.shape[1]) if form == "int4" else None
+    size = group_size(rows.shape[1], scheme)
     if size is None:
         steps, moments = rows.abs().amax(1, keepdim=True) / 127, moments.sum(1, keepdim=True)
     else:
@@ -59,19 +60,21 @@ def static_range(statistics: Sequence[Statistics], smoothing: torch.Tensor | Non
 
 
 def activation_costs(
-    sites: Sequence[Site], statistics: Sequence[Statistics], mode: str, smoothing: torch.Tensor | None
+    sites: Sequence[Site], statistics: Sequence[Statistics], scheme: Scheme | None, smoothing: torch.Tensor | None
 ) -> list[float]:
     """For layers that share an input."""
-    if mode == "static":
+    if scheme and scheme.is_static:
         return static_range(statistics, smoothing)[2]
-    return [_activation_cost(site, each, mode, smoothing) for site, each in zip(sites, statistics, strict=True)]
+    return [_activation_cost(site, each, scheme, smoothing) for site, each in zip(sites, statistics, strict=True)]
 
 
-def _activation_cost(site: Site, statistics: Statistics, mode: str, smoothing: torch.Tensor | None) -> float:
-    if mode == "float" or not statistics.tokens:
+def _activation_cost(
+    site: Site, statistics: Statistics, scheme: Scheme | None, smoothing: torch.Tensor | None
+) -> float:
+    if scheme is None or not statistics.tokens:
         return 0.0
-    if mode in HALF_TYPES:
-        limits = torch.finfo(HALF_TYPES[mode])
+    if scheme.is_cast:
+        limits = torch.finfo(HALF_TYPES[scheme.dtype])
         overflows = statistics.peak.max() > limits.max / 2
         return 1e6 if overflows else float(statistics.input_weights @ statistics.second_moment) * limits.eps**2 / 24
     divisors = torch.ones_like(statistics.low) if smoothing is None else smoothing

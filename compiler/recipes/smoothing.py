@@ -12,6 +12,7 @@ from compiler.quantize import histogram
 from compiler.quantize.layers import Site
 from compiler.recipes import costs
 from compiler.recipes.calibration import Statistics
+from compiler.spec.recipes import Scheme
 
 # Smoothing may add a multiplication, which in a convolutional net also breaks a chain of integer layers.
 _GAIN_NEEDED = {"linear": 1.15, "conv": 3.0}
@@ -40,27 +41,29 @@ def families(sites: Sequence[Site]) -> list[list[Site]]:
 
 
 def choose_smoothing(
-    family: Sequence[Site], statistics: dict[str, Statistics], form: str, mode: str
+    family: Sequence[Site], statistics: dict[str, Statistics], scheme: Scheme, activations: Scheme | None
 ) -> torch.Tensor | None:
     products = [site for site in family if site.multiplies]
     if not products or any(site.groups > 1 for site in products):
         return None
 
     def cost(smoothing: torch.Tensor | None) -> float:
-        total = sum(costs.weight_cost(site, statistics[site.key], form, smoothing) for site in family)
+        total = sum(costs.weight_cost(site, statistics[site.key], scheme, smoothing) for site in family)
         for group in sharing_inputs(products):
-            total += sum(costs.activation_costs(group, [statistics[site.key] for site in group], mode, smoothing))
+            total += sum(costs.activation_costs(group, [statistics[s.key] for s in group], activations, smoothing))
         return total
 
     best, least = None, cost(None) / _GAIN_NEEDED[products[0].kind]
-    for candidate in _candidates(products, statistics, mode):
+    for candidate in _candidates(products, statistics, activations is not None):
         factors = (candidate / candidate.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
         if (found := cost(factors)) < least:
             best, least = factors, found
     return best
 
 
-def _candidates(sites: Sequence[Site], statistics: dict[str, Statistics], mode: str) -> Iterator[torch.Tensor]:
+def _candidates(
+    sites: Sequence[Site], statistics: dict[str, Statistics], rounds_inputs: bool
+) -> Iterator[torch.Tensor]:
     def floored(parts: list[torch.Tensor]) -> torch.Tensor:
         values = torch.stack(parts).amax(0)
         return values + 0.02 * values.mean() + 1e-12  # a channel that calibration never lit may be lit later
@@ -71,7 +74,7 @@ def _candidates(sites: Sequence[Site], statistics: dict[str, Statistics], mode: 
     for strength in (0.25, 0.5):
         yield typical**strength
     yield (typical / weights).sqrt()
-    if mode != "float":
+    if rounds_inputs:
         for strength in (0.35, 0.5, 0.65, 0.8):
             yield peaks**strength / weights ** (1 - strength)
         yield peaks**0.5

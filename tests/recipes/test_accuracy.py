@@ -21,6 +21,7 @@ from compiler.quantize.rounding import restored, rounded
 from compiler.recipes.calibration import gather_statistics
 from compiler.recipes.drafting import Drafter
 from compiler.runtime.agreement import sqnr
+from compiler.spec.recipes import INT4_GROUPS, INT8_CHANNELS, RECIPES
 from compiler.spec.variant import Variant
 from tests.support import disturbed
 
@@ -53,7 +54,7 @@ def with_outlier_channels():
 def test_smoothing_removes_outliers_at_no_cost(recipe):
     model, x = with_outlier_channels(), torch.randn(64, 64)
     plan, graph = planned(model, calls(lambda: torch.randn(64, 64)), recipe)
-    plain = Drafter("int8-dynamic", list(find_sites(prepared(graph)).values()), {}).plan()
+    plain = Drafter(RECIPES["int8-dynamic"], list(find_sites(prepared(graph)).values()), {}).plan()
     smooth = apply_plan(plan, {"main": graph})["main"]
     assert decibels(smooth, model, x) > decibels(with_plan(plain, prepared(graph)), model, x) + 12
     assert not any("aten.mul" in str(node.op) for node in smooth.nodes)
@@ -77,7 +78,9 @@ def test_compensating_beats_rounding_to_nearest():
         assert stored.values.min() >= -8 and stored.values.max() <= 7
         return (x[1500:] @ (restored(stored) - weight).t()).square().mean()
 
-    assert error(rounded(weight, "int4", hessian=x[:1500].t() @ x[:1500])) < error(rounded(weight, "int4")) / 3
+    assert (
+        error(rounded(weight, INT4_GROUPS, hessian=x[:1500].t() @ x[:1500])) < error(rounded(weight, INT4_GROUPS)) / 3
+    )
 
 
 def test_range_clips_an_outlier_only_if_it_does_not_matter():
@@ -180,7 +183,7 @@ def test_fp16_overflow_is_kept_in_float():
     model = Spiky([2])
     model.sizes *= 1000
     plan, _ = planned(model, calls(lambda: torch.randn(16, 32)), "fp16", max_loss=0.01)
-    assert [row["name"] for row in plan.report["raised"]] == ["layers.2"] and plan.report["message"] is None
+    assert [row.name for row in plan.report.raised] == ["layers.2"] and plan.report.message is None
 
 
 def test_a_plan_survives_the_disk_and_must_match(tmp_path):
@@ -197,11 +200,16 @@ def test_a_plan_survives_the_disk_and_must_match(tmp_path):
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)
-@given(st.integers(1, 5), st.sampled_from([1, 7, 8, 48, 64]), st.floats(-12, 4), st.sampled_from(["int8", "int4"]))
-def test_rounding_error_is_bounded_at_any_scale(rows, columns, exponent, form):
+@given(
+    st.integers(1, 5),
+    st.sampled_from([1, 7, 8, 48, 64]),
+    st.floats(-12, 4),
+    st.sampled_from([INT8_CHANNELS, INT4_GROUPS]),
+)
+def test_rounding_error_is_bounded_at_any_scale(rows, columns, exponent, scheme):
     weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(columns)) * 10**exponent
     weight[0] = 0
-    stored = rounded(weight, form)
+    stored = rounded(weight, scheme)
     error = (restored(stored) - weight).abs().amax(1)
-    assert (error <= weight.abs().amax(1) * (0.501 / 127 if stored.form == "int8" else 0.4) + 1e-7).all()
+    assert (error <= weight.abs().amax(1) * (0.501 / 127 if stored.scheme == INT8_CHANNELS else 0.4) + 1e-7).all()
     assert not restored(stored)[0].any()

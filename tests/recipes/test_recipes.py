@@ -1,8 +1,14 @@
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import compiler
+from compiler.errors import UnsupportedError
+from compiler.spec import recipes
 from tests.recipes.nets import conv_net, language_model
 from tests.support import TARGETS, assert_matches, op_counts
 
@@ -87,3 +93,21 @@ def test_a_row_of_zeros_has_no_nan(target, tmp_path):
     model = nn.Linear(16, 8)
     bundle = compiler.convert(model, (torch.randn(4, 16),), target=target, out_dir=tmp_path, quantize="int8-dynamic")
     assert_matches(bundle, model, (torch.zeros(4, 16),))
+
+
+@mock.patch.dict(recipes.RECIPES)
+def test_a_recipe_is_added_from_outside_with_one_registration(tmp_path):
+    recipes.register(recipes.Recipe("int4-coarse", replace(recipes.INT4_GROUPS, group=128), recipes.INT8_DYNAMIC))
+    torch.manual_seed(0)
+    model, example = nn.Linear(256, 64), (torch.randn(4, 256),)
+    bundle = compiler.convert(
+        model, example, target="stablehlo", out_dir=tmp_path, quantize="int4-coarse", weights="external"
+    )
+    assert bundle.status == "verified" and bundle.manifest["quantization"]["layers"][0]["precision"] == "int4-dynamic"
+    scales = [x for x in load_file(bundle.path / "weights.safetensors").values() if x.dtype == torch.float16]
+    assert [x.numel() for x in scales] == [64 * 256 // 128]
+    assert_matches(bundle, model, example, 15)
+
+    recipes.register(recipes.Recipe("int2-weight", replace(recipes.INT4_GROUPS, dtype=recipes.Dtype.INT2)))
+    with pytest.raises(UnsupportedError, match="int2-weight has weights that nothing rounds to"):
+        compiler.convert(model, example, target="tosa", out_dir=tmp_path / "other", quantize="int2-weight")
