@@ -16,7 +16,7 @@ from compiler.graph.program import Program
 from compiler.runtime.runners import open_program
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
-from compiler.verify.outputs import program_array
+from compiler.verify.exported import program_array
 from tests.support import TARGETS
 
 PASSED, REFUSED, WRONG = "passed", "refused", "wrong"
