@@ -28,8 +28,8 @@ def annotate_index_ranges(graph: Graph) -> None:
         for index, low, high in _indices(node):
             if index in origins and isinstance(high, int):
                 name, offset = origins[index]
-                known = graph.annotations.setdefault(name, {}).get("range", [low - offset, high - offset])
-                graph.annotations[name]["range"] = [max(known[0], low - offset), min(known[1], high - offset)]
+                known = graph.annotation(name).range or (low - offset, high - offset)
+                graph.annotate(name, range=(max(known[0], low - offset), min(known[1], high - offset)))
         source = node.args[0] if node.args else None
         if isinstance(source, Ref) and source in origins and node.results[0].dtype.itemsize >= source.dtype.itemsize:
             name, offset = origins[source]
@@ -53,8 +53,9 @@ def _indices(node: Node) -> list[tuple[Ref, int, int]]:
 
 def overflows(graph: Graph) -> dict[Node, int]:
     """The int64 ops, as in a hash, that valid inputs take beyond 32 bits, each with a value that it reaches."""
-    ranged = {name: ref for name, ref in graph.inputs.items() if "range" in graph.annotations.get(name, {})}
-    known: dict[Ref, Bounds] = {ref: tuple(graph.annotations[name]["range"]) for name, ref in ranged.items()}
+    known: dict[Ref, Bounds] = {
+        ref: ends for name, ref in graph.inputs.items() if (ends := graph.annotation(name).range)
+    }
     found = {}
     for node in graph.nodes:
         result = node.results[0]
