@@ -18,8 +18,8 @@ from compiler import conversion
 from compiler.frontend.modules import subject_from_module
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.registry import RULES
+from compiler.primitives.primitive import Primitive
 from compiler.primitives.tosa.builder import TosaBuilder
-from compiler.primitives.value import Primitive
 from compiler.runtime.agreement import shortfall, sqnr
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
