@@ -16,6 +16,7 @@ from compiler.bundle.writing import complete_bundle
 from compiler.errors import ConversionError
 from compiler.frontend.modules import subject_from_module
 from compiler.spec.entries import variant_for_call
+from compiler.spec.manifest import Source
 from compiler.targets.programs import write_programs
 
 
@@ -47,8 +48,8 @@ def convert(
             subject = subject_from_module(model, args, kwargs, variant, calibration)
             exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=verify)
             lowered = write_programs(exported.graphs, variant, folder)
-            verification = conversion.verify(exported, lowered, folder, variant, reproducer) if verify else None
-            complete_bundle(folder, exported, lowered, verification, variant, {"class": type(model).__name__})
+            verified = conversion.verify(exported, lowered, folder, variant, reproducer) if verify else None
+            complete_bundle(folder, exported, lowered, verified, variant, Source(class_name=type(model).__name__))
     except ConversionError:
         raise
     except Exception as error:

@@ -2,8 +2,6 @@
 
 import difflib
 from functools import partial
-from pathlib import Path
-from typing import Any
 
 import msgspec
 import torch
@@ -20,13 +18,13 @@ from compiler.lowering.registry import RULES
 from compiler.quantize.plan import Plan
 from compiler.quantize.rewrite import apply_plan
 from compiler.recipes.planner import make_plan
-from compiler.runtime.runners import as_lowered
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.quantization import QuantizationReport
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
-from compiler.verify import programs, references
+from compiler.verify import references
 from compiler.verify.exported import Exported, Sample
+from compiler.verify.programs import verify as verify
 
 
 def capture_program(program: Program) -> Graph:
@@ -99,8 +97,3 @@ def _suggest_module(whole: Exported, module: str) -> str:
     paths |= {path.rsplit(".", cut)[0] for path in paths for cut in range(path.count(".") + 1)}
     nearest = difflib.get_close_matches(module, sorted(filter(None, paths)), n=3, cutoff=0)
     return f"The nearest are {', '.join(nearest)}." if nearest else "The model has no sub-modules."
-
-
-def verify(exported: Exported, lowered: Any, folder: Path, variant: Variant, reproducer: Path) -> Any:
-    verified = programs.verify(exported, as_lowered(lowered), folder, variant, reproducer)
-    return msgspec.to_builtins(verified.verification) | {"warnings": verified.warnings}

@@ -3,18 +3,21 @@
 `snapshot` is a checkpoint's folder or a .pt2 file, and None for a factory.
 """
 
-import json
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+
+from msgspec import json
 
 from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.frontend.loading import load_subject
 from compiler.quantize.plan import Plan
+from compiler.runtime.runners import as_lowered
+from compiler.spec.manifest import Lowered, Source
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
+from compiler.spec.verification import Verified
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import Exported
 
@@ -37,32 +40,26 @@ def extract(exported: Path, module: str, out: Path) -> None:
 
 
 def lower(exported: Path, variant: Variant, out: Path) -> None:
-    lowered = write_programs(Exported.load(exported).graphs, variant, out)
-    (out / _LOWERED).write_text(json.dumps(lowered))
+    (out / _LOWERED).write_bytes(json.encode(as_lowered(write_programs(Exported.load(exported).graphs, variant, out))))
 
 
 def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproducer: Path) -> None:
     """On a mismatch, this creates the folder `reproducer` and raises."""
-    verification = conversion.verify(Exported.load(exported), _read(lowered / _LOWERED), lowered, variant, reproducer)
-    (out / _VERIFIED).write_text(json.dumps(verification))
+    verified = conversion.verify(Exported.load(exported), _described(lowered), lowered, variant, reproducer)
+    (out / _VERIFIED).write_bytes(json.encode(verified))
 
 
-def bundle(exported: Path, lowered: Path, verified: Path, variant: Variant, source: dict[str, Any], out: Path) -> None:
-    described = _read(lowered / _LOWERED)
-    for program in described["programs"]:
-        for name in {
-            program["file"],
-            program["mlir"],
-            f"{program['name']}.mlir",
-            program.get("weights", program)["file"],
-        }:
-            if not (out / name).exists():
-                _link_or_copy(lowered / name, out / name)
-    complete_bundle(out, Exported.load(exported), described, _read(verified / _VERIFIED), variant, source)
+def bundle(exported: Path, lowered: Path, verified: Path, variant: Variant, source: Source, out: Path) -> None:
+    described = _described(lowered)
+    files = ((p.file, p.mlir, f"{p.name}.mlir", (p.weights or p).file) for p in described.programs)
+    for name in set().union(*files):
+        _link_or_copy(lowered / name, out / name)
+    result = json.decode((verified / _VERIFIED).read_bytes(), type=Verified)
+    complete_bundle(out, Exported.load(exported), described, result, variant, source)
 
 
-def _read(path: Path) -> Any:
-    return json.loads(path.read_text())
+def _described(lowered: Path) -> Lowered:
+    return json.decode((lowered / _LOWERED).read_bytes(), type=Lowered)
 
 
 def _link_or_copy(source: Path, destination: Path) -> None:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -70,10 +69,6 @@ class Exported(Description):
     graphs: dict[str, Graph]
     samples: dict[str, list[Sample]]
     save_files: Callable[[Path], object] = lambda folder: None
-
-    @property
-    def sections(self) -> Any:
-        return msgspec.to_builtins(Description(self.tolerances, self.model, self.quantization, self.warnings))
 
     def described(self, lowered: Lowered) -> Lowered:
         """What lowering says of each program, with its samples and the agreement to expect."""

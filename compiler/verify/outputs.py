@@ -12,7 +12,7 @@ from compiler.runtime.runners import Runtime
 from compiler.runtime.samples import replay
 from compiler.spec.manifest import ProgramSpec
 from compiler.spec.verification import GenerationAgreement, OutputAgreement
-from compiler.verify.exported import Sample, Tolerance, as_array, program_array  # noqa: F401
+from compiler.verify.exported import Sample, Tolerance, as_array
 
 _WEAK_FLOOR_DB = 10
 # Rounded activations let errors build up from one step to the next.

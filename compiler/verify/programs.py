@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from compiler.errors import VerificationError
-from compiler.runtime.runners import Runtime, open_program, runner_of
+from compiler.runtime.runners import Runtime, as_lowered, open_program, runner_of
 from compiler.spec.manifest import Lowered
 from compiler.spec.variant import Variant
 from compiler.spec.verification import Verification, Verified
@@ -21,6 +21,7 @@ log = logging.getLogger("compiler")
 
 def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, reproducer: Path) -> Verified:
     """Any miss raises. If one op is at fault, a program of it alone is saved in the new folder `reproducer`."""
+    lowered = as_lowered(lowered)
     programs = {program.name: program for program in exported.described(lowered).programs}
     generates = exported.model.generation is not None
 
