@@ -16,10 +16,8 @@ from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
 from compiler.lowering.registry import RULES
 from compiler.quantize.plan import Plan
-from compiler.quantize.rewrite import apply_plan
-from compiler.recipes.planner import make_plan
+from compiler.recipes.planner import apply_plan, make_plan
 from compiler.spec.model_facts import ModelFacts
-from compiler.spec.quantization import QuantizationReport
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from compiler.verify import references
@@ -60,7 +58,7 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
     model = msgspec.convert(subject.facts, ModelFacts)
     exported = Exported(tolerances, model, graphs=graphs, samples=samples, save_files=subject.save_files)
     if plan is not None:
-        exported.quantization, exported.warnings = msgspec.convert(plan.report, QuantizationReport), plan.warnings
+        exported.quantization, exported.warnings = plan.report, plan.warnings
     return exported
 
 

@@ -1,6 +1,5 @@
 """Is the quantization good enough? Compare a quantized graph with float, in PyTorch."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -8,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from msgspec import structs, to_builtins
 
+from compiler import progress
 from compiler.data.batches import Batch, Data
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Ref
@@ -15,10 +15,8 @@ from compiler.graph.program import Inputs, Outputs
 from compiler.graph.slicing import activations, fixed_refs
 from compiler.quantize.layers import Site
 from compiler.recipes.calibration import real_rows
-from compiler.runtime.agreement import sqnr
+from compiler.runtime.agreement import reported, sqnr
 from compiler.spec.quality import Judgement, Quality
-
-log = logging.getLogger("compiler")
 
 Item = TypeVar("Item")
 Model = Callable[[Inputs], Outputs]
@@ -46,9 +44,7 @@ def affordable(batches: Sequence[Item], sites: Sequence[Site], multiplications: 
 
 def measure(original: Model, quantized: Model, batches: Sequence[Batch], data: Data) -> Quality:
     summaries: tuple[list[Any], list[Any]] = ([], [])
-    for index, batch in enumerate(batches):
-        if index % 64 == 0:
-            log.info("measuring quality: sample %d of %d", index + 1, len(batches))
+    for batch in progress.track(batches, "measuring quality"):
         for model, found in zip((original, quantized), summaries, strict=True):
             found.append(data.metric.summarize(model(batch.inputs), batch))
     return data.metric.compare(*summaries)
@@ -60,8 +56,8 @@ def layer_agreement(original: Graph, quantized: Graph, sites: Sequence[Site], ba
     found = [activations(graph, batch.inputs, [site.output for site in sites]) for graph in (original, quantized)]
     agreement = {}
     for site, *pair in zip(sites, *found, strict=True):
-        decibels = sqnr(*(real_rows(torch.atleast_1d(y), site.channel_axis(y), batch).numpy() for y in pair))
-        agreement[site.key] = round(decibels, 1) if math.isfinite(decibels) else None
+        rows = (real_rows(torch.atleast_1d(y), site.channel_axis(y), batch).numpy() for y in pair)
+        agreement[site.key] = reported(sqnr(*rows))
     return agreement
 
 

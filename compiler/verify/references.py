@@ -126,11 +126,7 @@ def _tolerance(
 
 def _rounding_nodes(graph: Graph) -> set[Node]:
     fixed = fixed_refs(graph)
-    return {node for node in graph.nodes if node.results[0] not in fixed and (_quantizes(node) or _halves(node))}
-
-
-def _quantizes(node: Node) -> bool:
-    return node.op.overloadpacket in QUANTIZE
+    return {n for n in graph.nodes if n.results[0] not in fixed and (n.op.overloadpacket in QUANTIZE or _halves(n))}
 
 
 def _halves(node: Node) -> bool:
@@ -146,7 +142,7 @@ def _disturbed(
     def execute(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
         if node not in rounding:
             return call(node, args, kwargs)
-        if _quantizes(node):
+        if node.op.overloadpacket in QUANTIZE:
             x, step = args[0], torch.as_tensor(args[1]).float()
             if node.op.overloadpacket in PER_CHANNEL:
                 step = step.reshape([-1 if axis == args[3] % x.dim() else 1 for axis in range(x.dim())])

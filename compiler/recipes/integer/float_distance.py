@@ -22,7 +22,7 @@ from compiler.quantize.rewrite import with_plan
 from compiler.recipes.calibration import real_rows
 from compiler.recipes.integer.rewrite import simulate
 from compiler.recipes.quality import Model
-from compiler.runtime.agreement import decibels, powers
+from compiler.runtime.agreement import decibels, powers, reported
 
 # Tables and 16-bit tensors, which the float graph does not imitate, may cost this much.
 _HIGHEST_FLOOR_DB = 30.0
@@ -68,7 +68,7 @@ def require_near_float(graph: Graph, plan: Plan, integer: Graph, batches: Sequen
                 f"to int8 explains ({min(floor, _HIGHEST_FLOOR_DB):.1f} dB). Some tensor spans more than integers can "
                 "hold, or an integer rule is wrong. Use int8-static."
             )
-    return {name: round(distance, 1) if np.isfinite(distance) else None for name, distance in found.items()}
+    return {name: reported(distance) for name, distance in found.items()}
 
 
 def _floors(graph: Graph, plan: Plan, expected: list[Outputs], batches: Sequence[Batch]) -> dict[str, float]:
@@ -76,7 +76,8 @@ def _floors(graph: Graph, plan: Plan, expected: list[Outputs], batches: Sequence
         return {}
     narrow = [key for key, layer in plan.layers.items() if layer.weight is None and layer.activations != WIDENED]
     layers = {key: layer for key, layer in plan.layers.items() if layer.weight is not None}
-    ranges = {ref: plan.extras["ranges"].get(key) for ref, key in tensor_keys(graph).items()}
+    assert plan.integer is not None
+    ranges = {ref: plan.integer.ranges.get(key) for ref, key in tensor_keys(graph).items()}
     rounded = with_rounded_attention(with_plan(replace(plan, layers=layers), graph), narrow, ranges)
     distances = _distances(expected, [rounded(batch.inputs) for batch in batches], batches)
     sizes = {
