@@ -14,6 +14,7 @@ import torch
 from compiler.data import media
 from compiler.data.records import Record
 from compiler.errors import InputError
+from compiler.runtime.media import read_audio, read_image
 from compiler.spec.variant import DEFAULT_AUDIO_SECONDS, Variant
 
 logger = logging.getLogger("compiler")
@@ -149,7 +150,7 @@ class ImageSource:
         return {name: value for name, value in features.items() if isinstance(value, torch.Tensor)}
 
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
-        rows = [self.features(media.read_image(r.file) if r.file else media.synthetic_image(r.seed)) for r in records]
+        rows = [self.features(read_image(r.file) if r.file else media.synthetic_image(r.seed)) for r in records]
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
@@ -172,7 +173,7 @@ class AudioSource:
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
         rows = [
             self.features(
-                media.read_audio(record.file, self.rate, self.count / self.rate)
+                read_audio(record.file, self.rate, self.count / self.rate)
                 if record.file
                 else media.synthetic_audio(record.seed, self.count, self.rate)
             )

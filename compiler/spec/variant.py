@@ -14,6 +14,7 @@ import msgspec
 
 from compiler.spec import origins, readers, values
 from compiler.spec.keys import Key, count, key, mapping, one_of, one_or_more, several
+from compiler.spec.manifest import Json
 from compiler.spec.readers import Sizes
 from compiler.spec.recipes import NONE, RECIPES
 from compiler.spec.targets import TARGETS, TOSA_EXTENSIONS
@@ -136,7 +137,7 @@ class Variant:
             )
         return variant
 
-    def given(self) -> dict[str, Any]:
+    def given(self) -> Json:
         """The fields that were not left out, as JSON values."""
         flat = {name: getattr(getattr(self, section, self), field.name) for name, (section, field) in FIELDS.items()}
         changed = {name: value for name, value in flat.items() if value != FIELDS[name][1].default}
@@ -144,14 +145,9 @@ class Variant:
 
     @classmethod
     def from_given(cls, given: Mapping[str, Any]) -> Self:
-        """Raises KeyError for a field that this release does not have."""
-
-        def restored(name: str, value: Any) -> Any:
-            if name in ("calibration", "evaluation"):
-                return Path(value)
-            return tuple(value) if isinstance(value, list) else value
-
-        return cls.of(**{name: restored(name, value) for name, value in given.items()})
+        """Raises KeyError or ValueError for what this release does not have."""
+        read = partial(msgspec.convert, str_keys=True, dec_hook=lambda kind, value: kind(value))
+        return cls.of(**{name: read(value, FIELDS[name][1].type) for name, value in given.items()})
 
     @property
     def label(self) -> str:

@@ -15,6 +15,7 @@ from compiler.data.records import Record, built_in_records, class_indices, score
 from compiler.data.tables import read_records
 from compiler.data.text_files import read_text
 from compiler.errors import InputError
+from compiler.runtime.media import read_audio, read_image
 
 TABLE = 'text,label\n"Café, très bon",1\nIt was dull,0\n'
 ROWS = [("Café, très bon", None, "1"), ("It was dull", None, "0")]
@@ -160,7 +161,7 @@ def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
     records = media.media_records(tmp_path, "image")
     assert len(records) == 4
     for record in records:
-        np.testing.assert_array_equal(media.read_image(record.file), np.stack([grey] * 3, -1), record.where)
+        np.testing.assert_array_equal(read_image(record.file), np.stack([grey] * 3, -1), record.where)
 
 
 def test_media_labels_come_from_folders_or_leading_numbers(tmp_path):
@@ -176,4 +177,4 @@ def test_stereo_at_another_rate_gives_the_same_wave(tmp_path):
 
     soundfile.write(tmp_path / "a.flac", np.stack([1.5 * tone(44100), 0.5 * tone(44100)], 1), 44100)
     (record,) = media.media_records(tmp_path, "audio")
-    np.testing.assert_allclose(media.read_audio(record.file, 16000)[50:-50], tone(16000)[50:-50], atol=2e-3)
+    np.testing.assert_allclose(read_audio(record.file, 16000)[50:-50], tone(16000)[50:-50], atol=2e-3)
