@@ -77,7 +77,7 @@ def _signature(function: Function, graph: Graph) -> dict[str, Any]:
     def describe(name: str, value: Value) -> dict[str, Any]:
         shape = [size if isinstance(size, int) else str(size) for size in value.shape]
         dtype = str(value.dtype).removeprefix("torch.")
-        return {"name": name, "dtype": dtype, "shape": shape, **graph.annotations.get(name, {})}
+        return {"name": name, "dtype": dtype, "shape": shape, **msgspec.to_builtins(graph.annotation(name))}
 
     signature: dict[str, Any] = {
         "inputs": [describe(*item) for item in function.inputs.items()],
