@@ -42,8 +42,8 @@ def program_inputs(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     """The inputs by name, with floats quantized where the graph takes integers in their place."""
     named = dict(zip(graph.inputs, inputs, strict=True))
     for name, ref in graph.inputs.items():
-        if "scale" in (grid := graph.annotations.get(name, {})):
-            steps = (named[name].float() / grid["scale"]).round() + grid["zero_point"]
+        if (grid := graph.annotation(name)).scale is not None:
+            steps = (named[name].float() / grid.scale).round() + (grid.zero_point or 0)
             named[name] = steps.clamp(torch.iinfo(ref.dtype).min, torch.iinfo(ref.dtype).max).to(ref.dtype)
     return named
 

@@ -38,9 +38,10 @@ from compiler.lowering.registry import integer_rule
 from compiler.primitives.layout import replaced
 from compiler.primitives.value import Value
 from compiler.quantize.histogram import scale_and_zero_point
-from compiler.quantize.plan import Layer, Weight
+from compiler.quantize.plan import Layer, RoundedWeight
+from compiler.spec.recipes import INT16_STATIC
 
-WIDENED = "int16"
+WIDENED = INT16_STATIC
 _MAX_BIAS = 2**29
 
 
@@ -48,7 +49,7 @@ _MAX_BIAS = 2**29
 class Planned:
     """A layer's weight argument, with what the plan says of the layer."""
 
-    weight: Weight
+    weight: RoundedWeight
     layer: Layer
     name: str
 

@@ -41,10 +41,11 @@ class IntegerWalker(Walker):
     b: IntegerBuilder
 
     def __init__(self, graph: Graph, plan: Plan) -> None:
-        super().__init__(IntegerBuilder(plan.extras["extensions"]))
+        assert plan.integer is not None
+        super().__init__(IntegerBuilder(plan.integer.extensions))
         self.graph, self.plan, self.users = graph, plan, graph.users()
         self.sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}
-        ranges = plan.extras["ranges"]
+        ranges = plan.integer.ranges
         self.observed = {ref: tuple(ranges[key]) for ref, key in tensor_keys(graph).items() if key in ranges}
         self.reals: dict[Ref, Fixed] = {}
         self.tabulated: set[Ref] = set()

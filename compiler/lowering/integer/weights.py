@@ -2,24 +2,26 @@
 
 import torch
 
-from compiler.quantize.plan import Weight
+from compiler.quantize.plan import RoundedWeight
 from compiler.quantize.rounding import rounded
+from compiler.spec.recipes import INT8_CHANNELS
 
 _SAMPLED_COLUMNS = 32
 # The distance from a whole number of steps that float32 explains.
 _SLACK = 1e-3
 
 
-def stored(weight: torch.Tensor) -> list[Weight]:
+def stored(weight: torch.Tensor) -> list[RoundedWeight]:
     """Weights whose sum is this one: exactly so, if each of its output channels lies on a grid of 8 bits."""
     weight = weight.float()
     if _steps(weight[:2].flatten(1)) is None or (steps := _steps(weight.flatten(1))) is None:
-        return [rounded(weight, "int8")]
+        return [rounded(weight, INT8_CHANNELS)]
     values = (weight.flatten(1) / steps[:, None]).round().short().reshape(weight.shape)
     if values.min() >= -128 and values.max() <= 127:
-        return [Weight("int8", values.to(torch.int8), steps)]
+        return [RoundedWeight(INT8_CHANNELS, values.to(torch.int8), steps)]
     # A zero point took them up to 255 steps from zero.
-    return [Weight("int8", (values >> 1).to(torch.int8), steps * 2), Weight("int8", (values & 1).to(torch.int8), steps)]
+    parts = (values >> 1, steps * 2), (values & 1, steps)
+    return [RoundedWeight(INT8_CHANNELS, part.to(torch.int8), step) for part, step in parts]
 
 
 def _steps(rows: torch.Tensor) -> torch.Tensor | None:

@@ -20,7 +20,9 @@ def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
 def with_plan(plan: Plan, graph: Graph) -> Graph:
     walker = IntegerWalker(graph, plan)
     integer = as_graph(walker.lower(graph))
-    integer.annotations = graph.annotations | walker.grids
+    integer.annotations = dict(graph.annotations)
+    for name, grid in walker.grids.items():
+        integer.annotate(name, **grid)
     return integer
 
 
@@ -28,6 +30,6 @@ def simulate(graph: Graph, inputs: Sequence[torch.Tensor]) -> Outputs:
     """Run an integer graph, from floats to floats."""
     outputs = run(graph, list(program_inputs(graph, inputs).values()))
     for name, tensor in outputs.items():
-        if "scale" in (grid := graph.annotations.get(name, {})):
-            outputs[name] = (tensor.float() - grid["zero_point"]) * grid["scale"]
+        if (grid := graph.annotation(name)).scale is not None:
+            outputs[name] = (tensor.float() - (grid.zero_point or 0)) * grid.scale
     return outputs
