@@ -45,7 +45,7 @@ class Preprocessors:
 
 def load_preprocessors(folder: Path, trust_remote_code: bool = False) -> Preprocessors:
     """Those that the folder has files for. Without this check transformers makes up a tokenizer with no vocabulary."""
-    source: dict[str, Any] = {"local_files_only": True, "trust_remote_code": trust_remote_code}
+    source = {"local_files_only": True, "trust_remote_code": trust_remote_code}
     found = Preprocessors()
     if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):
         found.tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **source)
@@ -57,5 +57,5 @@ def load_preprocessors(folder: Path, trust_remote_code: bool = False) -> Preproc
     return found
 
 
-def _settings(file: Path) -> dict[str, Any]:
+def _settings(file: Path) -> Any:
     return json.loads(read_text(file)) if file.is_file() else {}

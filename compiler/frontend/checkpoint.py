@@ -4,6 +4,7 @@ import difflib
 import json
 import pickle
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from compiler.data.preprocessing import Preprocessors, load_preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend import sentence_layers, tasks
 from compiler.frontend.timm_backbones import replace_timm_backbone
+from compiler.frontend.transformers_internals import select_attention
 from compiler.spec.variant import Variant
 
 _SEED = 0
@@ -60,21 +62,13 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     attention = overrides.pop("attn_implementation", "eager" if wants_weights else None)
     if attention not in (None, *_ATTENTION):
         raise InputError(f"config: attn_implementation must be one of {', '.join(_ATTENTION)}, not {attention!r}")
-    config._attn_implementation = attention
+    select_attention(config, attention)
     _override(config, overrides, "config")
 
     pooled = sentence_layers.has_pooling(folder)
-    if variant.source.task:
-        task = tasks.canonical_task(variant.source.task)
-    else:
-        task = (
-            "feature-extraction" if pooled else tasks.infer_task(config, next(iter(config.architectures or ()), None))
-        )
-    pooled = (
-        pooled
-        and task == "feature-extraction"
-        and "sentence_embedding" in (variant.shapes.outputs or ["sentence_embedding"])
-    )
+    architecture = next(iter(config.architectures or ()), None)
+    task = variant.source.task or ("feature-extraction" if pooled else tasks.infer_task(config, architecture))
+    pooled &= task == "feature-extraction" and "sentence_embedding" in (variant.shapes.outputs or ["sentence_embedding"])
 
     renamed = replace_timm_backbone(config)
     with torch.random.fork_rng(devices=[]):
@@ -95,7 +89,7 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     return Checkpoint(model, task, preprocessors, sentence_embedding, missing, _licence(folder))
 
 
-def _override(config: Any, overrides: dict[str, Any], where: str) -> None:
+def _override(config: Any, overrides: Mapping[str, Any], where: str) -> None:
     layers = getattr(config, "num_hidden_layers", None)
     for key, value in overrides.items():
         if key.startswith("_") or not hasattr(config, key):

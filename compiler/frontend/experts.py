@@ -4,8 +4,10 @@ import copy
 from typing import Any
 
 import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from compiler.frontend.closeness import nearly_equal
+from compiler.frontend.transformers_internals import apply_gate, select_experts
 
 _NAME = "dense"
 
@@ -13,15 +15,11 @@ _NAME = "dense"
 def use_dense_experts(model: torch.nn.Module) -> None:
     """Selects `dense_experts` for every layer that goes through transformers' experts interface."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "has_post_expert_norm")]
-    if not layers:
-        return
-    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-
     ALL_EXPERTS_FUNCTIONS.register(_NAME, dense_experts)
     for layer in layers:
         layer.config = copy.deepcopy(layer.config)  # the user's model shares the original
-        layer.config._experts_implementation = "eager"
-        layer.config._experts_implementation = _NAME if _is_faithful(layer) else "batched_mm"
+        select_experts(layer.config, "eager")
+        select_experts(layer.config, _NAME if _is_faithful(layer) else "batched_mm")
 
 
 def _is_faithful(layer: Any) -> bool:
@@ -55,7 +53,7 @@ def dense_experts(
         return result + getattr(layer, f"{name}_bias")[:, None] if layer.has_bias else result
 
     inner = project(hidden_states.expand(count, -1, -1), "gate_up_proj" if layer.has_gate else "up_proj")
-    activated = (layer._apply_gate if layer.has_gate else layer.act_fn)(inner.flatten(0, 1))
+    activated = apply_gate(layer, inner.flatten(0, 1)) if layer.has_gate else layer.act_fn(inner.flatten(0, 1))
     results = project(activated.unflatten(0, (count, -1)), "down_proj")  # [expert, token, hidden]
     chosen = top_k_index == torch.arange(count)[:, None, None]
     weights = (chosen * top_k_weights).sum(-1, keepdim=True)

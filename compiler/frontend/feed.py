@@ -16,10 +16,11 @@ from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import flat_outputs
 from compiler.graph.program import Inputs, Outputs
+from compiler.spec.tasks import TASKS
 from compiler.spec.variant import Variant
 
 DECODER_INPUT = "decoder_input_ids"
-GENERATING_TASKS = ("text2text-generation", "automatic-speech-recognition", "image-to-text")
+GENERATING_TASKS = tuple(name for name, task in TASKS.items() if task.generates and name != "text-generation")
 
 _KINDS = {
     "input_ids": "text",
@@ -34,7 +35,7 @@ _SHORT_TEXTS = ("It rained all day.", "Nobody came.", "What a good idea!", "The 
 class TaskModule(torch.nn.Module):
     """A transformers model, taking tensors by position and returning them by name."""
 
-    def __init__(self, checkpoint: Checkpoint, names: list[str], fixed: dict[str, Any], variant: Variant) -> None:
+    def __init__(self, checkpoint: Checkpoint, names: list[str], fixed: dict[str, bool], variant: Variant) -> None:
         super().__init__()
         self.model, self.sentence_embedding = checkpoint.model, checkpoint.sentence_embedding
         self.names, self.fixed, self.keep = names, fixed, variant.shapes.outputs
@@ -139,7 +140,7 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
             feed = Feed(
                 {_KINDS[name]: source for name, source in zip(names, chosen, strict=True)}, parameters, decoder, start
             )
-            yield feed, TaskModule(checkpoint, feed.names, _fixed_arguments(config, feed, variant), variant)
+            yield feed, TaskModule(checkpoint, feed.names, _flags(config, feed, variant), variant)
 
 
 def _input_text_config(config: Any) -> Any:
@@ -154,8 +155,7 @@ def _input_sets(model: Any, task: str, parameters: list[str]) -> list[list[str]]
             f"{type(model).__name__} takes {', '.join(parameters[:4])}, and none of these is text, an image or audio. "
             "Give it example inputs through a `factory`."
         )
-    wanted = "image" if "image" in task or task in ("object-detection", "depth-estimation") else None
-    wanted = "audio" if "audio" in task or "speech" in task else wanted
+    wanted = TASKS[task].medium
     if wanted and not any(_KINDS[name] == wanted for name in known):
         raise InputError(f"the task is {task}, but {type(model).__name__} takes no {wanted}")
     known.sort(key=lambda name: (_KINDS[name] != wanted, name != model.main_input_name))
@@ -166,18 +166,19 @@ def _input_sets(model: Any, task: str, parameters: list[str]) -> list[list[str]]
     return [one_of_each[:1]] + [one_of_each] * (len(one_of_each) > 1)
 
 
-def _fixed_arguments(config: Any, feed: Feed, variant: Variant) -> dict[str, Any]:
-    fixed: dict[str, Any] = {}
+def _flags(config: Any, feed: Feed, variant: Variant) -> dict[str, bool]:
+    """The keyword arguments of every call."""
+    flags = {}
     if "use_cache" in feed.parameters or ("kwargs" in feed.parameters and setting(config, "use_cache")):
-        fixed["use_cache"] = False
+        flags["use_cache"] = False
     for kind in ("hidden_states", "attentions"):
         if any(name.partition(".")[0].endswith(kind) for name in variant.shapes.outputs or ()):
-            fixed[f"output_{kind}"] = True
+            flags[f"output_{kind}"] = True
     own_size = setting(config, "image_size")
     own_size = (own_size, own_size) if isinstance(own_size, int) else own_size and tuple(own_size)
     if variant.shapes.image_size not in (None, own_size) and "interpolate_pos_encoding" in feed.parameters:
-        fixed["interpolate_pos_encoding"] = True
-    return fixed
+        flags["interpolate_pos_encoding"] = True
+    return flags
 
 
 def decoder_start(model: Any, fallback: int) -> int:

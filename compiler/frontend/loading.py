@@ -13,6 +13,7 @@ import torch
 
 from compiler.errors import ConversionError, InputError
 from compiler.frontend.modules import subject_from_module
+from compiler.frontend.saved_programs import load_saved_program
 from compiler.frontend.subject import Subject
 from compiler.spec.variant import Variant
 
@@ -20,20 +21,18 @@ _SEED = 0
 
 
 def load_subject(snapshot: Path | None, variant: Variant) -> Subject:
-    """`snapshot` is a checkpoint folder or a .pt2 file; None stands for `options.source.factory`."""
+    """`snapshot` is a checkpoint folder or a .pt2 file; None stands for the entry's `factory`."""
     if snapshot is None:
         if variant.source.factory is None:
             raise InputError("an entry needs `id` or `factory`")
         return subject_from_module(*_call_factory(variant.source.factory), variant)
-    if snapshot.is_dir():
+    if snapshot.is_dir():  # transformers takes seconds to import, and only checkpoints need it
         from compiler.frontend.checkpoint import load_checkpoint
         from compiler.frontend.pretrained import subject_from_checkpoint
 
         return subject_from_checkpoint(load_checkpoint(snapshot, variant), variant)
     if not snapshot.exists():
         raise InputError(f"{snapshot} does not exist. Check the path.")
-    from compiler.frontend.saved_programs import load_saved_program
-
     return subject_from_module(load_saved_program(snapshot, variant.source.trust_remote_code), (), None, variant)
 
 

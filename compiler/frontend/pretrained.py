@@ -21,22 +21,19 @@ from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.frontend.task_data import task_data
 from compiler.graph.program import Outputs
+from compiler.spec.model_facts import ModelFacts
 from compiler.spec.readers import Sizes
+from compiler.spec.tasks import TASKS
 from compiler.spec.variant import DEFAULT_SEQUENCE_LENGTH, Variant
 
 logger = logging.getLogger("compiler")
 
-_LABELLED_TASKS = ("classification", "detection", "segmentation")
 _MAX_NAMED_WEIGHTS = 12
 
 
 def subject_from_transformers(model: Any, processor: Any, variant: Variant) -> Subject:
     """For a model in memory, which is left unchanged. Without a processor, inputs are made by parameter name."""
-    task = (
-        tasks.canonical_task(variant.source.task)
-        if variant.source.task
-        else tasks.infer_task(model.config, type(model).__name__)
-    )
+    task = variant.source.task or tasks.infer_task(model.config, type(model).__name__)
     replica = eval_replica(model)
     configs: dict[int, Any] = {}
     for module in replica.modules():
@@ -50,7 +47,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     model.config.return_dict = True
     use_dense_experts(model)
     notes: list[str] = []
-    pad_id = _settle_padding(checkpoint, notes)
+    pad_id = _choose_pad_token(checkpoint, notes)
     feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant)
     seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
     _note_unused_keys(feed, variant)
@@ -58,15 +55,16 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     task = checkpoint.task
     if task == "feature-extraction" and list(feed.sources) == ["image"]:
         task = "image-feature-extraction"
-    facts = {
-        "task": task,
-        "architecture": type(model).__name__,
-        "license": checkpoint.licence,
-        "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        "seeded_weights": seeded,
-        "notes": notes,
-    }
-    facts |= _input_facts(feed, pad_id, notes)
+    facts = ModelFacts(
+        task=task,
+        architecture=type(model).__name__,
+        license=checkpoint.licence,
+        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        seeded_weights=seeded,
+        notes=notes,
+        pad_token_id=pad_id if feed.token_names else None,
+    )
+    _describe_media(feed, facts, notes)
 
     sizes: dict[str, Sizes] = {BATCH: variant.shapes.batches}
     if feed.token_names:
@@ -88,20 +86,21 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     )
     if variant.shapes.kv_cache is not None:
         refuse_cache_conflicts(checkpoint, feed, variant)
-    programs, probe, bucket_facts = shapes.build_programs(family, sizes)
+    programs, probe, buckets = shapes.build_programs(family, sizes)
+    facts.buckets = buckets.get("buckets") if isinstance(buckets, dict) else buckets
     if variant.shapes.kv_cache is not None:
-        programs, facts["generation"] = cached_programs(checkpoint, feed, probe, variant, notes)
+        programs, facts.generation = cached_programs(checkpoint, feed, probe, variant, notes)
 
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)
-        if task.endswith(_LABELLED_TASKS):
+        if TASKS[task].labelled:
             save_labels(model.config, folder)
 
     data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
-    return Subject(programs, probe, data, save_files, facts | bucket_facts)
+    return Subject(programs, probe, data, save_files, facts)
 
 
-def _settle_padding(checkpoint: Checkpoint, notes: list[str]) -> int:
+def _choose_pad_token(checkpoint: Checkpoint, notes: list[str]) -> int:
     """The token to pad with. Heads that pool the last real token look for it in the config."""
     tokenizer, config = checkpoint.preprocessors.tokenizer, checkpoint.model.config
     text_config = config.get_text_config()
@@ -214,15 +213,13 @@ def _note_unused_keys(feed: Feed, variant: Variant) -> None:
             logger.warning("%s has no effect: the model takes %s", key, ", ".join(feed.names))
 
 
-def _input_facts(feed: Feed, pad_id: int, notes: list[str]) -> dict[str, Any]:
-    facts: dict[str, Any] = {"pad_token_id": pad_id} if feed.token_names else {}
+def _describe_media(feed: Feed, facts: ModelFacts, notes: list[str]) -> None:
     for kind, source in feed.sources.items():
         if source.preprocessor is None:
             notes.append(f"The checkpoint has no preprocessing for {kind}, so its samples are random.")
         elif isinstance(source, ImageSource) and source.size:
-            facts["image_size"] = list(source.size)
+            facts.image_size = list(source.size)
             if source.resize_first:
                 notes.append("The image processor cannot give this size: resize pictures to image_size before it.")
         elif isinstance(source, AudioSource):
-            facts |= {"sampling_rate": source.rate, "audio_seconds": source.count / source.rate}
-    return facts
+            facts.sampling_rate, facts.audio_seconds = source.rate, source.count / source.rate

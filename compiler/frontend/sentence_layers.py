@@ -84,7 +84,7 @@ def _steps(folder: Path) -> list[tuple[str, Path]]:
     return steps
 
 
-def _pooling_modes(config: dict[str, Any]) -> list[str]:
+def _pooling_modes(config: Any) -> list[str]:
     named = config.get("pooling_mode")
     modes = [named] if isinstance(named, str) else named or [mode for key, mode in _MODES.items() if config.get(key)]
     if not modes or not set(modes) <= set(_MODES.values()):

@@ -3,10 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from compiler.data.batches import Data
 from compiler.graph.program import Program
+from compiler.spec.model_facts import ModelFacts
 
 
 @dataclass
@@ -17,5 +19,7 @@ class Subject:
     data: Callable[[], Data]
     # Writes the tokenizer or processor files and the label names into a folder.
     save_files: Callable[[Path], None] = lambda folder: None
-    # JSON values for the manifest's "model" section: task, licence, seeded weights, notes.
-    facts: dict[str, Any] = field(default_factory=dict)
+    facts: ModelFacts = field(default_factory=ModelFacts)
+
+    def __post_init__(self) -> None:
+        self.facts = msgspec.convert(msgspec.to_builtins(self.facts, str_keys=True), ModelFacts, str_keys=True)

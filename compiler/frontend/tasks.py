@@ -4,48 +4,20 @@ from collections.abc import Iterator
 from typing import Any
 
 import transformers
-from transformers.models.auto import modeling_auto
 
 from compiler.errors import InputError
-from compiler.spec.tasks import ALIASES
+from compiler.frontend.transformers_internals import architectures
+from compiler.spec.tasks import TASKS
 
 FEATURE_TASKS = ("feature-extraction", "image-feature-extraction")
-
-# Each task's auto classes with their tables of architectures. Where two tasks list an architecture, the first wins.
-_AUTO_CLASSES = {
-    "automatic-speech-recognition": {"AutoModelForSpeechSeq2Seq": "SPEECH_SEQ_2_SEQ", "AutoModelForCTC": "CTC"},
-    "text2text-generation": {"AutoModelForSeq2SeqLM": "SEQ_TO_SEQ_CAUSAL_LM"},
-    "fill-mask": {"AutoModelForMaskedLM": "MASKED_LM"},
-    "text-generation": {"AutoModelForCausalLM": "CAUSAL_LM"},
-    "text-classification": {"AutoModelForSequenceClassification": "SEQUENCE_CLASSIFICATION"},
-    "token-classification": {"AutoModelForTokenClassification": "TOKEN_CLASSIFICATION"},
-    "question-answering": {"AutoModelForQuestionAnswering": "QUESTION_ANSWERING"},
-    "image-classification": {"AutoModelForImageClassification": "IMAGE_CLASSIFICATION"},
-    "object-detection": {"AutoModelForObjectDetection": "OBJECT_DETECTION"},
-    "image-segmentation": {
-        "AutoModelForSemanticSegmentation": "SEMANTIC_SEGMENTATION",
-        "AutoModelForUniversalSegmentation": "UNIVERSAL_SEGMENTATION",
-    },
-    "depth-estimation": {"AutoModelForDepthEstimation": "DEPTH_ESTIMATION"},
-    "image-to-text": {"AutoModelForImageTextToText": "IMAGE_TEXT_TO_TEXT"},
-    "audio-classification": {"AutoModelForAudioClassification": "AUDIO_CLASSIFICATION"},
-    "feature-extraction": {"AutoModel": ""},
-    "image-feature-extraction": {"AutoModel": ""},
-}
-
-
-def _architectures(table: str, model_type: str) -> tuple[str, ...]:
-    names = getattr(modeling_auto, f"MODEL_FOR_{table}_MAPPING_NAMES" if table else "MODEL_MAPPING_NAMES")
-    found = names.get(model_type, ())
-    return (found,) if isinstance(found, str) else tuple(found)
 
 
 def _classes_of(config: Any) -> Iterator[tuple[str, str, tuple[str, ...]]]:
     """(task, auto class, architectures) for each task that this kind of model has."""
     remote = getattr(config, "auto_map", None) or {}
-    for task, auto_classes in _AUTO_CLASSES.items():
-        for auto_class, table in auto_classes.items():
-            names = _architectures(table, config.model_type)
+    for task in sorted(TASKS, key=lambda name: -TASKS[name].precedence):
+        for auto_class in (f"AutoModelFor{head}" if head else "AutoModel" for head in TASKS[task].heads):
+            names = architectures(getattr(transformers, auto_class), config.model_type)
             if auto_class in remote:
                 names += (remote[auto_class].rpartition(".")[2],)
             if names:
@@ -66,13 +38,6 @@ def infer_task(config: Any, architecture: str | None) -> str:
         if heads:
             return heads[0]
     return "feature-extraction"
-
-
-def canonical_task(task: str) -> str:
-    task = ALIASES.get(task, task)
-    if task not in _AUTO_CLASSES:
-        raise InputError(f"unknown task {task!r}. Use one of: {', '.join(_AUTO_CLASSES)}")
-    return task
 
 
 def model_class(config: Any, task: str) -> Any:

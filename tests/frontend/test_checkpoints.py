@@ -129,7 +129,7 @@ def test_each_task(tmp_path, task, head, model_type, sizes, processors, inputs, 
     saved(tmp_path, model, *(processors() if preprocessed else ()))
     subject = load(tmp_path, batch_size=(3,), audio_seconds=0.1, image_size=(16, 16))
     program = subject.probe
-    assert (subject.facts["task"], program.input_names) == (task, inputs)
+    assert (subject.facts.task, program.input_names) == (task, inputs)
 
     first, second = program.samples()
     assert not torch.equal(first[0], second[0]) and not torch.equal(first[0], program.example[0])
@@ -163,11 +163,11 @@ def test_missing_weights_are_named_or_seeded(tmp_path):
     with pytest.raises(InputError, match=r"score\.weight.*allow_missing_weights"):
         load(tmp_path, task="text-classification")
     first, second = (load(tmp_path, task="sequence-classification", allow_missing_weights=True) for _ in range(2))
-    assert first.facts["seeded_weights"] == ["score.weight"]
+    assert first.facts.seeded_weights == ["score.weight"]
     assert torch.equal(first.probe.module.model.score.weight, second.probe.module.model.score.weight)
 
     # The head must read the last real token, which needs the pad token in the config too.
-    assert "pads with its end token" in first.facts["notes"][0]
+    assert "pads with its end token" in first.facts.notes[0]
     ids, mask = first.probe.samples()[0]
     unpadded = (ids[:, : mask.sum()], mask[:, : mask.sum()])
     torch.testing.assert_close(run(first.probe, (ids, mask)), run(first.probe, unpadded))
@@ -176,7 +176,7 @@ def test_missing_weights_are_named_or_seeded(tmp_path):
 def test_missing_weights_that_no_output_needs_are_no_error(bert):
     with pytest.raises(InputError, match=r"pooler.*outputs: \[last_hidden_state\]"):
         load(bert, task="feature-extraction")
-    assert load(bert, task="feature-extraction", outputs=("last_hidden_state",)).facts["seeded_weights"] == []
+    assert load(bert, task="feature-extraction", outputs=("last_hidden_state",)).facts.seeded_weights == []
 
 
 def test_config_overrides_reach_the_model_and_typos_do_not_pass(tmp_path):
@@ -221,7 +221,7 @@ def test_the_licence_and_a_clean_tokenizer_are_kept(tmp_path, bert):
     (bert / "README.md").write_bytes(b"---\r\ntags: [a]\r\nlicense: mit\r\n---\r\nlicense: other\r\n")
     subject = load(bert)
     subject.save_files(tmp_path)
-    assert subject.facts["license"] == "mit"
+    assert subject.facts.license == "mit"
     assert json.loads((tmp_path / "tokenizer.json").read_text())["truncation"] is None
     assert not any(str(bert) in file.read_text() for file in tmp_path.iterdir())
 

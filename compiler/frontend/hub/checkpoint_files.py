@@ -26,6 +26,8 @@ MODULE_FOLDER = re.compile(r"\d+_\w+")
 _FORMAT_NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
 _MAX_HEADER_BYTES = 100 << 20
 
+JsonObject = dict[str, Any]  # the content of a file that another library wrote
+
 
 def needed(listing: Iterable[str], with_code: bool) -> list[str]:
     """The needed names of `listing`. An index stands for its shards, which `shards` reads from it."""
@@ -99,7 +101,7 @@ def float32_bytes(file: Path) -> int:
     return file.stat().st_size
 
 
-def _read_object(file: Path) -> dict[str, Any]:
+def _read_object(file: Path) -> JsonObject:
     try:
         content = json.loads(file.read_bytes())
     except ValueError as error:

@@ -41,7 +41,7 @@ def _linear(x: Tensor, packed: Unpacked) -> Tensor:
 def _convolution(rank: int, transposed: bool) -> Callable[[Tensor, Unpacked], Tensor]:
     def convolve(x: Tensor, packed: Unpacked) -> Tensor:
         weight = packed.real_weight()
-        geometry = {name: v if name == "groups" else v[-rank:] for name, v in packed.geometry.items()}
+        geometry = {name: v if isinstance(v, int) else v[-rank:] for name, v in packed.geometry.items()}
         if not transposed:
             del geometry["output_padding"]
         function = getattr(F, f"conv_transpose{rank}d" if transposed else f"conv{rank}d")

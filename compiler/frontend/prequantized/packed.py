@@ -19,7 +19,7 @@ class Unpacked(torch.nn.Module):
     zero_points: torch.Tensor
     bias: torch.Tensor | None
 
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, geometry: dict[str, Any]) -> None:
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, geometry: dict[str, list[int] | int]) -> None:
         super().__init__()
         self.geometry, self.axis, self.grid = geometry, None, None
         self.register_buffer("bias", None if bias is None else bias.detach())
