@@ -68,7 +68,9 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     pooled = sentence_layers.has_pooling(folder)
     architecture = next(iter(config.architectures or ()), None)
     task = variant.source.task or ("feature-extraction" if pooled else tasks.infer_task(config, architecture))
-    pooled &= task == "feature-extraction" and "sentence_embedding" in (variant.shapes.outputs or ["sentence_embedding"])
+    pooled &= task == "feature-extraction" and "sentence_embedding" in (
+        variant.shapes.outputs or ["sentence_embedding"]
+    )
 
     renamed = replace_timm_backbone(config)
     with torch.random.fork_rng(devices=[]):

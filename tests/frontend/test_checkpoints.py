@@ -162,7 +162,7 @@ def test_missing_weights_are_named_or_seeded(tmp_path):
     saved(tmp_path, build("AutoModelForCausalLM", "gpt2", tiny.TEXT, pad_token_id=None), tiny.tokenizer(causal=True))
     with pytest.raises(InputError, match=r"score\.weight.*allow_missing_weights"):
         load(tmp_path, task="text-classification")
-    first, second = (load(tmp_path, task="sequence-classification", allow_missing_weights=True) for _ in range(2))
+    first, second = (load(tmp_path, task="text-classification", allow_missing_weights=True) for _ in range(2))
     assert first.facts.seeded_weights == ["score.weight"]
     assert torch.equal(first.probe.module.model.score.weight, second.probe.module.model.score.weight)
 
