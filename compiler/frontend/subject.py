@@ -20,6 +20,8 @@ class Subject:
     # Writes the tokenizer or processor files and the label names into a folder.
     save_files: Callable[[Path], None] = lambda folder: None
     facts: ModelFacts = field(default_factory=ModelFacts)
+    # Where the program may differ from what the model's own library computes.
+    warnings: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.facts = msgspec.convert(msgspec.to_builtins(self.facts, str_keys=True), ModelFacts, str_keys=True)
