@@ -86,8 +86,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     )
     if variant.shapes.kv_cache is not None:
         refuse_cache_conflicts(checkpoint, feed, variant)
-    programs, probe, buckets = shapes.build_programs(family, sizes)
-    facts.buckets = buckets.get("buckets") if isinstance(buckets, dict) else buckets
+    programs, probe, facts.buckets = shapes.programs_of(family, sizes)
     if variant.shapes.kv_cache is not None:
         programs, facts.generation = cached_programs(checkpoint, feed, probe, variant, notes)
 
