@@ -6,6 +6,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from compiler.data.modalities import AudioSource, ImageSource, first_id, setting
@@ -21,6 +22,7 @@ from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.frontend.task_data import task_data
 from compiler.graph.program import Outputs
+from compiler.spec.generation import GenerationRules
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.readers import Sizes
 from compiler.spec.tasks import TASKS
@@ -88,7 +90,8 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
         refuse_cache_conflicts(checkpoint, feed, variant)
     programs, probe, facts.buckets = shapes.programs_of(family, sizes)
     if variant.shapes.kv_cache is not None:
-        programs, facts.generation = cached_programs(checkpoint, feed, probe, variant, notes)
+        programs, rules = cached_programs(checkpoint, feed, probe, variant, notes)
+        facts.generation = msgspec.convert(rules, GenerationRules)
 
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)

@@ -4,8 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from compiler.data.batches import Data
 from compiler.graph.program import Program
 from compiler.spec.model_facts import ModelFacts
@@ -22,6 +20,3 @@ class Subject:
     facts: ModelFacts = field(default_factory=ModelFacts)
     # Where the program may differ from what the model's own library computes.
     warnings: list[str] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.facts = msgspec.convert(msgspec.to_builtins(self.facts, str_keys=True), ModelFacts, str_keys=True)
