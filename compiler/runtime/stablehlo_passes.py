@@ -1,13 +1,12 @@
-"""StableHLO without the features that XLA refuses, made by StableHLO's own passes."""
+"""StableHLO without the features that a runtime refuses, made by the passes that come with jaxlib."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from compiler.errors import VerificationError
-from compiler.runtime import mlir
 from compiler.spec.manifest import ELEMENT_TYPES
-from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION, StablehloSection
+from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION
 
 QUANTIZED_TO_PLAIN = "func.func(stablehlo-legalize-quant-to-math,chlo-legalize-to-stablehlo)"
 
@@ -22,17 +21,27 @@ def refining_passes(arguments: Sequence[tuple[Sequence[int | str], str]]) -> lis
     ]
 
 
-def for_xla(artifact: bytes, section: StablehloSection, symbolic_arguments: Sequence[np.ndarray] | None) -> bytes:
-    passes = [QUANTIZED_TO_PLAIN] if section.quantized_types else []
-    if symbolic_arguments is not None:
-        passes += refining_passes([(x.shape, x.dtype.name) for x in symbolic_arguments])
-    version = [int(part) for part in section.version.split(".")]
-    # jaxlib trails the StableHLO release that writes the file.
-    if not passes and version <= [int(part) for part in DEFAULT_STABLEHLO_VERSION.split(".")]:
+def refining_to(arguments: Sequence[np.ndarray]) -> list[str]:
+    return refining_passes([(x.shape, x.dtype.name) for x in arguments])
+
+
+def after_passes(artifact: bytes, version: str, passes: Sequence[str]) -> bytes:
+    """In a version that jaxlib reads."""
+    from jax.interpreters.mlir import make_ir_context
+    from jaxlib.mlir import ir, passmanager
+    from jaxlib.mlir.dialects import stablehlo
+
+    if stablehlo.get_smaller_version(version, stablehlo.get_current_version()) != version:
+        from compiler.runtime import mlir  # jaxlib trails the StableHLO release that wrote the file
+
+        artifact = mlir.serialize(mlir.deserialize(artifact), DEFAULT_STABLEHLO_VERSION)
+    if not passes:
         return artifact
-    module = mlir.deserialize(artifact)
-    try:
-        mlir.run_passes(module, passes)
-    except mlir.ir.MLIRError as error:
-        raise VerificationError(f"StableHLO's passes cannot prepare the program for XLA: {str(error)[:600]}") from None
-    return mlir.serialize(module, DEFAULT_STABLEHLO_VERSION)
+    stablehlo.register_stablehlo_passes()
+    with make_ir_context() as context:
+        module = stablehlo.deserialize_portable_artifact(context, artifact)
+        try:
+            passmanager.PassManager.parse(f"builtin.module({','.join(passes)})").run(module.operation)
+        except ir.MLIRError as error:
+            raise VerificationError(f"StableHLO's passes cannot prepare the program: {str(error)[:600]}") from None
+        return stablehlo.serialize_portable_artifact(module, DEFAULT_STABLEHLO_VERSION)

@@ -1,7 +1,6 @@
 """Verifying an artifacts directory that came from elsewhere, with no cache and no model."""
 
 from pathlib import Path
-from typing import Any
 
 from compiler.errors import InputError, VerificationError
 from pipelines import files
@@ -64,27 +63,18 @@ def _check_files(folder: Path, entry: index.Entry) -> None:
 
 
 def _replay(folder: Path) -> None:
-    import numpy as np
+    from compiler.runtime.programs import read_manifest
+    from compiler.runtime.runners import open_program
+    from compiler.runtime.samples import replay, stored_samples
 
-    from compiler.runtime.agreement import shortfall
-    from compiler.runtime.bundle import load_bundle
-    from compiler.runtime.runners import numpy_type, open_program
-
-    def stored(sample: str, tensor: dict[str, Any]) -> np.ndarray:
-        name = f"{sample}/{tensor['name']}.npy"
-        if name not in manifest["files"]:
-            raise VerificationError(f"{name} is not among the bundle's files")
-        array = np.load(folder / name)
-        # NumPy stores the types that it does not know, such as bfloat16, as plain bytes.
-        return array.view(numpy_type(tensor["dtype"])) if array.dtype.kind == "V" else array
-
-    manifest = load_bundle(folder).manifest
-    for program in manifest["programs"]:
-        if not program["samples"]:
-            raise VerificationError(f"the program {program['name']} has no samples")
-        runtime = open_program(folder, manifest, program)
-        for sample in program["samples"]:
-            results = runtime([stored(sample, tensor) for tensor in program["inputs"]])
-            for output, actual in zip(program["outputs"], results, strict=True):
-                if miss := shortfall(stored(sample, output), actual, output["min_sqnr_db"]):
-                    raise VerificationError(f"on {sample}, {output['name']} {miss}")
+    manifest = read_manifest(folder)
+    for program in manifest.programs:
+        if not program.samples:
+            raise VerificationError(f"the program {program.name} has no samples")
+        names = [f"{place}/{x.name}.npy" for place in program.samples for x in (*program.inputs, *program.outputs)]
+        if unlisted := next((name for name in names if name not in manifest.files), None):
+            raise VerificationError(f"{unlisted} is not among the bundle's files")
+        calls = replay(open_program(folder, manifest, program), program, stored_samples(folder, program))
+        for place, call in zip(program.samples, calls, strict=True):
+            if miss := call.miss():
+                raise VerificationError(f"on {place}, {miss}")
