@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
+from unittest import mock
 
 import sympy
 import torch
@@ -11,7 +12,7 @@ from torch._decomp import get_decompositions
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy import functions as size_functions
 
 Op = OpOverload
@@ -28,6 +29,18 @@ def needed_a_value(error: BaseException | None) -> bool:
     if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
         return True
     return error is not None and needed_a_value(error.__context__)
+
+
+def when_a_size_is_fixed(notify: Callable[[], None]) -> Any:
+    """A context in which tracing says so at once. By itself, export reports a fixed size only at the end."""
+    replace = ShapeEnv._set_replacement
+
+    def watched(sizes: ShapeEnv, size: sympy.Symbol, value: sympy.Expr, reason: str) -> None:
+        replace(sizes, size, value, reason)
+        if value.is_number and size in sizes.backed_var_to_val:
+            notify()
+
+    return mock.patch.object(ShapeEnv, "_set_replacement", watched)
 
 
 def op_named(name: str) -> Op:

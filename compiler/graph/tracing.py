@@ -16,7 +16,7 @@ from torch.export import Dim, ExportedProgram
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Origin
 from compiler.graph.program import Program
-from compiler.graph.torch_internals import needed_a_value, size_expression
+from compiler.graph.torch_internals import needed_a_value, size_expression, when_a_size_is_fixed
 
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|compiler)[/\\]|^<")
 
@@ -52,8 +52,13 @@ def trace(program: Program) -> ExportedProgram:
         shapes = torch.export.ShapesCollection()
         for name, tensor in zip(program.input_names, example, strict=True):
             shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO)
+    fixed_in: list[Origin] = []
+
+    def note_place() -> None:
+        fixed_in.append(_place(list(traceback.walk_stack(None))[::-1], program))
+
     try:
-        with torch.no_grad(), quietly():
+        with torch.no_grad(), quietly(), when_a_size_is_fixed(note_place):
             exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         raise explain(error, program) from error
@@ -61,7 +66,7 @@ def trace(program: Program) -> ExportedProgram:
     for name, node in zip(reversed(program.input_names), traced, strict=False):
         if any(size_expression(node.meta["val"].shape[axis]).is_number for axis in program.symbolic_axes.get(name, {})):
             raise UnsupportedError(
-                f"the model fixes a size that was asked to be dynamic, in {_specializer(program)}\n"
+                f"the model fixes a size that was asked to be dynamic, in {next(iter(fixed_in), Origin())}\n"
                 "Give that size as a number, or as a list of buckets."
             )
     return exported
@@ -82,34 +87,3 @@ def _place(frames: list[tuple[Any, int]], program: Program) -> Origin:
     paths = {id(module): module_path(path) for path, module in program.module.named_modules()}
     owners = [paths[id(frame.f_locals["self"])] for frame, _ in frames if id(frame.f_locals.get("self")) in paths]
     return Origin(owners[-1] if owners else "", source_line([(f.f_code.co_filename, line) for f, line in frames]))
-
-
-def _specializer(program: Program) -> str:
-    """Export reports a fixed size only at the end, so trace again and watch for the op at which it happens."""
-    places: list[Origin] = []
-    sizes: list[Any] = []
-
-    def check() -> None:
-        if not places and any(size_expression(size).is_number for size in sizes):
-            places.append(_place(list(traceback.walk_stack(None))[::-1], program))
-
-    class Watch(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            check()
-            return result
-
-    class Watched(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.inner = program.module
-
-        def forward(self, inputs: list[torch.Tensor]) -> Any:
-            sizes.extend(size for tensor in inputs for size in tensor.shape if isinstance(size, torch.SymInt))
-            with Watch():
-                return self.inner(*inputs)
-
-    axes = [dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO) for name in program.input_names]
-    with contextlib.suppress(Exception), torch.no_grad(), quietly():
-        torch.export.export(Watched(), ([t.clone() for t in program.example],), dynamic_shapes=(axes,), strict=False)
-    return str(places[0]) if places else "a place that could not be found"

@@ -10,6 +10,7 @@ import torch
 from compiler.graph.ir import Size, is_static
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import Op, aten
+from compiler.lowering.elementwise import CASTS
 from compiler.lowering.functions import hypot
 from compiler.primitives.builder import Builder
 from compiler.primitives.primitive import P
@@ -67,7 +68,7 @@ def polar(b: Builder, size: Value, angle: Value) -> Complex:
     return Complex(size * b.unary(P.COS, angle), size * b.unary(P.SIN, angle))
 
 
-@_complex_rule(aten._to_copy.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default)
+@_complex_rule(*CASTS)
 def convert(b: Builder, x: Any, *_: Any, **__: Any) -> Complex | Value:
     if b.out.dtype == torch.bool:
         return b.cast(x.real, torch.bool) | b.cast(x.imag, torch.bool)

@@ -20,13 +20,8 @@ def scalar_tensor(b: Builder, number: Any, **_: Any) -> Value:
 
 
 @rule(aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default, moves=True)
-@rule(
-    aten.empty.memory_format,
-    aten.empty_like.default,
-    aten.empty_strided.default,
-    aten.empty_permuted.default,
-    moves=True,
-)
+@rule(aten.empty.memory_format, aten.empty_like.default, moves=True)
+@rule(aten.empty_strided.default, aten.empty_permuted.default, moves=True)
 def zeros(b: Builder, *_: Any, **__: Any) -> Value:
     return full(b, None, 0)
 

@@ -154,12 +154,8 @@ def power(b: Builder, x: Any, y: Any) -> Value:
     exponent = uniform(y)
     if exponent is not None and x.is_float and abs(exponent) == 0.5:
         return b.broadcast(b.unary(P.SQRT if exponent > 0 else P.RSQRT, x), b.out.shape)
-    if (
-        exponent is not None
-        and abs(exponent) <= _MAX_UNROLLED_POWER
-        and exponent % 1 == 0
-        and (x.is_float or exponent >= 0)
-    ):
+    is_small_whole = exponent is not None and abs(exponent) <= _MAX_UNROLLED_POWER and exponent % 1 == 0
+    if is_small_whole and (x.is_float or exponent >= 0):
         result = b.scalar(1, x.dtype)
         for bit in bin(abs(int(exponent)))[2:]:
             result = result * result * x if bit == "1" else result * result
@@ -250,15 +246,10 @@ def clamp(b: Builder, x: Value, low: Any, high: Any) -> Value:
     return x if high is None else b.minimum(x, *promoted(b, high))
 
 
-@rule(
-    aten._to_copy.default,
-    aten.to.dtype,
-    aten.to.dtype_layout,
-    aten.to.device,
-    aten.to.other,
-    aten.type_as.default,
-    moves=True,
-)
+CASTS = (aten._to_copy.default, aten.to.dtype, aten.to.dtype_layout, aten.to.device, aten.type_as.default)
+
+
+@rule(*CASTS, aten.to.other, moves=True)
 def convert(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
     dtype = stored_type(b.out.dtype)
     x = x if dtype.is_floating_point else b.to_last_bit(x)

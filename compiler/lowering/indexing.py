@@ -75,8 +75,8 @@ def gather(b: Builder, x: Value, dim: int, indices: Value, sparse_grad: bool = F
     return take(b, b.reshape(x, (numel(x.shape),)), positions_along(b, x.shape, x.axis(dim), indices), 0)
 
 
-def advanced_index(b: Builder, x: Value, indices: Sequence[Value | None]) -> tuple[list[int], Value]:
-    """The axes that tensors index, and the position that they pick among those axes flattened."""
+def advanced_index(b: Builder, x: Value, indices: Sequence[Value | None]) -> tuple[Value, Value, int, list[int]]:
+    """`x` with its indexed axes merged into one, the positions picked there, that axis, and the order of `x`'s axes."""
     expanded: list[Value | None] = []
     for index in indices:
         if index is None or not is_mask(index):
@@ -87,14 +87,14 @@ def advanced_index(b: Builder, x: Value, indices: Sequence[Value | None]) -> tup
             raise Refusal("indexing by a mask gives a size that depends on the data")
     picks = {axis: wrapped(b, index, x.shape[axis]) for axis, index in enumerate(expanded) if index is not None}
     flat = flat_index(b, list(picks.values()), [x.shape[axis] for axis in picks])
-    return list(picks), b.broadcast(flat, broadcast_shapes(*(pick.shape for pick in picks.values())))
+    axes, order = list(picks), list(range(x.rank))
+    if axes[-1] - axes[0] != len(axes) - 1:  # as in NumPy, indices that are apart put their axes in front
+        order = axes + [axis for axis in order if axis not in axes]
+    x, first = b.transpose(x, order), order.index(axes[0])
+    merged = b.reshape(x, (*x.shape[:first], numel(x.shape[first:][: len(axes)]), *x.shape[first + len(axes) :]))
+    return merged, b.broadcast(flat, broadcast_shapes(*(pick.shape for pick in picks.values()))), first, order
 
 
 @rule(aten.index.Tensor, aten._unsafe_index.Tensor, moves=True)
 def index(b: Builder, x: Value, indices: list[Value | None]) -> Value:
-    axes, flat = advanced_index(b, x, indices)
-    first = axes[0]
-    if axes[-1] - first != len(axes) - 1:  # as in NumPy, indices that are apart put their axes in front
-        x, first = b.transpose(x, axes + [axis for axis in range(x.rank) if axis not in axes]), 0
-    end = first + len(axes)
-    return take(b, b.reshape(x, (*x.shape[:first], numel(x.shape[first:end]), *x.shape[end:])), flat, first)
+    return take(b, *advanced_index(b, x, indices)[:3])

@@ -94,14 +94,6 @@ def _batch_statistics(
 
 
 @rule(aten._native_batch_norm_legit_no_training.default)
-def batch_norm_no_training(
-    b: Builder,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    mean: Value,
-    variance: Value,
-    momentum: float,
-    eps: float,
-) -> tuple[Value, Value, Value]:
+def batch_norm_no_training(b: Builder, x: Value, *rest: Any) -> tuple[Value, Value, Value]:
+    weight, bias, mean, variance, momentum, eps = rest
     return batch_norm(b, x, weight, bias, mean, variance, False, momentum, eps), mean, b.unary(P.RSQRT, variance + eps)

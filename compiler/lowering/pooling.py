@@ -51,13 +51,10 @@ def _max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
     def lower(b: Builder, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> Any:
         windows = Windows.of(b, x, rank, kernel, stride, padding, dilation)
         native = max(windows.dilations) == 1 and x.dtype in (torch.float32, torch.int8)
-        if native and not with_indices:
-            return b.move_axis(b.pool("max", windows.x, windows.kernel, windows.strides, windows.pads), -1, 1)
-        best, index = _scan_windows(b, windows)
+        results = list(_scan_windows(b, windows)) if with_indices or not native else []
         if native:
-            best = b.pool("max", windows.x, windows.kernel, windows.strides, windows.pads)
-        results = b.move_axis(best, -1, 1), b.move_axis(index, -1, 1)
-        return results if with_indices else results[0]
+            results[:1] = [b.pool("max", windows.x, windows.kernel, windows.strides, windows.pads)]
+        return [b.move_axis(result, -1, 1) for result in results[: 1 + with_indices]]
 
     return lower
 
@@ -65,9 +62,7 @@ def _max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
 def _scan_windows(b: Builder, windows: Windows) -> tuple[Value, Value]:
     """Each window's maximum and its flat position: the first of equals, or the last NaN, as in PyTorch."""
     x = windows.x if windows.x.is_float else b.cast(windows.x, torch.int32)
-    positions = b.const(
-        torch.arange(torch.Size(x.shape[1:-1]).numel(), dtype=torch.int32).reshape(1, *x.shape[1:-1], 1)
-    )
+    positions = b.reshape(b.iota(numel(x.shape[1:-1])), (1, *x.shape[1:-1], 1))
     taps = zip(windows.taps(b, x, lowest(x.dtype)), windows.taps(b, positions, -1), strict=True)
     best, index = next(taps)
     index = b.broadcast(index, best.shape)

@@ -4,16 +4,17 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import Size, numel
+from compiler.graph.ir import numel
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering.elementwise import floor_divide
 from compiler.lowering.indexing import advanced_index, is_mask, wrapped
 from compiler.lowering.reductions import scan
 from compiler.lowering.registry import rule
+from compiler.lowering.shapes import assigned
 from compiler.primitives.builder import Builder, identity_of
 from compiler.primitives.dag import constant_data
-from compiler.primitives.layout import inverse, replaced
+from compiler.primitives.layout import inverse, permuted, replaced
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
@@ -67,11 +68,6 @@ def put_flat(b: Builder, x: Value, indices: Value, source: Value, accumulate: bo
     return write_along(b, flat, 0, wrapped(b, indices, flat.shape[0]), source, "sum" if accumulate else None)
 
 
-def _fitted(b: Builder, values: Value, shape: tuple[Size, ...]) -> Value:
-    """An assignment also drops leading axes of size 1."""
-    return b.broadcast(b.reshape(values, values.shape[max(values.rank - len(shape), 0) :]), shape)
-
-
 @rule(aten.index_put.default, aten._unsafe_index_put.default, moves=True)
 def index_put(b: Builder, x: Value, indices: list[Value | None], values: Value, accumulate: bool) -> Value:
     if accumulate and x.dtype != torch.bool:
@@ -82,16 +78,10 @@ def index_put(b: Builder, x: Value, indices: list[Value | None], values: Value, 
         return _put_under_mask(b, x, *given[0], values, accumulate)
     if any(is_mask(index) and constant_data(index) is None for _, index in given):
         raise Refusal("a mask beside other indices selects a number of elements that depends on the data")
-    axes, flat = advanced_index(b, x, indices)
-    order, first = list(range(x.rank)), axes[0]
-    if axes[-1] - first != len(axes) - 1:
-        order, first = axes + [axis for axis in order if axis not in axes], 0
-    x = b.transpose(x, order)
-    before, after = x.shape[:first], x.shape[first + len(axes) :]
-    merged = b.reshape(x, (*before, numel(x.shape[first : first + len(axes)]), *after))
-    values = _fitted(b, values, (*before, *flat.shape, *after))
-    result = write_along(b, merged, first, flat, values, "sum" if accumulate else None)
-    return b.transpose(b.reshape(result, x.shape), inverse(order))
+    merged, flat, axis, order = advanced_index(b, x, indices)
+    values = assigned(b, values, replaced(merged.shape, axis, *flat.shape))
+    result = write_along(b, merged, axis, flat, values, "sum" if accumulate else None)
+    return b.transpose(b.reshape(result, permuted(x.shape, order)), inverse(order))
 
 
 def _in_turn(b: Builder, mask: Value, source: Value, axis: int) -> Value:

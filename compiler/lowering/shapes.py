@@ -30,21 +30,14 @@ RESHAPES = (
 )
 
 
-@rule(*COPIES, *RESHAPES, moves=True)
+@rule(*COPIES, *RESHAPES, aten.dropout.default, moves=True)  # capturing has refused a dropout that drops
 def reshape(b: Builder, x: Value, *_: Any) -> Value:
     return b.reshape(x, b.out.shape)
 
 
-@rule(aten.dropout.default, moves=True)
-def dropout(b: Builder, x: Value, probability: float, train: bool) -> Value:
-    if train and probability:
-        raise Refusal("it draws random numbers")
-    return x
-
-
 @rule(aten.native_dropout.default, moves=True)
-def dropout_with_mask(b: Builder, x: Value, probability: float, train: bool | None) -> list[Value]:
-    return [dropout(b, x, probability, train is not False), b.full(x.shape, True, torch.bool)]
+def dropout_with_mask(b: Builder, x: Value, *_: Any) -> list[Value]:
+    return [x, b.full(x.shape, True, torch.bool)]
 
 
 @rule(aten.view.dtype, moves=True)
@@ -70,12 +63,14 @@ def expand(b: Builder, x: Value, *_: Any, **__: Any) -> Value:
     return b.broadcast(x, b.out.shape)
 
 
+def assigned(b: Builder, values: Value, shape: tuple[Size, ...]) -> Value:
+    """An assignment broadcasts, and also drops leading axes of size 1."""
+    return b.broadcast(b.reshape(values, values.shape[max(values.rank - len(shape), 0) :]), shape)
+
+
 @rule(aten.copy.default, moves=True)
 def copy(b: Builder, destination: Value, source: Value, *_: Any) -> Value:
-    return b.broadcast(
-        b.cast(b.reshape(source, source.shape[max(source.rank - destination.rank, 0) :]), destination.dtype),
-        destination.shape,
-    )
+    return assigned(b, b.cast(source, destination.dtype), destination.shape)
 
 
 @rule(aten.repeat.default, moves=True)

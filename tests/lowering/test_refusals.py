@@ -96,3 +96,14 @@ def test_a_hash_that_fits_is_converted(tmp_path):
 )
 def test_limits_of_tosa(function, reason, tmp_path):
     assert reason in refusal(function, (torch.rand(1, 1, 9000),), tmp_path)
+
+
+class Unrolled(nn.Module):
+    def forward(self, x):
+        return sum(x[:, step] for step in range(x.shape[1]))
+
+
+def test_a_size_that_the_model_fixes_is_not_frozen_silently(tmp_path):
+    model, place = nn.Sequential(nn.ReLU(), Unrolled()), re.escape(f"in 1 ({line_of(Unrolled.forward, 1)})")
+    with pytest.raises(UnsupportedError, match=f"asked to be dynamic, {place}"):
+        compiler.convert(model, torch.rand(1, 5, 2), target="stablehlo", out_dir=tmp_path, sequence_length="dynamic")
