@@ -55,11 +55,9 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
             references.require_faithful(captured[name], samples[name][0])
             samples[name] = references.quantized_samples(graph, samples[name])
     tolerances = {name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()}
+    report, warnings = (plan.report, subject.warnings + plan.warnings) if plan else (None, subject.warnings)
     model = msgspec.convert(subject.facts, ModelFacts)
-    exported = Exported(tolerances, model, graphs=graphs, samples=samples, save_files=subject.save_files)
-    if plan is not None:
-        exported.quantization, exported.warnings = plan.report, plan.warnings
-    return exported
+    return Exported(tolerances, model, report, warnings, graphs=graphs, samples=samples, save_files=subject.save_files)
 
 
 def _run_with(graph: Graph, *inputs: torch.Tensor) -> Outputs:
