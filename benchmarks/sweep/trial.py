@@ -69,8 +69,8 @@ def outcomes(model_type: str) -> Iterator[Outcome]:
             with tempfile.TemporaryDirectory() as folder:
                 variant = _OPTIONS.but(target=target)
                 lowered = write_programs(exported.graphs, variant, Path(folder))
-                verification = conversion.verify(exported, lowered, Path(folder), variant, Path(folder) / "mismatch")
-                figures[target] = verification["min_sqnr_db"]
+                verified = conversion.verify(exported, lowered, Path(folder), variant, Path(folder) / "mismatch")
+                figures[target] = verified.min_sqnr_db
         except Exception as error:
             reasons[target] = _reason(error)
     reason = next((f"{' and '.join(reasons)}: {text}" for text in reasons.values()), "")

@@ -21,6 +21,7 @@ from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import Call, flat_outputs
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
+from compiler.spec.model_facts import ModelFacts
 from compiler.spec.readers import Sizes
 from compiler.spec.variant import Variant
 
@@ -71,9 +72,9 @@ def subject_from_module(
             module(*call.example)  # names a wrong output now, and not from inside a trace
 
     sizes = _requested_sizes(variant, call)
-    programs, probe, facts = shapes.build_programs(_family(module, call, sizes), sizes)
+    programs, probe, buckets = shapes.programs_of(_family(module, call, sizes), sizes)
     data = cache(partial(_data, probe, call, variant, calibration))
-    return Subject(programs, probe, data, facts=facts)
+    return Subject(programs, probe, data, facts=ModelFacts(buckets=buckets))
 
 
 def _refuse_checkpoint_keys(variant: Variant) -> None:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Literal
 
-import msgspec
 import torch
 
 from compiler.data.jitter import non_finite_outputs
@@ -46,11 +45,6 @@ class Family:
     # What a shorter sequence is padded with, where that is not 0.
     padding: dict[str, int] = field(default_factory=dict)
     causal: bool = False
-
-
-def build_programs(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, dict]:
-    programs, probe, buckets = programs_of(family, sizes)
-    return programs, probe, {"buckets": msgspec.to_builtins(buckets, str_keys=True)} if buckets else {}
 
 
 def programs_of(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, Buckets | None]:
