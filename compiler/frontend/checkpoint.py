@@ -17,6 +17,7 @@ import yaml
 from compiler.data.preprocessing import Preprocessors, load_preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend import sentence_layers, tasks
+from compiler.frontend.hub import checkpoint_files
 from compiler.frontend.timm_backbones import replace_timm_backbone
 from compiler.frontend.transformers_internals import select_attention
 from compiler.spec.variant import Variant
@@ -36,24 +37,18 @@ class Checkpoint:
 
 
 def load_checkpoint(folder: Path, variant: Variant) -> Checkpoint:
-    if not (folder / "config.json").is_file():
-        raise InputError(
-            f"{folder} has no config.json, so it is not a transformers checkpoint. Use a `factory` for it."
-        )
+    checkpoint_files.refuse_packed_weights(folder, "the checkpoint")
     try:
         return _load(folder, variant)
     except (ConversionError, MemoryError):
         raise
     except Exception as error:  # transformers reports a bad checkpoint with many kinds of exception
-        raise _explained(error, variant) from error
+        raise _explained(error, folder, variant) from error
 
 
 def _load(folder: Path, variant: Variant) -> Checkpoint:
     source = {"local_files_only": True, "trust_remote_code": variant.source.trust_remote_code}
     config = transformers.AutoConfig.from_pretrained(folder, **source)
-    if quantization := getattr(config, "quantization_config", None):
-        method = dict(quantization).get("quant_method", "bitsandbytes")
-        raise UnsupportedError(f"the checkpoint is quantized with {method}, which is not supported. Use its original.")
     overrides = dict(variant.source.config or {})
     wants_weights = overrides.get("output_attentions") or any(
         "attentions" in name for name in variant.shapes.outputs or ()
@@ -121,20 +116,19 @@ def _typed_like(current: Any, value: Any) -> Any:
     return int(value) if type(current) is int and type(value) is float and value.is_integer() else value
 
 
-def _explained(error: Exception, variant: Variant) -> ConversionError:
+def _explained(error: Exception, folder: Path, variant: Variant) -> ConversionError:
     text = " ".join(str(error).split())
-    if "trust_remote_code" in text and not variant.source.trust_remote_code:
+    has_code = any("auto_map" in checkpoint_files.read_json(file) for file in folder.glob("*config.json"))
+    if isinstance(error, ValueError) and has_code and not variant.source.trust_remote_code:
         return InputError("the checkpoint needs its own Python code. Read it, then set `trust_remote_code: true`.")
-    if isinstance(error, pickle.UnpicklingError) or "Weights only load failed" in text:
+    if isinstance(error, pickle.UnpicklingError):
         return InputError(
             "the checkpoint's weights are damaged, or are a pickle that would run code. Save them as safetensors."
         )
     if isinstance(error, ImportError):
         return UnsupportedError(f"the checkpoint needs a package that is not installed: {text}")
-    remedy = (
-        "Check its files and the `config` overrides." if variant.source.config else "Check that its files are whole."
-    )
-    return InputError(f"cannot load the checkpoint: {type(error).__name__}: {text} {remedy}")
+    remedy = "its files and the `config` overrides" if variant.source.config else "that its files are whole"
+    return InputError(f"cannot load the checkpoint: {type(error).__name__}: {text} Check {remedy}.")
 
 
 def _licence(folder: Path) -> str | None:

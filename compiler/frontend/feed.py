@@ -119,7 +119,8 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
         parameters.append("attention_mask")
 
     def text_source(decoder: bool) -> TextSource:
-        text_config = config.get_text_config(decoder=True) if decoder else _input_text_config(config)
+        input_config = config.encoder if "encoder" in config.sub_configs else config.get_text_config()
+        text_config = config.get_text_config(decoder=True) if decoder else input_config
         vocabulary = getattr(text_config, "vocab_size", None) or setting(config, "vocab_size") or 2**31
         # Padding on the left would leave a causal model rows that attend to nothing.
         pad_right = decoder or task in ("text-generation", "image-to-text")
@@ -137,14 +138,9 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
     start = decoder_start(model, pad_id) if teacher_forced else 0
     for names in _input_sets(model, task, parameters):
         for chosen in itertools.product(*map(sources_for, names)):
-            feed = Feed(
-                {_KINDS[name]: source for name, source in zip(names, chosen, strict=True)}, parameters, decoder, start
-            )
+            sources = {_KINDS[name]: source for name, source in zip(names, chosen, strict=True)}
+            feed = Feed(sources, parameters, decoder, start)
             yield feed, TaskModule(checkpoint, feed.names, _flags(config, feed, variant), variant)
-
-
-def _input_text_config(config: Any) -> Any:
-    return config.encoder if "encoder" in config.sub_configs else config.get_text_config()
 
 
 def _input_sets(model: Any, task: str, parameters: list[str]) -> list[list[str]]:

@@ -6,7 +6,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import torch
 
 from compiler.data.modalities import AudioSource, ImageSource, first_id, setting
@@ -22,7 +21,6 @@ from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.frontend.task_data import task_data
 from compiler.graph.program import Outputs
-from compiler.spec.generation import GenerationRules
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.readers import Sizes
 from compiler.spec.tasks import TASKS
@@ -90,8 +88,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
         refuse_cache_conflicts(checkpoint, feed, variant)
     programs, probe, facts.buckets = shapes.programs_of(family, sizes)
     if variant.shapes.kv_cache is not None:
-        programs, rules = cached_programs(checkpoint, feed, probe, variant, notes)
-        facts.generation = msgspec.convert(rules, GenerationRules)
+        programs, facts.generation = cached_programs(checkpoint, feed, probe, variant, notes)
 
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)
@@ -210,8 +207,8 @@ def _note_unused_keys(feed: Feed, variant: Variant) -> None:
         "image_size": "image" in feed.sources,
         "audio_seconds": "audio" in feed.sources,
     }
-    for key in (key for key, applies in used.items() if not applies):
-        if key in variant.given():
+    for key, applies in used.items():
+        if key in variant.given() and not applies:
             logger.warning("%s has no effect: the model takes %s", key, ", ".join(feed.names))
 
 

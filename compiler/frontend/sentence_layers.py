@@ -1,14 +1,13 @@
 """The layers that a sentence-transformers checkpoint puts after its model, as its own files describe them."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
 
-from compiler.data.text_files import read_text
 from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.hub.checkpoint_files import read_json
 
 # In the order in which sentence-transformers joins them.
 _MODES = {
@@ -59,7 +58,7 @@ def load_pooling(folder: Path) -> SentenceEmbedding:
     layers: list[torch.nn.Module] = []
     for kind, path in _steps(folder):
         if kind == "Pooling":
-            modes = _pooling_modes(_read_json(path / "config.json"))
+            modes = _pooling_modes(read_json(path / "config.json"))
         elif kind == "Normalize":
             layers.append(Normalize())
         elif kind == "Dense":
@@ -76,7 +75,7 @@ def _steps(folder: Path) -> list[tuple[str, Path]]:
     if not (folder / "modules.json").is_file():
         return []
     steps = []
-    for step in _read_json(folder / "modules.json"):
+    for step in read_json(folder / "modules.json", list):
         path = Path(step.get("path", ""))
         if path.is_absolute() or ".." in path.parts:
             raise InputError(f"modules.json names {path}, which is outside the checkpoint's folder")
@@ -93,7 +92,7 @@ def _pooling_modes(config: Any) -> list[str]:
 
 
 def _dense(folder: Path) -> torch.nn.Module:
-    config = _read_json(folder / "config.json")
+    config = read_json(folder / "config.json")
     if (folder / "model.safetensors").is_file():
         weights = load_file(folder / "model.safetensors")
     elif (folder / "pytorch_model.bin").is_file():
@@ -107,10 +106,3 @@ def _dense(folder: Path) -> torch.nn.Module:
     if not package.startswith("torch.nn") or not hasattr(torch.nn, name):
         raise UnsupportedError(f"{folder.name} uses the activation {package}.{name}, which is not one of torch.nn's")
     return torch.nn.Sequential(linear, getattr(torch.nn, name)())
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(read_text(path))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from error

@@ -11,6 +11,7 @@ from compiler.lowering.quantized_values import Integers, dequantized, integers_o
 from compiler.lowering.registry import RULES, fusion, rule
 from compiler.primitives.builder import Builder, narrowest_type, uniform
 from compiler.primitives.dag import constant_data
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 # Targets multiply signed bytes, so uint8 is worked on as int8, with its values and zero point this much lower.
@@ -30,19 +31,21 @@ def is_fractional(zero_point: Any) -> bool:
 
 def unsigned(b: Builder, x: Value) -> Value:
     result = b.cast(b.cast(x, torch.int32) + UNSIGNED_OFFSET, torch.uint8)
-    b.notes["signed", result] = x
+    b.signed[result] = x
     return result
 
 
 def signed(b: Builder, x: Value) -> Value:
-    if ("signed", x) in b.notes:
-        return b.notes["signed", x]
+    if x in b.signed:
+        return b.signed[x]
     if (data := constant_data(x)) is not None:
         return b.const((data ^ UNSIGNED_OFFSET).view(torch.int8), x.attributes.get("name", ""))
     return b.cast(b.cast(x, torch.int32) - UNSIGNED_OFFSET, torch.int8)
 
 
-def _dequantize(b: Builder, x: Value, scale: Any, zero_point: Any) -> Value:
+@rule(quantized.dequantize_per_tensor.default, quantized.dequantize_per_tensor.tensor, moves=True)
+@rule(quantized.dequantize_per_token.default, moves=True)
+def dequantize(b: Builder, x: Value, scale: Any, zero_point: Any, *_: Any, **__: Any) -> Value:
     scale = b.value(scale, torch.float32)
     if is_fractional(zero_point):
         return (b.cast(x, torch.float32) - zero_point) * scale
@@ -52,14 +55,16 @@ def _dequantize(b: Builder, x: Value, scale: Any, zero_point: Any) -> Value:
     return dequantized(b, Integers(x, scale, zero))
 
 
-def _quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Value:
+@rule(quantized.quantize_per_tensor.default, quantized.quantize_per_tensor.tensor, moves=True)
+@rule(quantized.quantize_per_token.default, moves=True)
+def quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Value:
     scale, zero = b.value(scale, torch.float32), _zero(b, zero_point)
     if dtype == torch.uint8:
         limits = low - UNSIGNED_OFFSET, high - UNSIGNED_OFFSET
-        return unsigned(b, _quantize(b, x, scale, zero - UNSIGNED_OFFSET, *limits, torch.int8))
+        return unsigned(b, quantize(b, x, scale, zero - UNSIGNED_OFFSET, *limits, torch.int8))
     if dtype == torch.int8 and (result := requantized(b, x, uniform(scale), uniform(zero))) is not None:
         return b.clamp(result, low, high)
-    steps = b.cast(x, torch.float32) * b.unary("reciprocal", scale)
+    steps = b.cast(x, torch.float32) * b.unary(P.RECIPROCAL, scale)
     if dtype == torch.int8 and uniform(zero) == 0:
         return b.clamp(b.round_to(steps, dtype), low, high)
     # Rounding comes first, because adding an odd zero point would move the ties.
@@ -67,23 +72,11 @@ def _quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high:
     return b.cast(b.clamp(whole, low, high), dtype)
 
 
-@rule(quantized.quantize_per_tensor.default, quantized.quantize_per_tensor.tensor, moves=True)
-@rule(quantized.quantize_per_token.default, moves=True)
-def quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Value:
-    return _quantize(b, x, scale, zero_point, low, high, dtype)
-
-
-@rule(quantized.dequantize_per_tensor.default, quantized.dequantize_per_tensor.tensor, moves=True)
-@rule(quantized.dequantize_per_token.default, moves=True)
-def dequantize(b: Builder, x: Value, scale: Any, zero_point: Any, *_: Any, **__: Any) -> Value:
-    return _dequantize(b, x, scale, zero_point)
-
-
 @rule(quantized.quantize_per_channel.default, moves=True)
 def quantize_per_channel(
     b: Builder, x: Value, scales: Value, zero_points: Value, axis: int, low: int, high: int, dtype: torch.dtype
 ) -> Value:
-    return _quantize(b, x, b.along(scales, axis, x.rank), b.along(zero_points, axis, x.rank), low, high, dtype)
+    return quantize(b, x, b.along(scales, axis, x.rank), b.along(zero_points, axis, x.rank), low, high, dtype)
 
 
 @rule(quantized.dequantize_per_channel.default, moves=True)
@@ -91,22 +84,12 @@ def dequantize_per_channel(
     b: Builder, x: Value, scales: Value, zero_points: Value | None, axis: int, *_: Any, **__: Any
 ) -> Value:
     zeros = None if zero_points is None else b.along(zero_points, axis, x.rank)
-    return _dequantize(b, x, b.along(scales, axis, x.rank), zeros)
+    return dequantize(b, x, b.along(scales, axis, x.rank), zeros)
 
 
 @rule(quantized.dequantize_per_channel_group.default, moves=True)
-def dequantize_groups(
-    b: Builder,
-    x: Value,
-    scales: Value,
-    zero_points: Value | None,
-    low: int,
-    high: int,
-    dtype: torch.dtype,
-    group_size: int,
-    *_: Any,
-) -> Value:
-    rows, columns = x.shape
+def dequantize_groups(b: Builder, x: Value, scales: Value, zero_points: Value | None, *storage: Any) -> Value:
+    (rows, columns), (low, high, _, group_size, _) = x.shape, storage
     group_size = min(group_size, columns)
     groups, data = columns // group_size, constant_data(x)
     if data is not None and low >= -8 and high <= 7 and group_size % 2 == 0:

@@ -26,8 +26,6 @@ MODULE_FOLDER = re.compile(r"\d+_\w+")
 _FORMAT_NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
 _MAX_HEADER_BYTES = 100 << 20
 
-JsonObject = dict[str, Any]  # the content of a file that another library wrote
-
 
 def needed(listing: Iterable[str], with_code: bool) -> list[str]:
     """The needed names of `listing`. An index stands for its shards, which `shards` reads from it."""
@@ -53,7 +51,7 @@ def shards(folder: Path, names: Iterable[str]) -> list[str]:
     found: set[str] = set()
     for name in names:
         if name.endswith(".index.json"):
-            weight_map = _read_object(folder / name).get("weight_map")
+            weight_map = read_json(folder / name).get("weight_map")
             if not isinstance(weight_map, dict):
                 raise InputError(f"{name} has no weight_map; save the checkpoint again")
             found.update(str(PurePosixPath(name).parent / str(shard)) for shard in weight_map.values())
@@ -76,7 +74,7 @@ def require_model(names: list[str], label: str) -> None:
 
 def refuse_packed_weights(folder: Path, label: str) -> None:
     """Refuses the formats that only their own libraries can unpack."""
-    config = _read_object(folder / "config.json") if (folder / "config.json").exists() else {}
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
     for section in (config, *config.values()):
         packing = section.get("quantization_config") if isinstance(section, dict) else None
         if isinstance(packing, dict) and packing:
@@ -101,11 +99,13 @@ def float32_bytes(file: Path) -> int:
     return file.stat().st_size
 
 
-def _read_object(file: Path) -> JsonObject:
+def read_json(file: Path, kind: type = dict) -> Any:
     try:
         content = json.loads(file.read_bytes())
     except ValueError as error:
         raise InputError(f"the checkpoint's {file.name} is not valid JSON ({error}); repair it") from None
-    if not isinstance(content, dict):
-        raise InputError(f"the checkpoint's {file.name} must hold a JSON object; repair it")
+    if not isinstance(content, kind):
+        raise InputError(
+            f"the checkpoint's {file.name} must hold a JSON {'object' if kind is dict else 'list'}; repair it"
+        )
     return content

@@ -10,14 +10,12 @@ from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.refusals import Problem, unsupported
 from compiler.graph.torch_internals import aten, quantized
 
-_PER_TENSOR = (
-    aten.fake_quantize_per_tensor_affine.default,
-    aten.fake_quantize_per_tensor_affine.tensor_qparams,
+_PER_CHANNEL = (aten.fake_quantize_per_channel_affine.default, aten.fake_quantize_per_channel_affine_cachemask.default)
+REPLACED = (
+    *_PER_CHANNEL, aten.fake_quantize_per_tensor_affine.default, aten.fake_quantize_per_tensor_affine.tensor_qparams,
     aten.fake_quantize_per_tensor_affine_cachemask.default,
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default,
-)
-_PER_CHANNEL = (aten.fake_quantize_per_channel_affine.default, aten.fake_quantize_per_channel_affine_cachemask.default)
-REPLACED = (*_PER_TENSOR, *_PER_CHANNEL)
+)  # fmt: skip
 _STORAGE = (torch.int8, torch.uint8, torch.int16, torch.int32)
 
 
