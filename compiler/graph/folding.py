@@ -6,8 +6,9 @@ import torch
 
 from compiler.graph import op_sets
 from compiler.graph.interpreter import call
-from compiler.graph.ir import Node, is_static, leaves, map_refs
+from compiler.graph.ir import Node, is_static, map_refs
 from compiler.graph.torch_internals import Op, aten
+from compiler.graph.trees import leaves
 from compiler.graph.weights import is_lazy, memory_of
 
 _ALWAYS_WORTH_BYTES = 1 << 20

@@ -6,13 +6,14 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.graph.ir import Graph, Node, Ref, map_leaves, symbol
+from compiler.graph.ir import Graph, Kwargs, Node, Ref, symbol
+from compiler.graph.trees import map_leaves
 
 # Takes a node and its real arguments, and gives its results. `call` is the plain one.
-Executor = Callable[[Node, tuple[Any, ...], dict[str, Any]], Sequence[torch.Tensor]]
+Executor = Callable[[Node, tuple[Any, ...], Kwargs], Sequence[torch.Tensor]]
 
 
-def call(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
+def call(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
     result = node.op(*args, **kwargs)
     return [result] if isinstance(result, torch.Tensor) else [item for item in result if item is not None]
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-import msgspec
 import sympy
 import torch
 
@@ -17,6 +16,8 @@ from compiler.spec.manifest import Annotation
 # An int, or a sympy expression over the graph's symbols.
 Size = Any
 Shape = tuple[Size, ...]
+# An op's keyword arguments.
+Kwargs = dict[str, Any]
 
 
 def symbol(name: str) -> sympy.Symbol:
@@ -71,7 +72,7 @@ class Node:
 
     op: Op
     args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    kwargs: Kwargs
     results: list[Ref]
     origin: Origin = Origin()
 
@@ -86,14 +87,13 @@ class Graph:
     outputs: dict[str, Ref]
     nodes: list[Node]
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
-    # JSON values by input or output name, which the manifest adds to that tensor: range, scale, zero_point.
-    annotations: dict[str, dict[str, Any]] = field(default_factory=dict)
+    annotations: dict[str, Annotation] = field(default_factory=dict)  # by an input's or output's name
 
     def annotation(self, name: str) -> Annotation:
-        return msgspec.convert(self.annotations.get(name, {}), Annotation)
+        return self.annotations.get(name, Annotation())
 
     def annotate(self, name: str, **changes: Any) -> None:
-        self.annotations[name] = self.annotations.get(name, {}) | changes
+        self.annotations[name] = self.annotation(name).but(**changes)
 
     def producers(self) -> dict[Ref, Node]:
         return {result: node for node in self.nodes for result in node.results}
@@ -108,8 +108,7 @@ class Graph:
     def copy(self) -> "Graph":
         """A graph whose nodes can be edited without changing these. Refs and their data are shared."""
         nodes = [Node(n.op, n.args, dict(n.kwargs), list(n.results), n.origin) for n in self.nodes]
-        annotations = {name: dict(values) for name, values in self.annotations.items()}
-        return Graph(dict(self.inputs), dict(self.outputs), nodes, dict(self.bounds), annotations)
+        return Graph(dict(self.inputs), dict(self.outputs), nodes, dict(self.bounds), dict(self.annotations))
 
     def substitute(self, replacements: dict[Ref, Ref]) -> None:
         def replace(ref: Ref) -> Ref:

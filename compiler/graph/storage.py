@@ -17,6 +17,7 @@ from compiler.graph.ir import Graph, Node, Origin, Ref
 from compiler.graph.torch_internals import op_named
 from compiler.graph.trees import map_leaves
 from compiler.graph.weights import Computed, Stored, Weight, is_lazy, loaded, mapped_weights, memory_of
+from compiler.spec.manifest import Annotation
 
 _TORCH_ENUMS = (torch.dtype, torch.memory_format, torch.layout)
 
@@ -28,7 +29,7 @@ class TensorStore:
         self._blocks: dict[str, torch.Tensor] = {}
         self._names: dict[Hashable, str] = {}
         self._sources: dict[str, Stored | Computed] = {}
-        self._described: dict[str, Any] = {}
+        self._described: dict[str, tuple[str, Any]] = {}
 
     def add(self, tensor: torch.Tensor) -> list[Any]:
         """The arguments with which `get` gives this tensor back."""
@@ -120,6 +121,7 @@ def load_graphs(folder: Path) -> dict[str, Graph]:
             for op, args, kwargs, results, origin in fields["nodes"]
         ]
         fields["bounds"] = {label: tuple(bounds) for label, bounds in fields["bounds"].items()}
+        fields["annotations"] = msgspec.convert(fields["annotations"], dict[str, Annotation])
         return Graph(**fields)
 
     return {name: rebuild(described) for name, described in stored["graphs"].items()}

@@ -14,7 +14,7 @@ from compiler import progress
 from compiler.data.batches import Batch, Metric
 from compiler.data.metrics import Correlation, Cosine
 from compiler.graph.interpreter import call, run
-from compiler.graph.ir import Graph, Node
+from compiler.graph.ir import Graph, Kwargs, Node
 from compiler.graph.program import Outputs
 from compiler.quantize import histogram
 from compiler.quantize.layers import Site
@@ -159,7 +159,7 @@ def _gradients(
     """Each site with its input, and the gradients of its input and output. Ones stand in where there are none."""
     seen: list[tuple[Site, torch.Tensor, torch.Tensor]] = []
 
-    def execute(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
+    def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
         with torch.enable_grad():
             if (site := sites.get(node)) is None:
                 return call(node, args, kwargs)
