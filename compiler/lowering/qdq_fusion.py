@@ -1,25 +1,15 @@
 """The ops between two quantized layers, computed in integers: sums, joins, pools and activation functions."""
 
 import math
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
 
 from compiler.graph.ir import is_static, numel
 from compiler.graph.torch_internals import aten
-from compiler.lowering import curves, pooling
+from compiler.lowering import curves, pooling, quantized_values
 from compiler.lowering.convolution import per_axis
-from compiler.lowering.quantized_values import (
-    defer,
-    integer_convolution,
-    integers_of,
-    moved,
-    per_tensor_int8,
-    requantized,
-    with_bias,
-    with_numbers,
-)
+from compiler.lowering.quantized_values import defer, per_tensor_int8, requantized, with_numbers
 from compiler.lowering.reductions import axes_of
 from compiler.lowering.registry import RULES, fusion
 from compiler.lowering.shapes import dilate
@@ -75,7 +65,7 @@ def _nearest(b: Builder, x: Value, *args: Any) -> Any:
 @fusion(aten.relu, aten.clamp, aten.hardtanh)
 def _clamp(b: Builder, x: Value, low: Any = 0, high: Any = None) -> Value | None:
     """Rounding keeps order, so clamping can come after it."""
-    is_known = integers_of(b, x) is not None or x in b.deferred or ("deferred", x) in b.notes
+    is_known = x in b.integers or x in b.deferred
     if not is_known or not all(bound is None or isinstance(bound, int | float) for bound in (low, high)):
         return None
     if (known := per_tensor_int8(b, x)) is not None and low == 0 and high is None:
@@ -206,11 +196,8 @@ def _transposed_convolution(b: Builder, x: Value, weight: Value, bias: Value | N
 
     image = b.move_axis(spread_out(b, known[0], known[2], weight.shape[2:], stride, padding, dilation, extra), 1, -1)
     plain = [1] * rank, [(0, 0)] * rank, per_axis(dilation, rank), 1
-    result = integer_convolution(b, with_numbers(b, image, *known[1:]), moved(b, weight, as_plain), *plain)
-    return None if result is None else moved(b, with_bias(b, result, bias), lambda v: b.move_axis(v, -1, 1))
-
-
-def __getattr__(name: str) -> Any:
-    if name != "FusingWalker":
-        raise AttributeError(name)
-    return lambda b, **_: resolve_name("compiler.lowering.walker:Walker")(b)
+    kernel = quantized_values.moved(b, weight, as_plain)
+    result = quantized_values.integer_convolution(b, with_numbers(b, image, *known[1:]), kernel, *plain)
+    if result is None:
+        return None
+    return quantized_values.moved(b, quantized_values.with_bias(b, result, bias), lambda v: b.move_axis(v, -1, 1))

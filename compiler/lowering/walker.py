@@ -102,18 +102,14 @@ class Walker:
             return value if rule.moves else b.cast(value, working_type(value.dtype))
 
         args, kwargs = map_refs(operand, (node.args, node.kwargs))
-        if not (b.integers or b.notes) or any(ref.dtype != torch.float32 for ref in node.results):
+        if not b.integers or any(ref.dtype != torch.float32 for ref in node.results):
             return rule.lower(b, *args, **kwargs)
         fuse = FUSIONS.get(node.op) or FUSIONS.get(node.op.overloadpacket)
         result = fuse(b, *args, **kwargs) if fuse else None
         result = rule.lower(b, *args, **kwargs) if result is None else result
         if b.has_tables and (curve := curves.extended(node, self.curve_of)):
             self.curves[node.results[0]] = curve
-            if (
-                result not in b.integers
-                and result not in b.deferred
-                and not {("integers", result), ("deferred", result)} & b.notes.keys()
-            ):
+            if result not in b.integers and result not in b.deferred:
                 defer(b, result, lambda scale, zero: qdq_fusion.looked_up(b, *curve, scale, zero))
         return result
 

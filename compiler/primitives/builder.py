@@ -87,8 +87,6 @@ class Builder(LayoutBuilder, Dispatcher):
         super().__init__()
         # PyTorch's shapes and dtypes for the results of the op being lowered.
         self.results: list[Ref] = []
-        # What rules have found out about values, such as the integers that a float was dequantized from.
-        self.notes: dict[tuple[str, Value], Any] = {}
         # The integers that a float was dequantized from.
         self.integers: dict[Value, Integers] = {}
         # How to compute a float in int8, once a quantize op gives its scale and zero point.
@@ -180,8 +178,6 @@ class Builder(LayoutBuilder, Dispatcher):
         """`x` for an op that is not continuous: a quotient just below a whole number would floor to one less."""
         if x in self.quotients:
             return self.rounded_quotient(*self.quotients[x])
-        if ("quotient", x) in self.notes:
-            return self.rounded_quotient(*self.notes["quotient", x])
         if not (depth and x.is_float and x.kind in _EXACT) or x.fixed:
             return x
         operands = tuple(self.to_last_bit(operand, depth - 1) for operand in x.operands)

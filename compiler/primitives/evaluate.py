@@ -170,7 +170,6 @@ REFERENCE: dict[Primitive, Callable[..., Any]] = {
 # Computed while the program is built, where the operands are constants. The rest would undo how a weight is stored.
 FOLDED = (UNARY | BINARY | VIEWS) - {P.CLZ} | {P.SELECT, P.CLAMP, P.CAST, P.ROUND_TO, P.PAD, P.CONCAT, P.REVERSE}
 FOLDED |= {P.REDUCE, P.TAKE, P.ARGSORT}
-MEANINGS = FOLDED
 
 
 def evaluate(value: Value, *operands: Any) -> Tensor:

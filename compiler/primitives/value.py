@@ -7,12 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from compiler.graph.ir import Origin, Shape
-from compiler.primitives.primitive import ELEMENTWISE, VIEWS, Attributes, P, Primitive
+from compiler.primitives.primitive import Attributes, P, Primitive
 
 if TYPE_CHECKING:
     from compiler.primitives.builder import Builder
-
-__all__ = ["ELEMENTWISE", "VIEWS", "Function", "Value", "in_order"]
 
 
 @dataclass(eq=False, repr=False)

@@ -46,10 +46,8 @@ def _with_constants_folded(graph: Graph) -> Graph:
     graph = graph.copy()
     for node in graph.nodes:
         if node.op.overloadpacket in _SHAPED_LIKE:
-            node.args = (
-                Ref.constant(torch.zeros((), dtype=node.args[0].dtype).expand(node.args[0].shape)),
-                *node.args[1:],
-            )
+            like = Ref.constant(torch.zeros((), dtype=node.args[0].dtype).expand(node.args[0].shape))
+            node.args = (like, *node.args[1:])
     fixed = list(fixed_refs(graph))
     weights = Graph({}, {str(index): ref for index, ref in enumerate(fixed)}, graph.nodes)
     weights.prune()

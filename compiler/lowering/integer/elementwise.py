@@ -11,17 +11,7 @@ from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder
-from compiler.lowering.integer.fixed import (
-    Fixed,
-    Tensor,
-    aligned,
-    as_fixed,
-    centered,
-    multiply,
-    number,
-    rescaled,
-    unmasked,
-)
+from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, centered, multiply, number, rescaled, unmasked
 from compiler.lowering.integer.tables import inverse_root, logarithm
 from compiler.lowering.quantized import UNSIGNED_OFFSET, signed, unsigned
 from compiler.lowering.registry import RULES, integer_rule
@@ -120,7 +110,7 @@ def extreme(b: IntegerBuilder, x: Any, y: Any, kind: Primitive | None = None) ->
     kind = kind or (P.MAX if b.op.overloadpacket is aten.maximum else P.MIN)
     if kind == P.MAX and isinstance(y, Tensor | int | float) and number(y).max() <= real.MASK_LEVEL:
         return x  # it keeps a mask finite
-    x, y = map(unmasked, aligned(b, [x, y]))
+    x, y = map(unmasked, real.aligned(b, [x, y]))
     return Fixed(b.binary(kind, x.values, y.values), x.scale, torch.maximum(x.limit, y.limit))
 
 
@@ -152,7 +142,7 @@ def clamp(b: IntegerBuilder, x: Fixed, low: Any = 0, high: Any = None) -> Fixed:
 
 @integer_rule(aten.eq, aten.ne, aten.gt, aten.ge, aten.lt, aten.le)
 def compare(b: IntegerBuilder, x: Any, y: Any) -> Value:
-    x, y = map(unmasked, aligned(b, [x, y]))
+    x, y = map(unmasked, real.aligned(b, [x, y]))
     return RULES[b.op].lower(b, x.values, y.values)
 
 

@@ -4,6 +4,7 @@ An op gives its result in as many bits as it has, and each user narrows that to 
 bound that holds for any input, so that int32 arithmetic can be shown not to overflow.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -144,10 +145,10 @@ def fitted(b: IntegerBuilder, x: Fixed, limit: float = WIDE) -> Fixed:
     return widened(b, x, max(reach, 1e-30) / (limit * 0.99), reach)
 
 
-def aligned(b: IntegerBuilder, operands: Sequence[Any], summed: bool = False) -> list[Fixed]:
+def aligned(b: IntegerBuilder, operands: Sequence[Any], are_summed: bool = False) -> list[Fixed]:
     """In int32 at one scale, at which each of them fits, or their sum does."""
     parts = [as_fixed(b, x) for x in operands]
-    bound = (sum if summed else max)(part.bound for part in parts)
+    bound = (sum if are_summed else max)(part.bound for part in parts)
     # An operand that is wide already, as a residual stream is, can often stay as it is.
     own = [float(x.scale) for x in operands if isinstance(x, Fixed) and x.scale.numel() == 1]
     scale = next((s for s in own if WIDE / 8 < bound / s < WIDE * 1.9), power_of_two_above(bound / WIDE))
@@ -158,9 +159,13 @@ def aligned(b: IntegerBuilder, operands: Sequence[Any], summed: bool = False) ->
 
 
 def add(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
-    x, y = aligned(b, [x, y], summed=True)
+    x, y = aligned(b, [x, y], are_summed=True)
     masked = x.masked if y.masked is None else y.masked if x.masked is None else x.masked | y.masked
     return Fixed(x.values + y.values, x.scale, x.limit + y.limit, masked=masked)
+
+
+def summed(b: IntegerBuilder, terms: Sequence[Fixed]) -> Fixed:
+    return functools.reduce(functools.partial(add, b), terms)
 
 
 def times(b: IntegerBuilder, x: Fixed, factor: float) -> Fixed:

@@ -3,9 +3,8 @@
 An operand that needs 16 bits is split into two bytes, each with a product of its own, which needs no extension.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,20 +15,9 @@ from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering.convolution import per_axis
 from compiler.lowering.indexing import take
+from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder
-from compiler.lowering.integer.fixed import (
-    HEADROOM,
-    Fixed,
-    Tensor,
-    add,
-    as_fixed,
-    fixed,
-    multiply,
-    number,
-    rescaled,
-    times,
-    unmasked,
-)
+from compiler.lowering.integer.fixed import Fixed, Tensor, add, as_fixed, fixed, multiply, rescaled, times, unmasked
 from compiler.lowering.integer.norms import weights_and_norm
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.weights import stored
@@ -65,8 +53,8 @@ def bytes_of(b: IntegerBuilder, x: Fixed, is_wide: bool) -> list[Fixed]:
     if unmasked(x).is_int8:
         return [x]
     if is_wide:
-        scale = x.reach(HEADROOM[torch.int16]) / 32767
-        return _high_and_low(b, x, number(scale), scale)
+        scale = x.reach(real.HEADROOM[torch.int16]) / 32767
+        return _high_and_low(b, x, real.number(scale), scale)
     scale, zero = int8_grid(x)
     return [fixed(rescaled(b, x, scale, zero, torch.int8), scale, zero=zero)]
 
@@ -83,7 +71,9 @@ def _layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[
     if not isinstance(weight, Planned):
         return bytes_of(b, x, b.is_wide)
     layer, smoothing = weight.layer, weight.weight.smoothing
-    steps = number(layer.scale) if smoothing is None else layer.scale * smoothing.double().reshape(-1, *[1] * trailing)
+    steps = (
+        real.number(layer.scale) if smoothing is None else layer.scale * smoothing.double().reshape(-1, *[1] * trailing)
+    )
     if layer.activations == WIDENED:
         return _high_and_low(b, x, steps, layer.scale)
     return [fixed(rescaled(b, x, steps, layer.zero_point, torch.int8), layer.scale, zero=layer.zero_point)]
@@ -116,11 +106,7 @@ def _convolved(
             offset = offset - steps * scales
     if isinstance(bias, Fixed):
         terms.append(moved(b, bias, lambda v: b.reshape(v, (*v.shape, *[1] * trailing))))
-    return _sum(b, terms)
-
-
-def _sum(b: IntegerBuilder, terms: Sequence[Fixed]) -> Fixed:
-    return functools.reduce(lambda x, y: add(b, x, y), terms)
+    return real.summed(b, terms)
 
 
 def _require_room(limit: float) -> None:
@@ -182,7 +168,7 @@ def matmul(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
         terms.append(
             fixed(b.offset_matmul(rows, right.values, (left.zero, right.zero)), left.scale * right.scale, limit)
         )
-    return _sum(b, terms)
+    return real.summed(b, terms)
 
 
 @integer_rule(aten.addmm, aten.baddbmm)
@@ -238,4 +224,4 @@ def embedding(b: IntegerBuilder, weight: Any, indices: Value, *_: Any) -> Fixed:
         rows = take(b, b.const(table.values, getattr(weight, "name", "")), indices, 0)
         values = b.cast(rows, torch.int32) * take(b, multipliers, indices, 0)
         terms.append(fixed(values, step if table.smoothing is None else step / table.smoothing.double(), 2**27))
-    return _sum(b, terms)
+    return real.summed(b, terms)

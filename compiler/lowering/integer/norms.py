@@ -8,22 +8,9 @@ import torch
 
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
+from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder
-from compiler.lowering.integer.fixed import (
-    WIDE,
-    Fixed,
-    Tensor,
-    add,
-    as_fixed,
-    centered,
-    fitted,
-    fixed,
-    multiply,
-    number,
-    total,
-    unmasked,
-    widened,
-)
+from compiler.lowering.integer.fixed import WIDE, Fixed, Tensor, fixed, multiply, number, total, unmasked, widened
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import exponential, inverse_root, logarithm
 from compiler.lowering.registry import integer_rule
@@ -36,7 +23,7 @@ _FAR = 16.0
 def below_maximum(b: IntegerBuilder, x: Fixed, dim: int) -> Fixed:
     if x.scale.numel() > 1 or x.bound + _FAR > WIDE * float(x.scale):
         x = widened(b, x, (x.bound + _FAR) / WIDE)
-    values, lowest = centered(b, x), math.ceil(float(x.limit.max() + _FAR / x.scale))
+    values, lowest = real.centered(b, x), math.ceil(float(x.limit.max() + _FAR / x.scale))
     if x.masked is not None:
         values = b.select(x.masked, -lowest, values)
     return fixed(values - b.reduce("max", values, [dim]), x.scale, 2 * lowest)
@@ -57,13 +44,13 @@ def softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
 def log_softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
     shifted = below_maximum(b, unmasked(x), dim)
     log_sum = logarithm(b, total(b, exponential(b, shifted), [dim]))
-    return add(b, shifted, multiply(b, log_sum, -1))
+    return real.add(b, shifted, multiply(b, log_sum, -1))
 
 
 def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed:
     count = math.prod(x.values.shape[axis] for axis in axes)
     limit, floor = min(2**30 / count, WIDE) if centers else WIDE, math.sqrt(eps)
-    x = fitted(b, unmasked(x), limit)
+    x = real.fitted(b, unmasked(x), limit)
     if floor > limit * float(x.scale):
         x = widened(b, x, floor / limit)
     values, floor = x.values, max(round(floor / float(x.scale)), 1)
@@ -84,18 +71,18 @@ def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, cente
 
 def _affine(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any) -> Fixed:
     x = x if weight is None else multiply(b, x, weight)
-    return x if bias is None else add(b, x, bias)
+    return x if bias is None else real.add(b, x, bias)
 
 
 @integer_rule(aten.layer_norm, aten.native_layer_norm)
 def layer_norm(b: IntegerBuilder, x: Any, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any) -> Fixed:
-    return _affine(b, standardized(b, as_fixed(b, x), list(range(-len(shape), 0)), eps, True), weight, bias)
+    return _affine(b, standardized(b, real.as_fixed(b, x), list(range(-len(shape), 0)), eps, True), weight, bias)
 
 
 @integer_rule(aten.rms_norm)
 def rms_norm(b: IntegerBuilder, x: Any, shape: list[int], weight: Any, eps: float | None) -> Fixed:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return _affine(b, standardized(b, as_fixed(b, x), list(range(-len(shape), 0)), eps, False), weight, None)
+    return _affine(b, standardized(b, real.as_fixed(b, x), list(range(-len(shape), 0)), eps, False), weight, None)
 
 
 @integer_rule(aten.native_group_norm)

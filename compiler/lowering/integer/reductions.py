@@ -9,25 +9,10 @@ import torch
 
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
+from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.elementwise import sqrt
-from compiler.lowering.integer.fixed import (
-    HEADROOM,
-    WIDE,
-    Fixed,
-    Tensor,
-    add,
-    as_fixed,
-    centered,
-    fitted,
-    fixed,
-    multiply,
-    per_tensor,
-    rescaled,
-    times,
-    total,
-    unmasked,
-)
+from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, fixed, multiply, rescaled, times, total, unmasked
 from compiler.lowering.integer.matmul import bytes_of
 from compiler.lowering.integer.shapes import by_rule, joined, moved
 from compiler.lowering.pooling import Windows
@@ -54,16 +39,12 @@ def mean(b: IntegerBuilder, x: Fixed, dims: Any = None, *_: Any, **__: Any) -> F
     return times(b, result, math.prod(result.values.shape) / math.prod(x.values.shape))
 
 
-def _squares(b: IntegerBuilder, x: Fixed, dims: Any) -> Fixed:
-    squares = multiply(b, x, x)
-    return sum_of(b, squares, dims)
-
-
 @integer_rule(aten.var)
 def variance(b: IntegerBuilder, x: Fixed, dims: Any, correction: Any = None, keepdim: bool = False) -> Fixed:
-    deviations = add(b, x, times(b, mean(b, x, dims), -1))
+    deviations = real.add(b, x, times(b, mean(b, x, dims), -1))
     spread = x.observed and x.observed[1] - x.observed[0]
-    result = _squares(b, replace(deviations, observed=(-spread, spread) if spread else None), dims)
+    deviations = replace(deviations, observed=(-spread, spread) if spread else None)
+    result = sum_of(b, multiply(b, deviations, deviations), dims)
     count = math.prod(x.values.shape) // math.prod(result.values.shape)
     return times(b, result, 1 / max(count - (1 if correction is None else correction), 1))
 
@@ -77,7 +58,7 @@ def variance_and_mean(b: IntegerBuilder, x: Fixed, dims: Any, **how: Any) -> lis
 def running_sum(b: IntegerBuilder, x: Any, dim: int, **_: Any) -> Fixed:
     x = unmasked(as_fixed(b, x))
     count = x.values.shape[dim] if x.values.rank else 1
-    x = fitted(b, x, WIDE / count)
+    x = real.fitted(b, x, real.WIDE / count)
     return fixed(scan(b, P.ADD, x.values, dim, 0), x.scale, x.limit * count)
 
 
@@ -85,15 +66,15 @@ def running_sum(b: IntegerBuilder, x: Any, dim: int, **_: Any) -> Fixed:
 def vector_norm(b: IntegerBuilder, x: Fixed, order: float, dims: Any, *_: Any, **__: Any) -> Fixed:
     if order != 2:
         raise Refusal("only the Euclidean norm has an integer form")
-    return sqrt(b, _squares(b, x, dims))
+    return sqrt(b, sum_of(b, multiply(b, x, x), dims))
 
 
 @integer_rule(aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin)
 @integer_rule(aten.topk, aten.sort, aten.kthvalue, aten.median, aten.cummax, aten.cummin)
 @integer_rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def by_order(b: IntegerBuilder, x: Fixed, *args: Any, **kwargs: Any) -> list[Any]:
-    x = per_tensor(b, unmasked(x))
-    results = [by_rule(b, *args, index=index, **kwargs)(centered(b, x)) for index in range(len(b.results))]
+    x = real.per_tensor(b, unmasked(x))
+    results = [by_rule(b, *args, index=index, **kwargs)(real.centered(b, x)) for index in range(len(b.results))]
     return [
         fixed(v, x.scale, x.limit) if r.dtype.is_floating_point else v for v, r in zip(results, b.results, strict=True)
     ]
@@ -120,7 +101,7 @@ def max_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any
 
     if x.is_int8:
         return replace(x, values=pool(x.values), narrowing=narrowing)
-    scale = x.reach(HEADROOM[torch.int16]) / 32767
+    scale = x.reach(real.HEADROOM[torch.int16]) / 32767
     return replace(fixed(pool(rescaled(b, x, scale, 0, torch.int16)), scale), narrowing=narrowing)
 
 
@@ -132,8 +113,7 @@ def average_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding:
         sums = b.reshape(b.move_axis(window_sums(b, windows, part.zero), -1, 1), b.out.shape)
         terms.append(fixed(sums, part.scale, part.limit * math.prod(windows.kernel)))
     shares = 1 / window_divisors(windows, *divisor).double()
-    summed = functools.reduce(lambda x, y: add(b, x, y), terms)
-    return multiply(b, summed, float(shares.max()) if shares.min() == shares.max() else shares)
+    return multiply(b, real.summed(b, terms), float(shares.max()) if shares.min() == shares.max() else shares)
 
 
 @integer_rule(*ADAPTIVE_AVERAGE_POOLS)
@@ -168,7 +148,7 @@ def interpolate(b: IntegerBuilder, x: Fixed, *args: Any) -> Fixed:
             )
             for at, weights in zip(places, matrix.gather(0, places), strict=True)
         ]
-        x = replace(functools.reduce(functools.partial(add, b), terms), observed=x.observed)
+        x = replace(real.summed(b, terms), observed=x.observed)
     return x
 
 

@@ -17,16 +17,9 @@ from compiler.lowering.registry import RULES, integer_rule
 from compiler.primitives.value import Value
 
 _COPIES = {op.overloadpacket for op in shapes.COPIES} | {aten.dropout}
-_VIEWS = {op.overloadpacket for op in shapes.RESHAPES} | {
-    aten.permute,
-    aten.transpose,
-    aten.t,
-    aten.take,
-    aten._unsafe_index,
-}
-_NEAREST = [
-    getattr(aten, f"{kind}{rank}d") for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)
-]
+_VIEWS = {op.overloadpacket for op in shapes.RESHAPES} | {aten.permute, aten.transpose, aten.t}
+_VIEWS |= {aten.take, aten._unsafe_index}
+_NEAREST = [getattr(aten, f"{kind}{n}d") for kind in ("upsample_nearest", "_upsample_nearest_exact") for n in (1, 2, 3)]
 
 
 def moved(b: IntegerBuilder, x: Fixed, move: Callable[[Value], Value]) -> Fixed:
@@ -43,10 +36,8 @@ def by_rule(b: IntegerBuilder, *args: Any, index: int = 0, **kwargs: Any) -> Cal
     op, results = b.op, b.results
 
     def lower(x: Value, *first: Any) -> Value:
-        current, b.results = (
-            b.results,
-            [replace(ref, dtype=x.dtype) if ref.dtype.is_floating_point else ref for ref in results],
-        )
+        current = b.results
+        b.results = [replace(ref, dtype=x.dtype) if ref.dtype.is_floating_point else ref for ref in results]
         try:
             lowered = RULES[op].lower(b, x, *first, *args, **kwargs)
         finally:
@@ -74,16 +65,13 @@ def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Va
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
         if scale.numel() > 1 or dtype != torch.int8:
             return None
-        constants = {index: part for index, part in enumerate(parts) if isinstance(part, Tensor | int | float)}
-        steps = {
-            i: (torch.as_tensor(part) / float(scale) + zero).round().clamp(-128, 127) for i, part in constants.items()
-        }
-        return join(
-            [
-                b.const(steps[i].to(dtype)) if i in steps else rescaled(b, x, scale, zero, dtype)
-                for i, x in enumerate(sources)
-            ]
-        )
+
+        def narrowed(part: Any, x: Fixed) -> Value:
+            if isinstance(part, Tensor | int | float):
+                return b.const((torch.as_tensor(part) / float(scale) + zero).round().clamp(-128, 127).to(dtype))
+            return rescaled(b, x, scale, zero, dtype)
+
+        return join(list(map(narrowed, parts, sources)))
 
     grids = {(float(x.scale), x.zero) if x.is_int8 else None for x in sources}
     wide = sources if len(grids) == 1 and None not in grids else aligned(b, parts)

@@ -9,19 +9,11 @@ from compiler.graph.ir import Graph, Node, Ref, map_refs
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import curves, shapes
+from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer import reductions  # noqa: F401  (with its imports, this registers every rule)
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.canonical import tensor_keys
-from compiler.lowering.integer.fixed import (
-    HEADROOM,
-    Fixed,
-    as_fixed,
-    fixed,
-    per_tensor,
-    power_of_two_above,
-    rescaled,
-    unmasked,
-)
+from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed, per_tensor, power_of_two_above, rescaled, unmasked
 from compiler.lowering.integer.matmul import WIDENED, Planned
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import tabulated
@@ -99,7 +91,7 @@ class IntegerWalker(Walker):
         x = unmasked(as_fixed(self.b, self._operand(ref)))
         if x.is_int8 or x.observed is None or x.values.fixed:
             return self._described(name, per_tensor(self.b, x))
-        scale = x.reach(HEADROOM[torch.int16]) / 32767
+        scale = x.reach(real.HEADROOM[torch.int16]) / 32767
         return self._described(name, fixed(rescaled(self.b, x, scale, 0, torch.int16), scale))
 
     def _operand(self, ref: Ref) -> Any:

@@ -1,6 +1,7 @@
 """Convolutions and pools in the forms that TOSA has: two or three dimensions, no groups, and no remainder."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -33,20 +34,12 @@ def _fit(
     return x, tuple(fitted), counts
 
 
-def conv(
-    b: Builder,
-    x: Value,
-    weight: Value,
-    bias: Value,
-    strides: tuple[int, ...],
-    pads: Pads,
-    dilations: tuple[int, ...],
-    groups: int,
-    zero_point: int,
-) -> Value:
+def conv(b: Builder, x: Value, weight: Value, bias: Value, groups: int, **geometry: Any) -> Value:
+    strides, pads, dilations, zero_point = (geometry[name] for name in ("strides", "pads", "dilations", "zero_point"))
     if x.rank == 3:
         x, weight = (b.reshape(v, (v.shape[0], 1, *v.shape[1:])) for v in (x, weight))
-        strides, pads, dilations = (1, *strides), ((0, 0), *pads), (1, *dilations)
+        geometry |= {"strides": (1, *strides), "pads": ((0, 0), *pads), "dilations": (1, *dilations)}
+        return conv(b, x, weight, bias, groups, **geometry)
     outputs, *kernel, inputs = weight.shape
     depthwise = groups > 1 and inputs == 1 and x.rank == 4 and x.dtype != torch.int32
     if groups > 1 and not depthwise:
@@ -55,7 +48,7 @@ def conv(
             (b.slice(x, -1, g * inputs, inputs), b.slice(weight, 0, g * each, each), b.slice(bias, 0, g * each, each))
             for g in range(groups)
         ]
-        return b.concat([conv(b, *part, strides, pads, dilations, 1, zero_point) for part in parts], -1)
+        return b.concat([conv(b, *part, 1, **geometry) for part in parts], -1)
 
     extents = [dilation * (size - 1) + 1 for size, dilation in zip(kernel, dilations, strict=True)]
     x, pads, counts = _fit(b, x, extents, strides, pads, zero_point)
@@ -66,7 +59,7 @@ def conv(
     if depthwise:
         weight = b.reshape(b.transpose(weight, (1, 2, 0, 3)), (*kernel, groups, outputs // groups))
     kind, shape = P.DEPTHWISE_CONV if depthwise else P.DENSE_CONV, (x.shape[0], *counts, outputs)
-    geometry = {"strides": strides, "pads": pads, "dilations": dilations, "zero_point": zero_point}
+    geometry |= {"pads": pads}
     if x.dtype in (torch.float16, torch.bfloat16):
         # The sum is in f32, but TOSA gives it, and takes the bias, in the operands' type.
         zero = b.full((1,), 0, x.dtype)

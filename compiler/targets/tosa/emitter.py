@@ -8,10 +8,11 @@ import torch
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import numel
 from compiler.primitives.builder import Pads
-from compiler.primitives.primitive import Dispatcher, P, handles
+from compiler.primitives.primitive import P, handles
 from compiler.primitives.tosa.ranks import MAX_RANK
 from compiler.primitives.value import Function, Value
-from compiler.targets.mlir import ELEMENT_TYPES, Emitter, as_words, ir
+from compiler.runtime.mlir import ir
+from compiler.targets.mlir import ELEMENT_TYPES, Emitter, as_words
 
 _SAME_NAME = [P.ABS, P.CLZ, P.FLOOR, P.CEIL, P.EXP, P.LOG, P.RSQRT, P.RECIPROCAL, P.SIN, P.COS, P.TANH, P.SIGMOID]
 _SAME_NAME += [P.ERF, P.ADD, P.SUB, P.SELECT, P.CAST, P.GATHER, P.SCATTER, P.TABLE]
@@ -21,7 +22,7 @@ _PLAIN |= {P.ROUND_TO: "cast", P.CAST_SIGNED: "cast"}
 _MAX_TENSOR_BYTES = 2**31 - 1
 
 
-class TosaEmitter(Emitter, Dispatcher):
+class TosaEmitter(Emitter):
     element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
 
     def __init__(self, function: Function) -> None:
@@ -51,9 +52,6 @@ class TosaEmitter(Emitter, Dispatcher):
                 f"{MAX_RANK} axes, at least one element and less than 2 GiB. Reshape it, or use the stablehlo target."
             )
         return super().type_of(value)
-
-    def emit(self, value: Value) -> Any:
-        return self.handlers[value.kind](self, value, *value.operands, **value.attributes)
 
     @handles(*_PLAIN)
     def emit_plain(self, value: Value, *operands: Value) -> Any:
@@ -176,23 +174,15 @@ class TosaEmitter(Emitter, Dispatcher):
         return self.op("tosa.avg_pool2d", value, x, zero, zero, **geometry, acc_type="f32" if x.is_float else "i32")
 
     @handles(P.RESCALE)
-    def emit_rescale(
-        self,
-        value: Value,
-        x: Value,
-        multipliers: Sequence[int],
-        shifts: Sequence[int],
-        input_zero_point: int,
-        zero_point: int,
-    ) -> Any:
+    def emit_rescale(self, value: Value, x: Value, **how: Any) -> Any:
         return self.op(
             "tosa.rescale",
             value,
-            *(x, self.numbers(multipliers, torch.int32), self.numbers(shifts, torch.int8)),
-            *(self.numbers([input_zero_point], x.dtype), self.numbers([zero_point], value.dtype)),
+            *(x, self.numbers(how["multipliers"], torch.int32), self.numbers(how["shifts"], torch.int8)),
+            *(self.numbers([how["input_zero_point"]], x.dtype), self.numbers([how["zero_point"]], value.dtype)),
             scale32=True,
             rounding_mode="#tosa.rounding_mode<SINGLE_ROUND>",
-            per_channel=len(multipliers) > 1,
+            per_channel=len(how["shifts"]) > 1,
             input_unsigned=False,
             output_unsigned=False,
         )

@@ -8,34 +8,32 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from compiler.errors import UnsupportedError, VerificationError
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Function, Value, in_order
+from compiler.runtime import mlir
+from compiler.spec.targets import TosaSection
 from compiler.spec.variant import Variant
-from compiler.targets import mlir
 from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
 
 VERSION, LEVEL = "1.0", "8k"
 
 
-def requirements(functions: Sequence[Function], variant: Variant) -> dict[str, Any]:
-    """The manifest's "tosa" section: exactly what the programs need of a device."""
-    values = [
-        value for function in functions for value in (*function.inputs.values(), *in_order(function.outputs.values()))
-    ]
+def requirements(functions: Sequence[Function], variant: Variant) -> TosaSection:
+    values = in_order(v for function in functions for v in (*function.inputs.values(), *function.outputs.values()))
     extensions = sorted({name for value in values for name in _extensions_of(value)})
-    if variant.target.tosa_extensions is not None and (
-        lacking := set(extensions) - set(variant.target.tosa_extensions)
-    ):
+    allowed = variant.target.tosa_extensions
+    if allowed is not None and (lacking := set(extensions) - set(allowed)):
         raise UnsupportedError(
             f"the program needs the TOSA extension {', '.join(sorted(lacking))}, which `tosa.extensions` does not "
             "list. Add it if the device has it, or choose another recipe."
         )
     profiles = ["pro_int", "pro_fp"] if any(value.is_float for value in values) else ["pro_int"]
-    return {"version": VERSION, "profiles": profiles, "level": LEVEL, "extensions": extensions}
+    return TosaSection(VERSION, profiles, LEVEL, extensions)
 
 
 def _extensions_of(value: Value) -> list[str]:
@@ -44,7 +42,7 @@ def _extensions_of(value: Value) -> list[str]:
     return ["bf16"] if value.dtype == torch.bfloat16 else []
 
 
-def write(function: Function, name: str, folder: Path, section: dict[str, Any]) -> dict[str, Any]:
+def write(function: Function, name: str, folder: Path, section: TosaSection) -> dict[str, Any]:
     emitter = TosaEmitter(function)
     module = emitter.module()
     mlir.write_text(module, folder / f"{name}.mlir")
@@ -70,7 +68,7 @@ def _write_skeleton(module: Any, weights: Sequence[Any], path: Path) -> None:
         weight.owner.attributes["values"] = original
 
 
-def _serialize(skeleton: Path, weights: Sequence[Any], section: dict[str, Any]) -> None:
+def _serialize(skeleton: Path, weights: Sequence[Any], section: TosaSection) -> None:
     path = skeleton.with_suffix(".tosa")
     validate(
         skeleton, section, f'--tosa-serialize=tosa-flatbuffer-filename="{path.name}" retain-graph-input-output-names'
@@ -79,22 +77,15 @@ def _serialize(skeleton: Path, weights: Sequence[Any], section: dict[str, Any]) 
     flatbuffer.append_weights(path, weights)
 
 
-def validate(bytecode: Path, section: dict[str, Any], *more_passes: str) -> None:
+def validate(bytecode: Path, section: TosaSection, *more_passes: str) -> None:
     """Run Arm's strict validator, the only tool that checks legality."""
-    target = (
-        f"specification_version={section['version']} level={section['level']} profiles={','.join(section['profiles'])}"
-    )
-    if section["extensions"]:
-        target += f" extensions={','.join(section['extensions'])}"
+    section = msgspec.convert(section, TosaSection, from_attributes=True)  # or a manifest's dict of it
+    target = f"specification_version={section.version} level={section.level} profiles={','.join(section.profiles)}"
+    if section.extensions:
+        target += f" extensions={','.join(section.extensions)}"
     tool = metadata.distribution("tosa-tools").locate_file("tosa_tools/bin/tosa-opt")
-    command = [
-        str(tool),
-        f"./{bytecode.name}",
-        "--emit-bytecode",
-        "--elide-resource-data-from-bytecode",
-        "-o",
-        os.devnull,
-    ]
+    command = [str(tool), f"./{bytecode.name}", "--emit-bytecode", "-o", os.devnull]
+    command += ["--elide-resource-data-from-bytecode"]
     command += ["--mlir-print-op-on-diagnostic=false", f"--tosa-attach-target={target}"]
     command += ["--tosa-validate=strict-op-spec-alignment", *more_passes]
     done = subprocess.run(command, cwd=bytecode.parent, capture_output=True, text=True, errors="replace", check=False)

@@ -1,1 +1,0 @@
-from compiler.primitives.tosa.builder import TosaBuilder  # noqa: F401
