@@ -21,6 +21,7 @@ ELEMENT_TYPES = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
 }
+Attributes = dict[str, Any]
 StandIn = Callable[[torch.Tensor, Any], Any]
 
 
@@ -78,7 +79,7 @@ class Emitter(Dispatcher):
         """Whether users may absorb this value, so that it is emitted only if one asks for it."""
         return value.kind == P.CONST
 
-    def naming(self, name: str) -> dict[str, Any]:
+    def naming(self, name: str) -> Attributes:
         return {}
 
     def returned(self, results: list[Any]) -> list[Any]:
@@ -102,7 +103,7 @@ class Emitter(Dispatcher):
         return self.operation(name, [result], operands, attributes).result
 
     def operation(
-        self, name: str, results: Sequence[Any], operands: Sequence[Any], attributes: dict[str, Any], regions: int = 0
+        self, name: str, results: Sequence[Any], operands: Sequence[Any], attributes: Attributes, regions: int = 0
     ) -> Any:
         return ir.Operation.create(
             name,

@@ -4,65 +4,73 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol, TypedDict
 
-import msgspec
+from msgspec.structs import asdict
 
 from compiler.errors import UnsupportedError
 from compiler.graph.batch_norms import without_batch_norms
 from compiler.graph.ir import Graph
 from compiler.primitives.value import Function, Value
+from compiler.spec.manifest import Bounds, ExternalWeights, Input, Json, Lowered, OpCount, Output, ProgramSpec
 from compiler.spec.targets import TARGETS
 from compiler.spec.variant import Variant
 from compiler.targets import weights
 
-Section = TypeVar("Section")
+
+class ProgramFiles(TypedDict):
+    file: str
+    mlir: str
+    ops: list[OpCount]
 
 
 class Backend(Protocol):
-    def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> dict[str, Any]:
-        """Write every program's files. Gives the manifest's "target", its section for that target, and "programs"."""
+    """`validate` raises if a program, given as bytecode with its target's section of the manifest, is not legal."""
 
-    def validate(self, bytecode: Path, section: Any) -> None:
-        """Raises if the program is not legal."""
+    def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> Lowered: ...
+    def validate(self, bytecode: Path, section: Any) -> None: ...
 
 
 def backend_of(target: str) -> Backend:
     return resolve_name(TARGETS[target].backend)
 
 
-def write_programs(graphs: dict[str, Graph], variant: Variant, folder: Path) -> dict[str, Any]:
+def write_programs(graphs: dict[str, Graph], variant: Variant, folder: Path) -> Lowered:
     return backend_of(variant.target.name).write_programs(graphs, variant, folder)
 
 
 @dataclass(frozen=True)
-class PrimitiveBackend(Generic[Section]):
+class PrimitiveBackend:
     """The backend of a target that is emitted from primitives."""
 
     lower: Callable[[Graph, Variant], Function]
-    section: Callable[[Sequence[Function], Variant], Section]
-    write: Callable[[Function, str, Path, Section], dict[str, Any]]
+    write: Callable[[Function, str, Path, Any], ProgramFiles]
+    section: Callable[[Sequence[Function], Variant], Any] = lambda functions, variant: None
     # For rules beyond those of MLIR's verifier, which every module passes before it is written.
-    validate: Callable[[Path, Section], None] = lambda bytecode, section: None
+    validate: Callable[[Path, Any], None] = lambda bytecode, section: None
     # The kind of file that it writes, if that cannot hold 2 GiB.
     limited_file: str | None = None
 
-    def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> dict[str, Any]:
-        functions = {name: self.lower(without_batch_norms(graph), variant) for name, graph in graphs.items()}
-        external = self._wants_external_weights(list(functions.values()), variant.target.weights)
-        if external:
-            weights.move_outside(list(functions.values()), folder)
-        section = self.section(list(functions.values()), variant)
-        programs = []
-        for name, function in functions.items():
+    def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> Lowered:
+        functions = [self.lower(without_batch_norms(graph), variant) for graph in graphs.values()]
+        if external := self._wants_external_weights(functions, variant.target.weights):
+            weights.move_outside(functions, folder)
+        section, programs = self.section(functions, variant), []
+        for (name, graph), function in zip(graphs.items(), functions, strict=True):
             files = self.write(function, name, folder, section)
-            program = {"name": name, **files, **_signature(function, graphs[name])}
-            program["bytes"] = (folder / program["file"]).stat().st_size
-            if external:
-                program["weights"] = {"file": weights.FILE_NAME, "names": list(function.weights)}
-                program["bytes"] += weights.weight_bytes(function)
+            program = ProgramSpec(
+                name=name,
+                **files,
+                inputs=[Input(**_described(graph, *item)) for item in function.inputs.items()],
+                outputs=[Output(**_described(graph, *item), min_sqnr_db=None) for item in function.outputs.items()],
+                symbols={symbol: Bounds(*bounds) for symbol, bounds in graph.bounds.items()},
+                bytes=(folder / files["file"]).stat().st_size + (weights.weight_bytes(function) if external else 0),
+                weights=ExternalWeights(weights.FILE_NAME, list(function.weights)) if external else None,
+                samples=[],
+            )
             programs.append(program)
-        return msgspec.to_builtins({"target": variant.target.name, variant.target.name: section, "programs": programs})
+        sections = {variant.target.name: section} if section else {}
+        return Lowered(target=variant.target.name, programs=programs, **sections)
 
     def _wants_external_weights(self, functions: list[Function], choice: str | None) -> bool:
         too_large = max(map(weights.weight_bytes, functions)) >= weights.EMBEDDED_LIMIT
@@ -73,16 +81,7 @@ class PrimitiveBackend(Generic[Section]):
         return choice == "external" or (too_large and choice is None)
 
 
-def _signature(function: Function, graph: Graph) -> dict[str, Any]:
-    def describe(name: str, value: Value) -> dict[str, Any]:
-        shape = [size if isinstance(size, int) else str(size) for size in value.shape]
-        dtype = str(value.dtype).removeprefix("torch.")
-        return {"name": name, "dtype": dtype, "shape": shape, **msgspec.to_builtins(graph.annotation(name))}
-
-    signature: dict[str, Any] = {
-        "inputs": [describe(*item) for item in function.inputs.items()],
-        "outputs": [describe(*item) for item in function.outputs.items()],
-    }
-    if graph.bounds:
-        signature["symbols"] = {name: {"min": low, "max": high} for name, (low, high) in graph.bounds.items()}
-    return signature
+def _described(graph: Graph, name: str, value: Value) -> Json:
+    shape = [size if isinstance(size, int) else str(size) for size in value.shape]
+    known = {key: item for key, item in asdict(graph.annotation(name)).items() if item is not None}
+    return {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": shape, **known}

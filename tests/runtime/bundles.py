@@ -4,6 +4,7 @@ import compiler
 from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.frontend.pretrained import subject_from_transformers
+from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 
@@ -17,5 +18,5 @@ def written(subject, variant, folder):
     exported = conversion.export(subject, conversion.quantize(subject, variant))
     lowered = write_programs(exported.graphs, variant, folder)
     verification = conversion.verify(exported, lowered, folder, variant, folder / "reproducer")
-    complete_bundle(folder, exported, lowered, verification, variant, {})
+    complete_bundle(folder, exported, lowered, verification, variant, Source())
     return compiler.load_bundle(folder)

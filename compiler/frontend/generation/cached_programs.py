@@ -2,11 +2,10 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import msgspec
 import torch
 from msgspec.structs import replace
 from transformers.modeling_outputs import BaseModelOutput
@@ -57,7 +56,7 @@ class Step(torch.nn.Module):
 class Encode(torch.nn.Module):
     """The encoder's inputs -> cross.*, the keys and values that each decoder layer attends to."""
 
-    def __init__(self, model: Any, names: list[str], fixed: dict[str, Any], start: int) -> None:
+    def __init__(self, model: Any, names: list[str], fixed: Mapping[str, object], start: int) -> None:
         super().__init__()
         self.model, self.names, self.fixed, self.start, self.training = model, names, fixed, start, False
 
@@ -127,7 +126,7 @@ def cached_programs(
     try:
         with torch.no_grad():
             if feed.decoder:
-                return _encoder_decoder(model, feed, probe, shape, length), msgspec.to_builtins(rules)
+                return _encoder_decoder(model, feed, probe, shape, length), rules
             programs, any_positions = _decoder_only(model, feed, shape, length)
     except ConversionError:
         raise
@@ -139,7 +138,7 @@ def cached_programs(
     if not any_positions:
         notes.append("This model counts positions itself: position_ids must be consecutive, and equal in every row.")
         logger.warning(notes[-1])
-    return programs, msgspec.to_builtins(replace(rules, any_positions=any_positions))
+    return programs, replace(rules, any_positions=any_positions)
 
 
 def _empty(cache: Any, batch: int, length: int) -> Inputs:

@@ -80,7 +80,7 @@ def with_cross_attention(cache: cache_utils.Cache, cross: Sequence[torch.Tensor]
     return cache_utils.EncoderDecoderCache(cache, cache_utils.Cache(layers=list(layers)))
 
 
-def argument(model: torch.nn.Module, cache: cache_utils.Cache) -> dict[str, Any]:
+def argument(model: torch.nn.Module, cache: cache_utils.Cache) -> dict[str, object]:
     """The keywords that give `cache` to a model. Checkpoints with their own code use the older name."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     return {name: cache, "use_cache": True}

@@ -7,20 +7,38 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError
-from compiler.graph.ir import Origin
-from compiler.graph.refusals import Problem, unsupported
+from compiler.graph.ir import Origin, is_static
+from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.lowering.walker import Walker
 from compiler.primitives.primitive import P, handles
+from compiler.primitives.sorting import ComparingBuilder
 from compiler.primitives.value import Function, Value
 from compiler.runtime import mlir
 from compiler.spec.targets import LinalgSection
-from compiler.targets.linalg.builder import LinalgBuilder
 from compiler.targets.mlir import ELEMENT_TYPES
-from compiler.targets.programs import PrimitiveBackend
+from compiler.targets.programs import PrimitiveBackend, ProgramFiles
+from compiler.targets.stablehlo.builder import StablehloBuilder
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 
 DIALECTS = ("linalg", "tensor", "arith", "math", "scf")
 _PASSES = ["stablehlo-legalize-to-linalg", "canonicalize", "cse"]
+
+
+class LinalgBuilder(ComparingBuilder, StablehloBuilder):
+    """The conversion leaves scatters and sorts behind, so they are done by comparing, as for TOSA."""
+
+    title = "linalg"
+
+    def legalize(self, value: Value) -> Value | None:
+        if not is_static(value.shape):
+            raise Refusal("linalg programs have no symbolic sizes")
+        return super().legalize(value)
+
+    @handles(P.CAST)
+    def _cast(self, value: Value, x: Value) -> Value | None:
+        if x.dtype != torch.uint8:
+            return None
+        return self.cast(self.node(P.CAST_SIGNED, [x], x.shape, torch.int32) & 255, value.dtype)
 
 
 class _SignlessEmitter(StablehloEmitter):
@@ -33,7 +51,7 @@ class _SignlessEmitter(StablehloEmitter):
         return self.hlo("convert", value, x)
 
 
-def write(function: Function, name: str, folder: Path, section: LinalgSection) -> dict[str, Any]:
+def write(function: Function, name: str, folder: Path, section: LinalgSection) -> ProgramFiles:
     module = _SignlessEmitter(function).module()
     try:
         mlir.run_passes(module, _PASSES)

@@ -1,17 +1,19 @@
 """How StableHLO programs are lowered and written."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 from compiler.graph.ir import Graph
 from compiler.lowering.walker import Walker
 from compiler.primitives.value import Function
+from compiler.runtime import mlir
 from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION, StablehloSection
 from compiler.spec.variant import Variant
-from compiler.targets.programs import PrimitiveBackend
+from compiler.targets.programs import PrimitiveBackend, ProgramFiles
 from compiler.targets.stablehlo.builder import StablehloBuilder
-from compiler.targets.stablehlo.files import write
-from compiler.targets.stablehlo.quantized_types import TypedBuilder
-from compiler.targets.stablehlo.quantized_walker import TypedWalker
+from compiler.targets.stablehlo.emitter import StablehloEmitter
+from compiler.targets.stablehlo.quantized_types import TypedBuilder, TypedEmitter, TypedWalker
+from compiler.targets.stablehlo.splicing import StandIns, write_spliced
 
 
 def _lower(graph: Graph, variant: Variant) -> Function:
@@ -24,4 +26,19 @@ def _section(functions: Sequence[Function], variant: Variant) -> StablehloSectio
     return StablehloSection(choice.stablehlo_version or DEFAULT_STABLEHLO_VERSION, choice.quantized_types)
 
 
-STABLEHLO = PrimitiveBackend(_lower, _section, write)
+def write(function: Function, name: str, folder: Path, section: StablehloSection) -> ProgramFiles:
+    emitter = TypedEmitter if section.quantized_types else StablehloEmitter
+    stand_ins = StandIns()
+    module = emitter(function).module(stand_ins.splat)
+    ops = mlir.count_ops(module)
+    with (folder / f"{name}.mlirbc").open("wb") as file:
+        mlir.write_text(module, folder / f"{name}.mlir", stand_ins.attributes)
+        distinct = stand_ins.are_distinct(module)
+        if not (distinct and write_spliced(mlir.serialize(module, section.version), stand_ins.weights, file)):
+            module = emitter(function).module()
+            mlir.write_text(module, folder / f"{name}.mlir")
+            file.write(mlir.serialize(module, section.version))
+    return {"file": f"{name}.mlirbc", "mlir": f"{name}.mlirbc", "ops": ops}
+
+
+STABLEHLO = PrimitiveBackend(_lower, write, _section)
