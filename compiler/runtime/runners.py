@@ -32,6 +32,8 @@ class Runner:
     load: Callable[[Path, Lowered, ProgramSpec], Runtime]
     # None for one that takes every target.
     targets: tuple[str, ...] | None = None
+    # Roughly, on one core: enough to tell seconds from hours.
+    multiplications_per_second: float = 2e10
 
 
 def runner_of(target: str) -> Runner:
@@ -187,6 +189,6 @@ def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
     return _compiling(compile, program)
 
 
-REFERENCE_MODEL = Runner("Arm's TOSA reference model", _reference_model, ("tosa",))
+REFERENCE_MODEL = Runner("Arm's TOSA reference model", _reference_model, ("tosa",), 4e8)
 XLA = Runner("XLA (CPU)", _xla, ("stablehlo",))
 IREE = Runner("IREE (llvm-cpu)", _iree)
