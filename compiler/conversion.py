@@ -3,7 +3,6 @@
 import difflib
 from functools import partial
 
-import msgspec
 import torch
 
 from compiler.errors import InputError
@@ -56,8 +55,9 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
             samples[name] = references.quantized_samples(graph, samples[name])
     tolerances = {name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()}
     report, warnings = (plan.report, subject.warnings + plan.warnings) if plan else (None, subject.warnings)
-    model = msgspec.convert(subject.facts, ModelFacts)
-    return Exported(tolerances, model, report, warnings, graphs=graphs, samples=samples, save_files=subject.save_files)
+    return Exported(
+        tolerances, subject.facts, report, warnings, graphs=graphs, samples=samples, save_files=subject.save_files
+    )
 
 
 def _run_with(graph: Graph, *inputs: torch.Tensor) -> Outputs:

@@ -13,7 +13,6 @@ from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.frontend.loading import load_subject
 from compiler.quantize.plan import Plan
-from compiler.runtime.runners import as_lowered
 from compiler.spec.manifest import Lowered, Source
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
@@ -40,7 +39,7 @@ def extract(exported: Path, module: str, out: Path) -> None:
 
 
 def lower(exported: Path, variant: Variant, out: Path) -> None:
-    (out / _LOWERED).write_bytes(json.encode(as_lowered(write_programs(Exported.load(exported).graphs, variant, out))))
+    (out / _LOWERED).write_bytes(json.encode(write_programs(Exported.load(exported).graphs, variant, out)))
 
 
 def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproducer: Path) -> None:

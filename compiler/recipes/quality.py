@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from msgspec import structs, to_builtins
+from msgspec import structs
 
 from compiler import progress
 from compiler.data.batches import Batch, Data
@@ -70,10 +70,6 @@ def judge(quality: Quality, data: Data, max_loss: float | None, advice: str) -> 
             f"{quality.loss:.1%} (at least {quality.interval[0]:.1%}), over the budget of {max_loss:.1%}. {advice}"
         )
     return judgement
-
-
-def verdict(quality: Quality, data: Data, max_loss: float | None, advice: str) -> Any:
-    return to_builtins(judge(quality, data, max_loss, advice))
 
 
 def _finite(value: Any) -> Any:

@@ -15,7 +15,7 @@ from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref, map_leaves, map_refs
 from compiler.graph.op_sets import DEQUANTIZE
 from compiler.graph.slicing import fixed_refs, subgraph
-from compiler.runtime.runners import as_lowered, open_program
+from compiler.runtime.runners import open_program
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
@@ -85,7 +85,7 @@ def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, rep
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         try:
-            lowered = as_lowered(write_programs(alone.graphs, variant.but(weights=None, quantized_types=False), folder))
+            lowered = write_programs(alone.graphs, variant.but(weights=None, quantized_types=False), folder)
         except ConversionError:
             return None
         try:

@@ -4,10 +4,8 @@ import logging
 from functools import lru_cache
 from pathlib import Path
 
-import msgspec
-
 from compiler.errors import VerificationError
-from compiler.runtime.runners import Runtime, as_lowered, open_program, runner_of
+from compiler.runtime.runners import Runtime, open_program, runner_of
 from compiler.spec.manifest import Lowered
 from compiler.spec.variant import Variant
 from compiler.spec.verification import Verification, Verified
@@ -21,7 +19,6 @@ log = logging.getLogger("compiler")
 
 def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, reproducer: Path) -> Verified:
     """Any miss raises. If one op is at fault, a program of it alone is saved in the new folder `reproducer`."""
-    lowered = as_lowered(lowered)
     programs = {program.name: program for program in exported.described(lowered).programs}
     generates = exported.model.generation is not None
 
@@ -32,9 +29,7 @@ def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant,
 
     title, figures, warnings = runner_of(lowered.target).title, {}, list[str]()
     for name, program in programs.items():
-        backend_of(lowered.target).validate(
-            folder / program.mlir, msgspec.to_builtins(getattr(lowered, lowered.target, None))
-        )
+        backend_of(lowered.target).validate(folder / program.mlir, getattr(lowered, lowered.target, None))
         samples = exported.samples[name]
         log.info("running %s on %s", name, title)
         try:
