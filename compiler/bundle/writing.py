@@ -7,11 +7,10 @@ from pathlib import Path
 import msgspec
 
 from compiler.bundle.manifest_file import write_manifest
-from compiler.runtime.runners import as_lowered
 from compiler.runtime.samples import save_sample
 from compiler.spec.manifest import FORMAT_VERSION, Lowered, Manifest, Source
 from compiler.spec.variant import Variant
-from compiler.spec.verification import Verification, Verified
+from compiler.spec.verification import Verified
 from compiler.verify.exported import Exported
 
 _TOOLS = ("hf2mlir", "torch", "transformers", "torch-mlir", "tosa-tools", "jaxlib", "iree-base-compiler")
@@ -20,9 +19,7 @@ _TOOLS = ("hf2mlir", "torch", "transformers", "torch-mlir", "tosa-tools", "jaxli
 def complete_bundle(
     folder: Path, exported: Exported, lowered: Lowered, verified: Verified | None, variant: Variant, source: Source
 ) -> None:
-    if isinstance(verified, dict):  # for the callers that still pass dicts
-        verified = Verified(msgspec.convert(verified, Verification), verified["warnings"])
-    lowered, source = exported.described(as_lowered(lowered)), msgspec.convert(source, Source)
+    lowered, source = exported.described(lowered), msgspec.convert(source, Source)
     degraded = exported.quantization is not None and exported.quantization.verdict == "over"
     exported.save_files(folder)
     for program in lowered.programs:

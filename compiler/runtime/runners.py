@@ -7,10 +7,8 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes
-import msgspec
 import numpy as np
 from safetensors.numpy import load_file
 
@@ -46,7 +44,6 @@ def numpy_type(name: str) -> np.dtype:
 
 def open_program(folder: Path, lowered: Lowered, program: ProgramSpec, runner: Runner | None = None) -> Runtime:
     """A function from a program's inputs to its outputs, both in the manifest's order. It checks nothing."""
-    lowered, program = as_lowered(lowered), _as_program(program)
     weights = external_weights(folder, program)
     runtime = (runner or runner_of(lowered.target)).load(folder, lowered, program)
 
@@ -57,18 +54,8 @@ def open_program(folder: Path, lowered: Lowered, program: ProgramSpec, runner: R
     return run
 
 
-def as_lowered(lowered: Any) -> Lowered:
-    """For the callers that still pass dicts."""
-    if isinstance(lowered, Lowered):
-        return lowered
-    programs = [msgspec.to_builtins(_as_program(program)) for program in lowered["programs"]]
-    return msgspec.convert(lowered | {"programs": programs}, Lowered)
-
-
-def _as_program(program: Any) -> ProgramSpec:
-    program = msgspec.to_builtins(program)
-    outputs = [{"min_sqnr_db": None} | output for output in program["outputs"]]
-    return msgspec.convert({"samples": []} | program | {"outputs": outputs}, ProgramSpec)
+def as_lowered(lowered: Lowered) -> Lowered:
+    return lowered
 
 
 def external_weights(folder: Path, program: ProgramSpec) -> list[np.ndarray]:
@@ -105,7 +92,7 @@ def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Ru
                 "that TOSA leaves undefined, such as an int32 overflow or an index out of range"
             )
         specs = zip(outputs, program.outputs, strict=True)
-        return [np.asarray(y).reshape(-1).view(numpy_type(s.dtype)).reshape(s.shape) for y, s in specs]
+        return [np.asarray(y).reshape(-1).view(numpy_type(s.dtype)).reshape([*map(int, s.shape)]) for y, s in specs]
 
     return run
 

@@ -23,7 +23,12 @@ Status = Literal["verified", "degraded", "unverified"]
 Size = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(description="A symbolic size")]
 
 
-class Annotation(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class _Part(Struct, frozen=True, omit_defaults=True):
+    def but(self, **changes: Any) -> Self:
+        return msgspec.structs.replace(self, **changes)
+
+
+class Annotation(_Part, frozen=True, kw_only=True):
     """What a tensor's type and shape do not say of its values."""
 
     scale: Annotated[float, Meta(gt=0, description="A value q stands for (q - zero_point) * scale")] | None = None
@@ -37,9 +42,6 @@ class Annotation(Struct, frozen=True, kw_only=True, omit_defaults=True):
     length: str | None = None
     length_axis: int = 0
     check: Annotated[str, Meta(description="What is wrong with the call, if this bool output is false")] | None = None
-
-    def but(self, **changes: Any) -> Self:
-        return msgspec.structs.replace(self, **changes)
 
 
 class Tensor(Annotation, frozen=True):
@@ -75,7 +77,7 @@ class ExternalWeights(Struct, frozen=True):
     names: list[str]
 
 
-class ProgramSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ProgramSpec(_Part, frozen=True, kw_only=True):
     name: str
     file: Annotated[str, Meta(description="What a runtime loads")]
     mlir: Annotated[str, Meta(description="The MLIR bytecode")]
@@ -86,9 +88,6 @@ class ProgramSpec(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bytes: int
     weights: ExternalWeights | None = None
     samples: list[str]
-
-    def but(self, **changes: Any) -> Self:
-        return msgspec.structs.replace(self, **changes)
 
 
 class Source(Struct, frozen=True, omit_defaults=True):
@@ -102,7 +101,7 @@ class Source(Struct, frozen=True, omit_defaults=True):
     class_name: str | None = field(default=None, name="class")
 
 
-class Lowered(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class Lowered(_Part, frozen=True, kw_only=True):
     """What a target's writer knows, which is enough to run the programs. Each section has its target's name."""
 
     target: str
@@ -110,9 +109,6 @@ class Lowered(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stablehlo: StablehloSection | None = None
     linalg: LinalgSection | None = None
     programs: Annotated[list[ProgramSpec], Meta(min_length=1)]
-
-    def but(self, **changes: Any) -> Self:
-        return msgspec.structs.replace(self, **changes)
 
 
 class Manifest(Lowered, frozen=True, kw_only=True):
