@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import compiler
-from compiler.targets.stablehlo import files, splicing
+from compiler.targets.stablehlo import backend, splicing
 from compiler.targets.tosa.files import validate
 from tests.support import Function, assert_matches, converts, disturbed, op_counts
 
@@ -28,9 +28,9 @@ def test_spliced_artifact_is_the_serializers_own(recipe, tmp_path, monkeypatch):
         ).read_bytes()
 
     spliced = []
-    monkeypatch.setattr(files, "write_spliced", lambda *args: spliced.append(splicing.write_spliced(*args)) or True)
+    monkeypatch.setattr(backend, "write_spliced", lambda *args: spliced.append(splicing.write_spliced(*args)) or True)
     fast = artifact(tmp_path / "fast")
-    monkeypatch.setattr(files, "write_spliced", lambda *args: False)
+    monkeypatch.setattr(backend, "write_spliced", lambda *args: False)
     assert spliced == [True]
     assert fast == artifact(tmp_path / "plain")
     assert (tmp_path / "fast/main.mlir").read_text() == (tmp_path / "plain/main.mlir").read_text()
