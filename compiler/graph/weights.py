@@ -98,7 +98,7 @@ class Weight(torch.Tensor):
     def tolist(self) -> Any:
         return self.load().tolist()
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Weight({list(self.shape)}, {self.dtype})"
 
     def __deepcopy__(self, memo: object) -> torch.Tensor:

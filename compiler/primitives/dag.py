@@ -112,7 +112,7 @@ def settle_views(outputs: Iterable[Value]) -> None:
         if sum(numel(view.shape) for view in views) <= numel(value.shape):
             for view in views:
                 view.data = evaluate(view, value.data)
-                view.kind, view.operands, view.attributes = P.CONST, (), dict(value.attributes)
+                view.kind, view.operands, view.attributes = P.CONST, (), value.attributes.copy()
 
 
 def _is_static_view(value: Value) -> bool:
