@@ -39,6 +39,13 @@ def size_of(folder: Path) -> int:
     return sum((folder / name).lstat().st_size for name in names_under(folder))
 
 
+def link_or_copy(source: Path, destination: Path) -> None:
+    try:
+        os.link(source, destination)
+    except OSError:
+        shutil.copyfile(source, destination)
+
+
 def remove_tree(folder: Path) -> None:
     with suppress(FileNotFoundError):
         shutil.rmtree(folder)
