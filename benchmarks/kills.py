@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.batches import convert_all, index_of, measure, save_models
-from pipelines.files import sha256
+from compiler.files import sha256
 
 # A kill comes this many progress lines into a run at most, so that kills land in stages and not in the imports.
 MAX_LINES = 14

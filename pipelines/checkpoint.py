@@ -1,28 +1,30 @@
 """Finding an entry's checkpoint, on the Hub or on disk, and making sure that its files are there and undamaged."""
 
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from msgspec import Struct
+
+from compiler import files
 from compiler.errors import ConversionError, InputError
 from compiler.frontend.hub import checkpoint_files
+from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
-from pipelines import files
 from pipelines.cache.store import Store
+from pipelines.records import digest
 
 if TYPE_CHECKING:
     from compiler.frontend.hub.client import Pin
 
 
-@dataclass
-class Checkpoint:
+class Checkpoint(Struct):
     """A factory's is empty."""
 
-    names: list[str] = field(default_factory=list)
+    names: list[str] = []
     commit: str | None = None
     weight_bytes: int = 0  # as float32; 0 when unknown
     download_bytes: int = 0
-    sha256: dict[str, str] = field(default_factory=dict)  # as far as the Hub tells
+    sha256: dict[str, str] = {}  # as far as the Hub tells
     note: str | None = None
 
 
@@ -45,19 +47,18 @@ def locate(store: Store, variant: Variant, hub_timeout: float, *, ask_hub: bool 
 
 
 def pin_key(variant: Variant) -> str:
-    return files.digest([variant.source.id, variant.source.revision or "main"])
+    return digest([variant.source.id, variant.source.revision or "main"])
 
 
 def download_key(variant: Variant, checkpoint: Checkpoint) -> str:
-    return files.digest([variant.source.id, checkpoint.commit, checkpoint.names])
+    return digest([variant.source.id, checkpoint.commit, checkpoint.names])
 
 
 def _pin(store: Store, model_id: str, revision: str, timeout: float, ask_hub: bool) -> "tuple[Pin, str | None]":
     from compiler.frontend.hub import client  # a list of local models does without this import
 
     key = pin_key(Variant.of(id=model_id, revision=revision))
-    record = store.recall("pins", key)
-    remembered = client.Pin(**record) if record else None
+    remembered = store.recall("pins", key, client.Pin)
     if remembered and (remembered.commit == revision or not ask_hub):
         return remembered, None
     fallback = remembered or client.cached_pin(model_id, revision)
@@ -71,7 +72,7 @@ def _pin(store: Store, model_id: str, revision: str, timeout: float, ask_hub: bo
         note = f"the Hub did not answer, so the cached commit {fallback.commit[:12]} is used"
         return fallback, None if client.is_offline() else note
     if pin != remembered:
-        store.remember("pins", key, asdict(pin))
+        store.remember("pins", key, pin)
     return pin, None
 
 
@@ -95,11 +96,8 @@ def _local(path: Path, with_code: bool) -> Checkpoint:
 def is_downloaded(store: Store, variant: Variant, checkpoint: Checkpoint) -> bool:
     if checkpoint.commit is None:
         return True
-    recorded = store.recall("download", download_key(variant, checkpoint))
-    try:
-        return bool(recorded) and store.digests(_snapshot(variant, checkpoint), recorded, ours=True) == recorded
-    except OSError:
-        return False
+    recorded = store.recall("download", download_key(variant, checkpoint), dict[str, str])
+    return recorded is not None and store.holds(_snapshot(variant, checkpoint), recorded)
 
 
 def fetch(store: Store, variant: Variant, checkpoint: Checkpoint, hub_timeout: float) -> Path | None:
@@ -108,24 +106,22 @@ def fetch(store: Store, variant: Variant, checkpoint: Checkpoint, hub_timeout: f
         return Path(variant.source.id) if variant.source.id else None
     from compiler.frontend.hub import client
 
-    folder = _snapshot(variant, checkpoint)
+    model_id, folder = variant.source.id, _snapshot(variant, checkpoint)
     if is_downloaded(store, variant, checkpoint):
         return folder
     present = [folder / name for name in checkpoint_files.listing_of(folder)]
     files.require_space(folder, checkpoint.download_bytes - sum(file.stat().st_size for file in present))
     names = client.download(
-        variant.source.id, variant.source.revision or "main", checkpoint.commit, checkpoint.names, hub_timeout
+        model_id, variant.source.revision or "main", checkpoint.commit, checkpoint.names, hub_timeout
     )
     key = download_key(variant, checkpoint)
-    expected = store.recall("download", key) | checkpoint.sha256
+    expected = (store.recall("download", key, dict[str, str]) or {}) | checkpoint.sha256
     for name, actual in store.digests(folder, names, ours=True).items():
         if expected.get(name, actual) != actual:
             client.download_file(variant.source.id, checkpoint.commit, name, hub_timeout, again=True)
     digests = store.digests(folder, names, ours=True)
     if damaged := [name for name in names if checkpoint.sha256.get(name, digests[name]) != digests[name]]:
-        raise ConversionError(
-            f"{', '.join(damaged)} of {variant.source.id} arrived damaged; check any proxy on the way"
-        )
+        raise ConversionError(f"{', '.join(damaged)} of {model_id} arrived damaged; check any proxy on the way")
     store.remember("download", key, digests)
     return folder
 
@@ -136,16 +132,12 @@ def _snapshot(variant: Variant, checkpoint: Checkpoint) -> Path:
     return client.snapshot(str(variant.source.id), str(checkpoint.commit))
 
 
-def source(variant: Variant, checkpoint: Checkpoint, module: str = "") -> dict[str, Any]:
+def source(variant: Variant, checkpoint: Checkpoint, module: str = "") -> Source:
     """What a manifest says of the model's origin. Of a local path it keeps the last part."""
     fields = variant.effective().given()
     for name in ("id", "factory", "calibration", "evaluation"):
         if name in fields and Path(fields[name]).is_absolute():
             fields[name] = Path(fields[name]).name
-    origin = {"id": fields.pop("id", None), "commit": checkpoint.commit}
-    if variant.source.factory:
-        origin["factory"] = fields.pop("factory")
-    fields.pop("name", None)
     # The revision is left out: a branch and the commit that it points to give one bundle.
-    fields.pop("revision", None)
-    return {**origin, **({"module": module} if module else {}), "options": fields}
+    options = {name: value for name, value in fields.items() if name not in ("id", "factory", "name", "revision")}
+    return Source(fields.get("id"), checkpoint.commit, fields.get("factory"), module=module or None, options=options)

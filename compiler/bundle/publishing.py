@@ -1,55 +1,99 @@
-"""Put a bundle in place whole, without deleting anything but an earlier bundle."""
+"""Put a bundle in its place whole, without ever deleting a file that this project did not write.
 
-import contextlib
-import json
+`recorded` has the hashes of the earlier bundle's files, from a caller that knows them even if its manifest is damaged.
+"""
+
+import filecmp
+import os
 import shutil
-import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from compiler import files, locks
 from compiler.errors import InputError
-from compiler.runtime.bundle import MANIFEST
+from compiler.spec.manifest import MANIFEST
 
 
-@contextlib.contextmanager
+@contextmanager
 def new_bundle(destination: Path) -> Iterator[Path]:
-    """An empty folder that becomes `destination` if the block ends well."""
+    """An empty folder that becomes `destination` if the block ends well. Only a bundle may be there before."""
     destination = destination.resolve()
-    _require_replaceable(destination)
-    try:
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".hf2mlir-", dir=destination.parent))
-    except OSError as error:
-        raise InputError(f"cannot write to {destination}: {error.strerror}. Choose another `out_dir`.") from error
-    try:
-        (scratch / "new").mkdir()
-        yield scratch / "new"
-        _require_replaceable(destination)
+    if destination.is_file():
+        raise InputError(f"{destination} is a file. Give a new or empty folder as `out_dir`.")
+    with ExitStack() as stack:
+        try:
+            scratch = stack.enter_context(building(destination, {}))
+        except OSError as error:
+            raise InputError(f"cannot write to {destination}: {error.strerror}. Choose another `out_dir`.") from error
+        if foreign := sorted(set(files.names_under(destination)) - set(_own_files(destination, {}))):
+            raise InputError(
+                f"{destination} holds {foreign[0]}, which is not part of a bundle and would be lost. "
+                "Give a new or empty folder as `out_dir`."
+            )
+        yield scratch
         if destination.exists() and not any(destination.iterdir()):
             # The folder may be the working directory or a mount point, so it stays. The manifest goes in last.
-            for path in sorted((scratch / "new").iterdir(), key=lambda path: path.name == MANIFEST):
+            for path in sorted(scratch.iterdir(), key=lambda path: path.name == MANIFEST):
                 shutil.move(path, destination)
-            return
-        if destination.exists():
-            destination.rename(scratch / "old")
-        (scratch / "new").rename(destination)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        else:
+            publish(scratch, destination, {})
 
 
-def _require_replaceable(destination: Path) -> None:
-    if not destination.exists():
-        return
-    if not destination.is_dir():
-        raise InputError(f"{destination} is a file. Give a new or empty folder as `out_dir`.")
-    try:
-        manifest = json.loads((destination / MANIFEST).read_text(encoding="utf-8"))
-        ours = {MANIFEST, *manifest["files"]} if "programs" in manifest else set()
-    except (OSError, ValueError, KeyError, TypeError):
-        ours = set()
-    present = (path for path in destination.rglob("*") if path.is_symlink() or not path.is_dir())
-    if foreign := next((path for path in present if path.relative_to(destination).as_posix() not in ours), None):
-        raise InputError(
-            f"{destination} holds {foreign.relative_to(destination)}, which is not part of a bundle and would be lost. "
-            "Give a new or empty folder as `out_dir`."
-        )
+@contextmanager
+def building(destination: Path, recorded: Mapping[str, str]) -> Iterator[Path]:
+    """An empty folder beside `destination`, which one process at a time holds."""
+    if destination.is_symlink() or destination.is_file():
+        raise InputError(f"{destination} is in the way of the bundle's folder; move it, or choose another `name`")
+    with locks.scratch_folder(_beside(destination, "")) as scratch:
+        _retire_replaced(destination, recorded)
+        yield scratch
+
+
+def publish(scratch: Path, destination: Path, recorded: Mapping[str, str]) -> None:
+    """Replaces the earlier bundle. Files that a user put beside its own are carried over."""
+    own = _own_files(destination, recorded)
+    for name in files.names_under(scratch):
+        old = destination / name
+        if name not in own and os.path.lexists(old) and not _is_same(old, scratch / name):
+            raise InputError(f"{old} is not from an earlier bundle, and would be lost; move it, or use another `name`")
+    if destination.exists():
+        destination.rename(_beside(destination, "replaced"))
+    scratch.rename(destination)
+    _retire_replaced(destination, recorded)
+
+
+def is_settled(destination: Path) -> bool:
+    return not _beside(destination, "replaced").exists()
+
+
+def _beside(destination: Path, role: str) -> Path:
+    return destination.with_name(f".{destination.name}.hf2mlir-{role}")
+
+
+def _is_same(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def _own_files(folder: Path, recorded: Mapping[str, str]) -> dict[str, str]:
+    """Not read as a `Manifest`, since a bundle of any release, or one that is half damaged, may be replaced."""
+    manifest = files.read_object(folder / MANIFEST)
+    if {"format_version", "programs"} <= manifest.keys() and isinstance(manifest.get("files"), dict):
+        return {MANIFEST: "", **recorded, **manifest["files"]}
+    return dict(recorded)
+
+
+def _retire_replaced(destination: Path, recorded: Mapping[str, str]) -> None:
+    """Finishes, or takes back, a replacement at whichever point it stopped."""
+    replaced = _beside(destination, "replaced")
+    if replaced.exists() and not destination.exists():
+        replaced.rename(destination)
+    own = _own_files(replaced, recorded)
+    # The manifest goes last, since it tells which files are ours.
+    for name in sorted(files.names_under(replaced), key=lambda name: name == MANIFEST):
+        if name in own or _is_same(replaced / name, destination / name):
+            (replaced / name).unlink()
+        else:
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
+            (replaced / name).rename(destination / name)
+    files.remove_tree(replaced)

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import compiler
+from compiler import files, locks
 from compiler.errors import InputError
-from pipelines import files
 from pipelines.cache.store import Store
+from pipelines.records import digest
 
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share", "~/.cache")
 
@@ -31,17 +32,17 @@ def own_file(factory: str) -> Path | None:
 
 def memo_key(factory: str) -> str:
     file = own_file(factory)
-    return files.digest([factory, file, file and files.sha256(file)])
+    return digest([factory, file, file and files.sha256(file)])
 
 
 def known(store: Store, factory: str) -> list[str]:
-    return store.recall("factories", memo_key(factory)).get("paths", [])
+    return store.recall("factories", memo_key(factory), list[str]) or []
 
 
 def learn(store: Store, factory: str, paths: list[str]) -> None:
     key = memo_key(factory)
-    with files.locked(store.root / "factories" / f"{key}.lock"):
-        store.remember("factories", key, {"paths": sorted({*known(store, factory), *paths})})
+    with locks.locked(store.root / "factories" / f"{key}.lock"):
+        store.remember("factories", key, sorted({*known(store, factory), *paths}))
 
 
 @contextmanager

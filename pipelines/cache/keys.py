@@ -2,20 +2,23 @@
 
 import os
 from pathlib import Path
-from typing import Any
+
+import msgspec
 
 from compiler.errors import InputError
+from compiler.spec.manifest import Json, Source
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
-from pipelines import files
 from pipelines.cache import factory_reads, software
 from pipelines.cache.store import Store
 from pipelines.checkpoint import Checkpoint
+from pipelines.records import digest
 
 # The digests of what a variant reads from outside, by what they are.
 Inputs = dict[str, str]
 
 # How a change of each part of `fingerprint` is told to the user.
-CAUSES = {
+_CAUSES = {
     "commit": "new commit",
     "checkpoint": "checkpoint edited",
     "factory": "factory edited",
@@ -45,59 +48,66 @@ def read_inputs(store: Store, variant: Variant, checkpoint: Checkpoint) -> Input
     if variant.source.factory:
         inputs = _factory_inputs(store, variant.source.factory)
     elif checkpoint.commit:
-        inputs = {"commit": files.digest([variant.source.id, checkpoint.commit, checkpoint.names])}
+        inputs = {"commit": digest([variant.source.id, checkpoint.commit, checkpoint.names])}
     else:
         path = Path(str(variant.source.id))
         folder = path if path.is_dir() else path.parent
-        inputs = {"checkpoint": files.digest([path.name, store.digests(folder, checkpoint.names)])}
+        inputs = {"checkpoint": digest([path.name, store.digests(folder, checkpoint.names)])}
     for role in ("calibration", "evaluation"):
         if data := getattr(variant.data, role):
             digests = store.digests(data, _data_files(data)) if data.is_dir() else _of_file(store, data)
-            inputs[role] = files.digest(digests)
+            inputs[role] = digest(digests)
     return inputs
 
 
-def stage_keys(variant: Variant, inputs: Inputs, source: dict[str, Any], module: str = "") -> dict[str, str]:
+def stage_keys(variant: Variant, inputs: Inputs, source: Source, module: str = "") -> dict[str, str]:
     """Each key covers the one before it. `source` is what the manifest says of the model's origin."""
-    model = [inputs, _settings(variant.without_target())]
+    model, recipe = [inputs, _settings(variant.without_target())], RECIPES[variant.recipe.name]
+    # An integer-only plan is judged by simulating its lowering.
+    planned = [model, recipe.integer_only and software.code("lower")]
     own = {
-        "quantize": None if variant.recipe.name == "none" else model,  # the empty plan is the same for every model
+        "quantize": planned if recipe.quantizes else None,  # the empty plan is the same for every model
         "export": model,
         "extract": module,
         "lower": _settings(variant),
-        "bundle": [variant.name, source],
+        "bundle": [variant.name, msgspec.to_builtins(source)],
     }
     keys: dict[str, str] = {}
     previous = None
     for stage in stage_order(module):
-        previous = files.digest([stage, previous, own.get(stage), software.code(stage), software.libraries(stage)])
+        previous = digest([stage, previous, own.get(stage), software.code(stage), software.libraries(stage)])
         keys[stage] = previous
     return keys
 
 
 def fingerprint(variant: Variant, inputs: Inputs) -> dict[str, str]:
-    """A short digest for each of `CAUSES`, which the index keeps to explain the next change."""
-    parts: dict[str, list[Any]] = {
+    """A short digest for each of `_CAUSES`, which the index keeps to explain the next change."""
+    parts: dict[str, list[object]] = {
         "options": [_settings(variant)],
         "code": [software.code(stage) for stage in stage_order()],
         "libraries": [software.libraries(stage) for stage in stage_order()],
     }
     for label, value in sorted(inputs.items()):
         parts.setdefault(label.partition(" ")[0], []).append(value)
-    return {part: files.digest(content)[:12] for part, content in parts.items()}
+    return {part: digest(content)[:12] for part, content in parts.items()}
 
 
-def _settings(variant: Variant) -> dict[str, Any]:
+def cause(before: dict[str, str], now: dict[str, str]) -> str:
+    """What differs between two fingerprints."""
+    return (
+        ", ".join(text for part, text in _CAUSES.items() if part in now and now[part] != before.get(part)) or "unknown"
+    )
+
+
+def _settings(variant: Variant) -> Json:
     fields = variant.effective().given()
     return {name: value for name, value in fields.items() if name not in ("name", *_BY_CONTENT)}
 
 
 def _factory_inputs(store: Store, factory: str) -> Inputs:
-    inputs = {"factory": factory_reads.memo_key(factory), "libraries": files.digest(software.installed())}
+    inputs = {"factory": factory_reads.memo_key(factory), "libraries": digest(software.installed())}
     for name in factory_reads.known(store, factory):
-        inputs[f"factory reads {name}"] = files.digest(
-            _of_file(store, Path(name).absolute()) if os.path.isfile(name) else None
-        )
+        inputs[f"factory reads {name}"] = digest(os.path.isfile(name) and _of_file(store, Path(name).absolute()))
     return inputs
 
 

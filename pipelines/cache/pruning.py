@@ -1,18 +1,20 @@
 """Freeing the cache entries that a model list no longer needs."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from compiler import files
 from compiler.errors import ConversionError
 from compiler.spec.variant import Variant
-from pipelines import checkpoint, files
+from pipelines import checkpoint
 from pipelines.cache import factory_reads, keys
-from pipelines.cache.store import Store
+from pipelines.cache.receipts import Receipt
+from pipelines.cache.store import Hashes, Store
 
 _BY_NEED = ("quantize", "export", "extract", "lower", "verify", "reproducers", "factories", "pins", "download", "runs")
-# Notes about folders elsewhere, each with the field that names its folder. They go when that folder has gone.
-_BY_FOLDER = {"receipts": "destination", "digests": "folder"}
+# Notes about folders elsewhere, which go when that folder has gone.
+_BY_FOLDER: dict[str, type[Receipt | Hashes]] = {"receipts": Receipt, "digests": Hashes}
 
 
 def unneeded(store: Store, variants: Sequence[Variant]) -> list[Path]:
@@ -24,17 +26,18 @@ def unneeded(store: Store, variants: Sequence[Variant]) -> list[Path]:
         if key not in needed[kind] or path.name not in (key, f"{key}.json")
     ]
     going = set(found)
-    for kind, field in _BY_FOLDER.items():
-        for key, path in store.held(kind):
-            folder = store.recall(kind, key).get(field)
-            if not folder or Path(folder) in going or not Path(folder).exists():
+    for section, kind in _BY_FOLDER.items():
+        for key, path in store.held(section):
+            note = store.recall(section, key, kind)
+            if not note or Path(note.folder) in going or not Path(note.folder).exists():
                 found.append(path)
     return found
 
 
 def freed_bytes(paths: Sequence[Path]) -> int:
     """Without the files that a bundle shares, which stay on the disk."""
-    return sum(status.st_size for file in _files(paths) if (status := file.lstat()).st_nlink == 1)
+    found = [*paths, *(path / name for path in paths for name in files.names_under(path))]
+    return sum(status.st_size for file in found if not file.is_dir() and (status := file.lstat()).st_nlink == 1)
 
 
 def remove(paths: Sequence[Path]) -> None:
@@ -43,11 +46,6 @@ def remove(paths: Sequence[Path]) -> None:
             files.remove_tree(path)
         else:
             path.unlink(missing_ok=True)
-
-
-def _files(paths: Sequence[Path]) -> Iterator[Path]:
-    for path in paths:
-        yield from (path / name for name in files.names_under(path)) if path.is_dir() else [path]
 
 
 def _needed(store: Store, variants: Sequence[Variant]) -> defaultdict[str, set[str]]:

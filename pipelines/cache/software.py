@@ -1,23 +1,26 @@
-"""Digests of the code and the libraries that each stage uses."""
+"""The code and the libraries that each stage uses."""
 
-import hashlib
 import os
+import re
 import sys
 from functools import cache
+from pathlib import Path
 
-from pipelines import files
-from pipelines.cache import code_use
+import compiler
+from compiler import files
+from pipelines.records import digest
 
+_COMPILER = Path(compiler.__file__).parent
+# A stage's key covers the stage before it, so each lists only what it adds. Quantize has all the folders of compiler/
+# that no later stage claims, and the layer contract keeps those from importing the ones here.
+_FOLDERS = {"export": ("verify",), "lower": ("targets",), "bundle": ("bundle",)}
 _MODEL_LIBRARIES = (
     "torch", "transformers", "tokenizers", "sentencepiece", "safetensors", "numpy", "scipy", "pillow", "soundfile",
-    "sympy", "timm", "torchvision",
+    "sympy", "timm", "torchvision", "chardet", "pyarrow", "ml_dtypes",
 )  # fmt: skip
-_TARGET_LIBRARIES = ("torch", "numpy", "ml_dtypes", "torch_mlir", "tosa_tools", "flatbuffers")
 _LIBRARIES = {
     "quantize": _MODEL_LIBRARIES,
-    "export": _MODEL_LIBRARIES,
-    "extract": ("torch",),
-    "lower": _TARGET_LIBRARIES,
+    "lower": ("torch_mlir", "tosa_tools", "flatbuffers"),
     "verify": ("jax", "jaxlib", "iree_base_compiler", "iree_base_runtime"),
     "bundle": ("hf2mlir",),
 }
@@ -25,21 +28,23 @@ _LIBRARIES = {
 
 @cache
 def code(stage: str) -> str:
-    sources = code_use.sources()
-    return files.digest({name: hashlib.sha256(sources[name]).hexdigest() for name in code_use.files_used(stage)})
+    owners = {folder: owner for owner, folders in _FOLDERS.items() for folder in folders}
+    own = [name for name in _sources() if owners.get(name.partition("/")[0], "quantize") == stage]
+    return digest({name: files.sha256(_COMPILER / name) for name in own})
 
 
 def libraries(stage: str) -> dict[str, str | None]:
-    return {"python": "{}.{}".format(*sys.version_info), **{name: installed().get(name) for name in _LIBRARIES[stage]}}
+    versions = {name: installed().get(name) for name in _LIBRARIES.get(stage, ())}
+    return {"python": "{}.{}".format(*sys.version_info), **versions}
 
 
 @cache
 def installed() -> dict[str, str]:
     """Every distribution's version, from folder names, which is many times quicker than `importlib.metadata`."""
-    versions: dict[str, str] = {}
-    for place in filter(os.path.isdir, sys.path):
-        for folder in os.listdir(place):
-            if folder.endswith(".dist-info"):
-                name, _, version = folder.removesuffix(".dist-info").partition("-")
-                versions.setdefault(name.lower(), version)
-    return versions
+    folders = [name for place in filter(os.path.isdir, reversed(sys.path)) for name in os.listdir(place)]
+    return {match[1].lower(): match[2] for name in folders if (match := re.fullmatch(r"(.+?)-(.*)\.dist-info", name))}
+
+
+@cache
+def _sources() -> list[str]:
+    return [name for name in files.names_under(_COMPILER) if not re.search(r"__pycache__|(^|/)\.", name)]

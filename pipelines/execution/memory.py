@@ -13,8 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from compiler import files, locks
 from compiler.errors import ConversionError
-from pipelines import files
+from pipelines.records import digest
 
 GIB = 1 << 30
 _BASE_BYTES = GIB // 2
@@ -48,11 +49,11 @@ def require_fit(weight_bytes: int, available: int) -> None:
 @contextmanager
 def admitted(cache: Path, needed: int, available: int, on_wait: Callable[[], None]) -> Iterator[None]:
     """Waits until `needed` fits beside this machine's other stages. A stage that is alone always runs."""
-    ledger = cache / "runs" / f"memory-{files.digest(socket.gethostname())[:16]}"
+    ledger = cache / "runs" / f"memory-{digest(socket.gethostname())[:16]}"
     claim = ledger / f"{uuid.uuid4().hex}.{needed}"
     with ExitStack() as stack:
         # Waiting inside the lock keeps small stages from overtaking a large one for ever.
-        with files.locked(ledger.with_suffix(".lock")):
+        with locks.locked(ledger.with_suffix(".lock")):
             is_told = False
             while (claimed := _claimed(ledger)) and claimed + needed > available:
                 if not is_told:
@@ -60,14 +61,14 @@ def admitted(cache: Path, needed: int, available: int, on_wait: Callable[[], Non
                     is_told = True
                 time.sleep(0.1)
             stack.callback(claim.unlink, missing_ok=True)
-            stack.enter_context(files.presence(claim))
+            stack.enter_context(locks.presence(claim))
         yield
 
 
 def _claimed(ledger: Path) -> int:
     total = 0
     for claim in ledger.glob("*.[0-9]*"):
-        if files.is_present(claim):
+        if locks.is_present(claim):
             total += int(claim.suffix[1:])
         else:
             claim.unlink(missing_ok=True)

@@ -4,33 +4,36 @@ import atexit
 import tempfile
 import uuid
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from pipelines import files
+from msgspec import Struct, field
+
+from compiler import files, locks
+from pipelines import records
 from pipelines.cache.store import Store
+from pipelines.checkpoint import Checkpoint
+from pipelines.records import digest
 
 # Locks and folders that are held until the process ends.
 _held = ExitStack()
 atexit.register(_held.close)
 
 
-@dataclass
-class Outcome:
+class Outcome(Struct):
     """What became of a stage, and of those before it."""
 
     stage: str
     error: str | None = None
     log: str = ""
-    checkpoint: dict[str, Any] = field(default_factory=dict)
-    inputs: dict[str, str] = field(default_factory=dict)
+    checkpoint: Checkpoint = field(default_factory=Checkpoint)
+    inputs: dict[str, str] = {}
     # By stage: the cache entry's key and content, and the time that making it took, in whichever run that was.
-    keys: dict[str, str] = field(default_factory=dict)
-    contents: dict[str, str] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)
-    ran: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    keys: dict[str, str] = {}
+    contents: dict[str, str] = {}
+    seconds: dict[str, float] = {}
+    ran: list[str] = []
+    warnings: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -42,25 +45,23 @@ class Run:
     hub_timeout: float
     memory_gib: float
 
-    def outcome(self, file: Path) -> Outcome:
-        return Outcome(**files.read_record(file))
 
-    def record(self, file: Path, outcome: Outcome) -> None:
-        files.write_record(file, asdict(outcome))
+def outcome(file: Path) -> Outcome:
+    return records.read(file, Outcome) or Outcome("download", f"this run's record {file} was lost; run again")
 
 
 def join(store: Store, run_id: str) -> Path:
     """The folder for a run's records. Workers with one `run_id` share it, for as long as any of them lives."""
-    _held.enter_context(files.presence(store.users))
+    _held.enter_context(locks.presence(store.users))
     if not run_id:
         return private_records()
-    folder = store.root / "runs" / files.digest(run_id)
-    with files.locked(folder.with_suffix(".lock")):
+    folder = store.root / "runs" / digest(run_id)
+    with locks.locked(folder.with_suffix(".lock")):
         # Yesterday's outcomes under the same id must not pass for today's, here or in luigid's memory.
-        if not files.is_present(folder / "present"):
+        if not locks.is_present(folder / "present"):
             files.remove_tree(folder)
             (folder / f"records-{uuid.uuid4().hex}").mkdir(parents=True)
-        _held.enter_context(files.presence(folder / "present"))
+        _held.enter_context(locks.presence(folder / "present"))
         return next(folder.glob("records-*"))
 
 

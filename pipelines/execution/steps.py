@@ -4,20 +4,23 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from compiler import files, locks
+from compiler.bundle import publishing
 from compiler.errors import ConversionError
+from compiler.spec.manifest import Source
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
-from pipelines import checkpoint, files
-from pipelines.cache import factory_reads, keys
-from pipelines.checkpoint import Checkpoint
-from pipelines.execution import isolation, memory, preloading
+from pipelines import checkpoint, records
+from pipelines.cache import factory_reads, keys, receipts
+from pipelines.cache.store import Entry
+from pipelines.execution import isolation, memory, preloading, run
 from pipelines.execution.run import Outcome, Run
 from pipelines.execution.secrets import redacted
-from pipelines.results import publishing, terminal
+from pipelines.records import digest
+from pipelines.results import terminal
 
 _LOADS_THE_MODEL = ("quantize", "export")
 
@@ -38,8 +41,8 @@ class Job:
     def locate(self) -> Outcome:
         """Pins the checkpoint, once for all of an entry's variants and all of a run's workers."""
         entry = self.variant.without_recipe()
-        file = self.run.records / f"locate-{files.digest(entry.given())}.json"
-        with nullcontext() if file.exists() else files.locked(file.with_suffix(".lock")):
+        file = self.run.records / f"locate-{digest(entry.given())}.json"
+        with nullcontext() if file.exists() else locks.locked(file.with_suffix(".lock")):
             if not file.exists():
                 outcome = Outcome("download")
                 with _recording_failure(outcome):
@@ -47,17 +50,17 @@ class Job:
                     if entry.source.factory:
                         factory_reads.own_file(entry.source.factory)
                     found = checkpoint.locate(self.run.store, entry, self.run.hub_timeout)
-                    outcome.checkpoint = asdict(found)
+                    outcome.checkpoint = found
                     outcome.warnings = [found.note] if found.note else []
-                self.run.record(file, outcome)
-        return self.run.outcome(file)
+                records.write(file, outcome)
+        return run.outcome(file)
 
     def planned(self) -> Outcome:
         """The keys that this job's stages would have, without running any."""
         outcome = self.locate()
         if not outcome.error:
             with _recording_failure(outcome):
-                outcome.inputs = keys.read_inputs(self.run.store, self.variant, Checkpoint(**outcome.checkpoint))
+                outcome.inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint)
                 outcome.keys = self._keys(outcome)
         return outcome
 
@@ -66,11 +69,11 @@ class Job:
         outcome = self.planned()
         if outcome.error:
             return None
-        receipt = publishing.current_receipt(self.run.store, self.destination, outcome.keys["bundle"])
+        receipt = receipts.current(self.run.store, self.destination, outcome.keys["bundle"])
         if receipt is None:
             return None
-        outcome.stage, outcome.seconds = "bundle", receipt["seconds"]
-        outcome.warnings += receipt["warnings"]
+        outcome.stage, outcome.seconds = "bundle", receipt.seconds
+        outcome.warnings += receipt.warnings
         return outcome
 
     @property
@@ -79,7 +82,7 @@ class Job:
 
     def perform(self, stage: str, upstream: Outcome | None) -> Outcome:
         """Never raises for a model's sake: a failure is an outcome, which the later stages pass on."""
-        outcome = deepcopy(upstream) if upstream else self.locate()
+        outcome = upstream or self.locate()
         if not outcome.error:
             outcome.stage = stage
             with _recording_failure(outcome):
@@ -89,7 +92,7 @@ class Job:
         return outcome
 
     def _download(self, outcome: Outcome) -> None:
-        found = Checkpoint(**outcome.checkpoint)
+        found = outcome.checkpoint
         if not self.variant.source.config:  # which may cut the model down
             memory.require_fit(found.weight_bytes, memory.budget(self.run.memory_gib))
         if not checkpoint.is_downloaded(self.run.store, self.variant, found):
@@ -111,38 +114,34 @@ class Job:
                     if stage in _LOADS_THE_MODEL:
                         self._refresh_inputs(outcome)
                         key = self._keys(outcome)[stage]
-                    entry = store.add(stage, key, scratch, built_from, outcome.seconds[stage], warnings)
-        outcome.keys[stage], outcome.contents[stage], outcome.seconds[stage] = key, entry.content, entry.seconds
+                    entry = store.add(stage, key, scratch, Entry({}, built_from, outcome.seconds[stage], warnings))
+        outcome.keys[stage], outcome.seconds[stage] = key, entry.seconds
+        outcome.contents[stage] = digest(entry.sha256)
         outcome.warnings += entry.warnings
 
     def _publish(self, outcome: Outcome) -> None:
         store = self.run.store
         key = outcome.keys["bundle"] = self._keys(outcome)["bundle"]
-        with publishing.building(store, self.destination) as scratch:
-            if publishing.current_receipt(store, self.destination, key) is None:
+        with publishing.building(self.destination, receipts.recorded(store, self.destination)) as scratch:
+            if receipts.current(store, self.destination, key) is None:
                 outcome.warnings += self._compile(outcome, scratch)
-                note = outcome.checkpoint["note"]
-                receipt = {
-                    "key": key,
-                    "options": self.variant.given(),
-                    "seconds": outcome.seconds,
-                    "warnings": [warning for warning in outcome.warnings if warning != note],
-                }
-                publishing.publish(store, scratch, self.destination, receipt)
+                lasting = [warning for warning in outcome.warnings if warning != outcome.checkpoint.note]
+                receipt = receipts.Receipt(str(self.destination), key, self.variant.given(), outcome.seconds, lasting)
+                receipts.publish(store, scratch, receipt)
 
     def _keys(self, outcome: Outcome) -> dict[str, str]:
         return keys.stage_keys(self.variant, outcome.inputs, self._source(outcome), self.module)
 
-    def _source(self, outcome: Outcome) -> dict[str, Any]:
-        return checkpoint.source(self.variant, Checkpoint(**outcome.checkpoint), self.module)
+    def _source(self, outcome: Outcome) -> Source:
+        return checkpoint.source(self.variant, outcome.checkpoint, self.module)
 
     def _snapshot(self, outcome: Outcome) -> Path | None:
         # Asked again by each stage that loads the model, which may run on another machine than the download did.
-        return checkpoint.fetch(self.run.store, self.variant, Checkpoint(**outcome.checkpoint), self.run.hub_timeout)
+        return checkpoint.fetch(self.run.store, self.variant, outcome.checkpoint, self.run.hub_timeout)
 
     def _refresh_inputs(self, outcome: Outcome) -> None:
         """A result must never be filed under the digest of content other than that which it was made from."""
-        inputs = keys.read_inputs(self.run.store, self.variant, Checkpoint(**outcome.checkpoint))
+        inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint)
         for label, before in outcome.inputs.items():
             if label != "libraries" and inputs.get(label) != before:  # which may differ between machines
                 what = label.replace("factory reads ", "file ")
@@ -200,15 +199,15 @@ class Job:
         for stage in ("extract", "export"):
             if stage in outcome.contents:
                 return files.size_of(self.run.store.folder(stage, outcome.keys[stage]))
-        return 0 if self.variant.source.config else outcome.checkpoint["weight_bytes"]
+        return 0 if self.variant.source.config else outcome.checkpoint.weight_bytes
 
     def _space_needed(self, stage: str, weight_bytes: int) -> int:
         """A lower bound, so that nothing is refused that would have fitted."""
         if stage == "export":
-            return weight_bytes if self.variant.recipe.name == "none" else weight_bytes // 8
+            return weight_bytes // 8 if RECIPES[self.variant.recipe.name].quantizes else weight_bytes
         return weight_bytes // 2 if stage == "lower" else 0
 
-    def _isolated(self, stage: str, work: Callable[[], Any]) -> isolation.Result:
+    def _isolated(self, stage: str, work: Callable[[], object]) -> isolation.Result:
         result = isolation.call(work, self.run.stage_timeout, lambda text: self._tell(stage, redacted(text)))
         if result.error:
             raise _Failed(result)
@@ -216,7 +215,7 @@ class Job:
 
     @contextmanager
     def _timed(self, outcome: Outcome) -> Iterator[None]:
-        is_instant = outcome.stage == "quantize" and self.variant.recipe.name == "none"
+        is_instant = outcome.stage == "quantize" and not RECIPES[self.variant.recipe.name].quantizes
         if not is_instant:
             self._tell(outcome.stage, "started")
         start = time.monotonic()

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from pipelines import files
+from compiler import files
+from compiler.spec.quantization import QuantizationReport
 from pipelines.results.summary import Summary
 
 WIDTH, HEIGHT = 420, 220
@@ -46,7 +46,7 @@ def size_against_loss(recipes: Sequence[Summary]) -> Chart | None:
 
     marks: list[Mark] = []
     for summary, (loss, low, high) in sorted(points, key=lambda point: point[1][0]):
-        size, recipe = summary.bytes or 0, summary.entry["quantize"]
+        size, recipe = summary.bytes or 0, summary.entry.quantize
         x, y = _scale(size, sizes, LEFT, RIGHT), _scale(loss, losses, BOTTOM, TOP)
         label_y = y - 6
         for other in marks:
@@ -55,7 +55,7 @@ def size_against_loss(recipes: Sequence[Summary]) -> Chart | None:
                 label_y = other.label_y - _LINE_HEIGHT
         span = (_scale(low, losses, BOTTOM, TOP), _scale(high, losses, BOTTOM, TOP))
         tip = f"{recipe}: {files.readable_size(size)}, {summary.accuracy}"
-        marks.append(Mark(x, y, recipe, tip, summary.entry["status"], max(label_y, 10), span))
+        marks.append(Mark(x, y, recipe, tip, summary.entry.status, max(label_y, 10), span))
     return Chart(
         marks,
         [(_scale(size, sizes, LEFT, RIGHT), f"{size / unit:g}") for size in sizes],
@@ -64,41 +64,37 @@ def size_against_loss(recipes: Sequence[Summary]) -> Chart | None:
     )
 
 
-def error_by_layer(summary: Summary) -> Chart | None:
+def error_by_layer(report: QuantizationReport) -> Chart | None:
     """One bar for each layer: its noise as a share of its signal, so that the worst layers stand out."""
-    layers = [layer for layer in summary.layers if _is_finite(layer.get("sqnr_db"))]
+    layers = [(layer, layer.sqnr_db) for layer in report.layers if layer.sqnr_db is not None]
     if not layers:
         return None
-    raised = {layer.get("name") for layer in summary.raised}
-    errors = [10 ** (-max(layer["sqnr_db"], -40) / 20) for layer in layers]
+    raised = {layer.name for layer in report.raised}
+    errors = [10 ** (-max(sqnr_db, -40) / 20) for _, sqnr_db in layers]
     ticks = _ticks(0, max(*errors, 1e-6))
     step = (RIGHT - LEFT) / len(layers)
     marks = [
         Mark(
             x=round(LEFT + position * step, 1),
             y=_scale(error, ticks, BOTTOM, TOP),
-            text=layer["name"],
-            tip=f"{layer['name']}: {layer['sqnr_db']:.1f} dB, {layer['precision']}",
-            kind="raised" if layer["name"] in raised else "",
+            text=layer.name,
+            tip=f"{layer.name}: {sqnr_db:.1f} dB, {layer.precision}",
+            kind="raised" if layer.name in raised else "",
             span=(0, round(min(step * 0.8, 24), 2)),
         )
-        for position, (layer, error) in enumerate(zip(layers, errors, strict=True))
+        for position, ((layer, sqnr_db), error) in enumerate(zip(layers, errors, strict=True))
     ]
     y_ticks = [(_scale(tick, ticks, BOTTOM, TOP), f"{tick * 100:g}%") for tick in ticks]
     return Chart(marks, [], y_ticks, "layers, first to last" + ("; raised ones in amber" if raised else ""))
 
 
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, int | float) and math.isfinite(value)
-
-
 def _losses(summary: Summary) -> tuple[float, ...]:
     """The loss and the ends of its interval; empty when it is unknown."""
-    if summary.entry["quantize"] == "none":
+    if summary.entry.quantize == "none":
         return 0.0, 0.0, 0.0
-    quality = summary.quality or {}
-    losses: tuple[Any, ...] = (quality.get("loss"), *quality.get("interval", ()))
-    return losses if len(losses) == 3 and all(map(_is_finite, losses)) else ()
+    losses = (summary.quality.loss, *summary.quality.interval) if summary.quality else ()
+    finite = tuple(loss for loss in losses if loss is not None)
+    return finite if finite == losses else ()
 
 
 def _ticks(low: float, high: float) -> list[float]:

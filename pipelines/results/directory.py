@@ -5,12 +5,14 @@ import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from compiler import files, locks
 from compiler.errors import InputError
+from compiler.spec.manifest import FORMAT_VERSION
 from compiler.spec.variant import Variant
-from pipelines import files
 from pipelines.execution.run import Outcome, Run
+from pipelines.records import digest, write_text
 from pipelines.results import index, page, tables, terminal
-from pipelines.results.summary import Summary, label_of, summarize
+from pipelines.results.summary import Summary, summarize
 
 # How each of the reports starts, by which it is told from a user's file of the same name.
 _BEGINNINGS = {
@@ -24,7 +26,7 @@ _NAMES = ("index.json", *_BEGINNINGS)
 def claim(artifacts: Path) -> None:
     """Refuses a directory in which the index or a report would replace someone else's file."""
     version = files.read_object(artifacts / "index.json").get("format_version")
-    if isinstance(version, int) and version > index.FORMAT_VERSION:
+    if isinstance(version, int) and version > FORMAT_VERSION:
         raise InputError(f"{artifacts / 'index.json'} has format {version}; upgrade, or use another --artifacts-dir")
     present = [artifacts / name for name in _NAMES if os.path.lexists(artifacts / name)]
     if present and not any(map(_is_ours, present)):
@@ -37,25 +39,24 @@ def update(run: Run, outcomes: Sequence[tuple[Variant, Outcome]], listed: Collec
     artifacts = run.artifacts
     labels = [variant.label for variant, _ in outcomes]
     # Each of a run's workers gets here, and must not take the first one's index for the previous run's.
-    done = run.records / f"indexed-{files.digest([artifacts, labels])}"
-    with files.locked(artifacts / ".hf2mlir-lock"):
+    done = run.records / f"indexed-{digest([artifacts, labels])}"
+    with locks.locked(artifacts / ".hf2mlir-lock"):
         entries = index.read(artifacts)
-        if entries is not None and done.exists() and set(labels) <= set(map(label_of, entries)):
+        if entries is not None and done.exists() and set(labels) <= {entry.label for entry in entries}:
             summaries = [summarize(artifacts, entry) for entry in entries]
         else:
             for name in _NAMES:
                 _set_aside_if_foreign(artifacts / name)
             if entries is None:
-                this_run = set(labels)
-                entries = [entry for entry in index.found_on_disk(artifacts) if label_of(entry) not in this_run]
+                entries = [entry for entry in index.found_on_disk(artifacts) if entry.label not in labels]
             entries = index.merge(artifacts, entries, outcomes, listed)
             index.write(artifacts, entries)
             summaries = [summarize(artifacts, entry) for entry in entries]
-            files.write_text(artifacts / "report.csv", tables.report_csv(summaries))
-            files.write_text(artifacts / "ops.csv", tables.ops_csv(summaries))
-            files.write_text(artifacts / "report.html", page.render(summaries, artifacts))
+            write_text(artifacts / "report.csv", tables.report_csv(summaries))
+            write_text(artifacts / "ops.csv", tables.ops_csv(summaries))
+            write_text(artifacts / "report.html", page.render(summaries, artifacts))
             done.touch()
-    by_label = {summary.label: summary for summary in summaries}
+    by_label = {summary.entry.label: summary for summary in summaries}
     return [by_label[label] for label in labels]
 
 

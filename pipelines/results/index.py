@@ -4,133 +4,158 @@ import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-from compiler.spec.recipes import RECIPES
-from compiler.spec.targets import TARGETS
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
+
+from compiler import files
+from compiler.spec.manifest import MANIFEST, Manifest, Status
 from compiler.spec.variant import Variant
-from pipelines import files
+from pipelines import records
 from pipelines.cache import keys
 from pipelines.execution.run import Outcome
-from pipelines.results.publishing import MANIFEST
-from pipelines.results.summary import label_of
 
-FORMAT_VERSION = 1
 LOGS = "_logs"
 
-Entry = dict[str, Any]
+
+class Made(Struct, kw_only=True, omit_defaults=True):
+    """A program, and short digests of what it was made from."""
+
+    program_sha256: Annotated[str, Meta(pattern="^[0-9a-f]{64}$")] | None = None
+    inputs: dict[str, str] | None = None
+
+
+class Entry(Made):
+    """A bundle has `path`, `program_sha256` and `change`. A failure has `stage` and `error` instead."""
+
+    name: str
+    quantize: str
+    target: str
+    status: Status | Literal["failed"]
+    listed: Annotated[bool, Meta(description="Whether the last ConvertAll list has it")]
+    path: Annotated[str, Meta(description="The bundle's folder, relative to the index")] | None = None
+    commit: str | UnsetType | None = UNSET
+    change: Literal["new", "same", "changed"] | None = None
+    cause: Annotated[str, Meta(description="Why the program changed")] | None = None
+    seconds: Annotated[dict[str, float], Meta(description="What each stage took when it last ran")] | None = None
+    ran: Annotated[list[str], Meta(description="The stages that were not cached when last asked for")] | None = None
+    warnings: list[str] = []
+    stage: str = ""
+    error: str = ""
+    log: Annotated[str, Meta(description="The failure's log, relative to the index")] | None = None
+    stale_path: Annotated[str, Meta(description="An earlier bundle that is still there")] | None = None
+    last_bundle: Annotated[Made, Meta(description="What the next success is compared with")] | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}/{self.quantize}/{self.target}"
+
+    @property
+    def is_sound(self) -> bool:
+        """An index may come from anyone, and must not lead outside its directory."""
+        parts = self.label.split("/")
+        is_inside = len(parts) == 3 and all(part.strip(".") for part in parts)
+        is_complete = bool(self.stage if self.status == "failed" else self.path)
+        return is_inside and is_complete and {self.path, self.stale_path} <= {None, self.label}
+
+
+class Index(Struct):
+    """The bundles of an hf2mlir artifacts directory."""
+
+    format_version: Literal[1]
+    bundles: list[Entry]
 
 
 def read(artifacts: Path) -> list[Entry] | None:
     """None when there is no index, or not a whole one."""
-    index = files.read_object(artifacts / "index.json")
-    bundles = index.get("bundles")
-    if index.get("format_version") != FORMAT_VERSION or not isinstance(bundles, list):
-        return None
-    return bundles if all(map(_is_entry, bundles)) else None
+    with suppress(msgspec.ValidationError):
+        entries = msgspec.convert(files.read_object(artifacts / "index.json"), Index).bundles
+        return entries if all(entry.is_sound for entry in entries) else None
+    return None
 
 
 def write(artifacts: Path, entries: list[Entry]) -> None:
-    index = {"format_version": FORMAT_VERSION, "bundles": entries}
-    files.write_text(artifacts / "index.json", json.dumps(index, indent=2) + "\n")
+    records.write_text(artifacts / "index.json", json.dumps(msgspec.to_builtins(Index(1, entries)), indent=2) + "\n")
+
+
+def manifest_of(folder: Path) -> Manifest | None:
+    """A damaged bundle must not cost the others their report."""
+    with suppress(OSError, ValueError, RecursionError):
+        manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=Manifest)
+        return manifest if set(program_files(manifest)) <= manifest.files.keys() else None
+    return None
+
+
+def program_files(manifest: Manifest) -> list[str]:
+    weights = [program.weights.file for program in manifest.programs if program.weights]
+    return list(dict.fromkeys([*(program.file for program in manifest.programs), *weights]))
+
+
+def program_sha256(manifest: Manifest) -> str:
+    """Of the program's file; for several programs, or external weights, a digest of all their hashes."""
+    hashes = [manifest.files[name] for name in program_files(manifest)]
+    return hashes[0] if len(hashes) == 1 else records.digest(hashes)
 
 
 def found_on_disk(artifacts: Path) -> list[Entry]:
     """Entries for the bundles that are there, to stand in for an index that was lost."""
-    entries = []
-    for file in sorted(artifacts.glob(f"*/*/*/{MANIFEST}")):
-        name, recipe, target = file.relative_to(artifacts).parts[:3]
-        entry: Entry = {"name": name, "quantize": recipe, "target": target}
-        if recipe in RECIPES and target in TARGETS and (facts := _published(artifacts, label_of(entry))):
-            entries.append({**entry, **facts, "change": "same", "listed": False})
-    return entries
+    folders = sorted(file.parent for file in artifacts.glob(f"*/*/[!.]*/{MANIFEST}"))
+    found = [_published(artifacts, *folder.parts[-3:]) for folder in folders]
+    return [entry for entry in found if entry]
 
 
 def merge(
     artifacts: Path, earlier: list[Entry], outcomes: Sequence[tuple[Variant, Outcome]], listed: Collection[str] | None
 ) -> list[Entry]:
     """`listed` holds the labels of ConvertAll's list; other tasks give None, and leave that mark as it is."""
-    before = {label_of(entry): entry for entry in earlier}
+    before = {entry.label: entry for entry in earlier}
     entries = {label: kept for label, entry in before.items() if (kept := _carried_over(artifacts, entry))}
     for variant, outcome in outcomes:
-        label = variant.label
-        entries[label] = _entry(artifacts, variant, outcome, before.get(label, {}))
+        entries[variant.label] = _entry(artifacts, variant, outcome, before.get(variant.label))
     for label, entry in entries.items():
-        entry["listed"] = before.get(label, {}).get("listed", False) if listed is None else label in listed
+        entry.listed = label in before and before[label].listed if listed is None else label in listed
     return list(entries.values())
 
 
-def program_sha256(manifest: dict[str, Any]) -> str:
-    """Of the program's file; for several programs, or external weights, a digest of all their hashes."""
-    names = [program["file"] for program in manifest["programs"]]
-    names += [program["weights"]["file"] for program in manifest["programs"] if program.get("weights")]
-    hashes = [manifest["files"][name] for name in dict.fromkeys(names)]
-    return hashes[0] if len(hashes) == 1 else files.digest(hashes)
-
-
-def _is_entry(entry: Any) -> bool:
-    if not isinstance(entry, dict):
-        return False
-    own = ("stage", "error") if entry.get("status") == "failed" else ("path",)
-    if not all(isinstance(entry.get(key), str) for key in ("name", "quantize", "target", "status", *own)):
-        return False
-    parts = label_of(entry).split("/")
-    is_inside = len(parts) == 3 and all(part.strip(".") for part in parts)
-    return is_inside and all(entry.get(key, label_of(entry)) == label_of(entry) for key in ("path", "stale_path"))
-
-
-def _published(artifacts: Path, label: str) -> Entry:
-    manifest = files.read_object(artifacts / label / MANIFEST)
-    try:
-        commit = (manifest.get("source") or {}).get("commit")
-        return {
-            "status": manifest["status"],
-            "path": label,
-            "commit": commit,
-            "program_sha256": program_sha256(manifest),
-        }
-    except (KeyError, TypeError, AttributeError):
-        return {}
+def _published(artifacts: Path, name: str, recipe: str, target: str) -> Entry | None:
+    manifest = manifest_of(artifacts / name / recipe / target)
+    if manifest is None or (manifest.quantize, manifest.target) != (recipe, target):
+        return None
+    entry = Entry(name, recipe, target, manifest.status, False, change="same", program_sha256=program_sha256(manifest))
+    return replace(entry, path=entry.label, commit=(manifest.source and manifest.source.commit) or None)
 
 
 def _carried_over(artifacts: Path, entry: Entry) -> Entry | None:
-    is_there = (artifacts / label_of(entry)).is_dir()
-    if entry["status"] == "failed":
-        return {key: value for key, value in entry.items() if is_there or key != "stale_path"}
-    return {**{key: value for key, value in entry.items() if key != "cause"}, "change": "same"} if is_there else None
+    is_there = (artifacts / entry.label).is_dir()
+    if entry.status == "failed":
+        return replace(entry, stale_path=entry.stale_path if is_there else None)
+    return replace(entry, change="same", cause=None) if is_there else None
 
 
-def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry) -> Entry:
-    label = variant.label
-    entry: Entry = {"name": variant.name, "quantize": variant.recipe.name, "target": variant.target.name}
+def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry | None) -> Entry:
+    identity = (variant.name, variant.recipe.name, variant.target.name)
     # A failed entry remembers its last bundle, so that the next success is compared with that.
-    last = before.get("last_bundle") or {key: before[key] for key in ("program_sha256", "inputs") if key in before}
-    published = _published(artifacts, label)
-    log = f"{LOGS}/{variant.name}/{variant.recipe.name}.{variant.target.name}.log"
+    last = before and before.last_bundle
+    if before and before.program_sha256:
+        last = Made(program_sha256=before.program_sha256, inputs=before.inputs)
+    entry, log = _published(artifacts, *identity), "{}/{}/{}.{}.log".format(LOGS, *identity)
 
-    if outcome.error or not published:
+    if outcome.error or not entry:
         error = outcome.error or "the bundle was removed or damaged during the run; run again"
-        entry |= {"status": "failed", "stage": outcome.stage, "error": error, "log": log}
-        files.write_text(artifacts / log, f"{label} failed in {outcome.stage}: {error}\n\n{outcome.log}")
-        entry |= {"stale_path": label} if published else {}
-        entry |= {"last_bundle": last} if last else {}
+        records.write_text(artifacts / log, f"{variant.label} failed in {outcome.stage}: {error}\n\n{outcome.log}")
+        entry = Entry(*identity, "failed", False, stale_path=entry.path if entry else None, last_bundle=last)
+        entry.stage, entry.error, entry.log = outcome.stage, error, log
     else:
-        if before.get("log") == log:
+        if before and before.log == log:
             (artifacts / log).unlink(missing_ok=True)
             with suppress(OSError):  # they stay while they hold other logs
                 (artifacts / log).parent.rmdir()
                 (artifacts / LOGS).rmdir()
-        inputs = keys.fingerprint(variant, outcome.inputs)
-        entry |= published | _change(last, published["program_sha256"], inputs) | {"inputs": inputs}
-    entry |= {"seconds": outcome.seconds, "ran": outcome.ran}
-    return entry | ({"warnings": list(dict.fromkeys(outcome.warnings))} if outcome.warnings else {})
-
-
-def _change(last: Entry, sha256: str, inputs: dict[str, str]) -> Entry:
-    if "program_sha256" not in last:
-        return {"change": "new"}
-    if last["program_sha256"] == sha256:
-        return {"change": "same"}
-    earlier = last.get("inputs") or inputs
-    causes = [cause for part, cause in keys.CAUSES.items() if part in inputs and inputs[part] != earlier.get(part)]
-    return {"change": "changed", "cause": ", ".join(causes) or "unknown"}
+        entry.inputs = keys.fingerprint(variant, outcome.inputs)
+        if not last:
+            entry.change = "new"
+        elif last.program_sha256 != entry.program_sha256:
+            entry.change, entry.cause = "changed", keys.cause(last.inputs or entry.inputs, entry.inputs)
+    return replace(entry, seconds=outcome.seconds, ran=outcome.ran, warnings=list(dict.fromkeys(outcome.warnings)))

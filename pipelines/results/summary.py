@@ -3,76 +3,52 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from pipelines import files
+from compiler.spec.quality import Quality
+from compiler.spec.quantization import QuantizationReport
+from compiler.spec.verification import Verification
+from pipelines.results.index import Entry, manifest_of
 
 
 @dataclass
 class Summary:
-    entry: dict[str, Any]  # of the index
-    bytes: int | None = None
-    runtime: str | None = None
-    sqnr_db: float | None = None  # None, with a runtime, is exact
-    quality: dict[str, Any] | None = None
-    max_loss: float | None = None
-    message: str | None = None
-    layers: list[dict[str, Any]] = field(default_factory=list)
-    raised: list[dict[str, Any]] = field(default_factory=list)
-    ops: Counter[tuple[str, str]] = field(default_factory=Counter)
+    entry: Entry
     warnings: list[str] = field(default_factory=list)
+    bytes: int | None = None
+    verification: Verification | None = None
+    quantization: QuantizationReport | None = None
+    ops: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     @property
-    def label(self) -> str:
-        return label_of(self.entry)
+    def quality(self) -> Quality | None:
+        return self.quantization.quality if self.quantization else None
 
     @property
     def agreement(self) -> str:
         """Of the program with PyTorch."""
-        if self.runtime is None:
+        if self.verification is None:
             return ""
-        return "exact" if self.sqnr_db is None else f"{self.sqnr_db:.0f} dB"
+        return "exact" if self.verification.min_sqnr_db is None else f"{self.verification.min_sqnr_db:.0f} dB"
 
     @property
     def accuracy(self) -> str:
-        if not self.quality:
+        if not (quality := self.quality):
             return self.agreement
-        if None in (self.quality["value"], self.quality["loss"]):  # JSON has no infinity
-            return f"{self.quality['metric']} not finite"
-        caveat = ", synthetic data" if self.quality.get("data") == "synthetic" else ""
-        return f"{self.quality['metric']} {self.quality['value']:#.5g} (loss {self.quality['loss']:.2%}{caveat})"
+        if quality.value is None or quality.loss is None:  # JSON has no infinity
+            return f"{quality.metric} not finite"
+        caveat = ", synthetic data" if quality.data == "synthetic" else ""
+        return f"{quality.metric} {quality.value:#.5g} (loss {quality.loss:.2%}{caveat})"
 
     @property
     def change(self) -> str:
-        cause = self.entry.get("cause")
-        return self.entry.get("change", "") + (f": {cause}" if cause else "")
+        return ": ".join(filter(None, (self.entry.change, self.entry.cause)))
 
 
-def label_of(entry: dict[str, Any]) -> str:
-    return f"{entry['name']}/{entry['quantize']}/{entry['target']}"
-
-
-def summarize(artifacts: Path, entry: dict[str, Any]) -> Summary:
-    summary = Summary(entry, warnings=list(entry.get("warnings", ())))
-    manifest = files.read_object(artifacts / entry["path"] / "manifest.json") if "path" in entry else {}
-    try:
-        _fill(summary, manifest)
-    except (KeyError, TypeError, ValueError, AttributeError):
-        # A damaged bundle that this run was not asked for must not cost the others their report.
-        return Summary(entry, warnings=["its manifest is damaged; convert it again"] if "path" in entry else [])
-    return summary
-
-
-def _fill(summary: Summary, manifest: dict[str, Any]) -> None:
-    programs = manifest["programs"]
-    summary.bytes = sum(program["bytes"] for program in programs)
-    for program in programs:
-        for op in program["ops"]:
-            summary.ops[op["op"], op["type"]] += op["count"]
-    if verification := manifest.get("verification"):
-        summary.runtime, summary.sqnr_db = verification["runtime"], verification["min_sqnr_db"]
-    if quantization := manifest.get("quantization"):
-        summary.quality, summary.max_loss = quantization.get("quality"), quantization.get("max_loss")
-        summary.message = quantization.get("message")
-        summary.layers, summary.raised = quantization.get("layers") or [], quantization.get("raised") or []
-    summary.warnings = list(dict.fromkeys([*summary.warnings, *manifest.get("warnings", ())]))
+def summarize(artifacts: Path, entry: Entry) -> Summary:
+    manifest = manifest_of(artifacts / entry.path) if entry.path else None
+    if manifest is None:
+        return Summary(entry, ["its manifest is damaged; convert it again"] if entry.path else [])
+    warnings = list(dict.fromkeys([*entry.warnings, *manifest.warnings]))
+    size = sum(program.bytes for program in manifest.programs)
+    ops = sum((Counter({(op.op, op.type): op.count for op in program.ops}) for program in manifest.programs), Counter())
+    return Summary(entry, warnings, size, manifest.verification, manifest.quantization, ops)

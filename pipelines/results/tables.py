@@ -1,7 +1,8 @@
 """report.csv and ops.csv."""
 
 from collections.abc import Sequence
-from typing import Any
+
+import msgspec
 
 from pipelines.results.summary import Summary
 
@@ -17,30 +18,32 @@ OPS_COLUMNS = (*_IDENTITY, "op", "type", "count")
 def report_csv(summaries: Sequence[Summary]) -> str:
     rows = []
     for summary in summaries:
-        seconds = {f"{stage}_seconds": value for stage, value in summary.entry.get("seconds", {}).items()}
-        figures = {"bytes": summary.bytes, "sqnr_db": summary.sqnr_db, "max_loss": summary.max_loss}
-        row = {**(summary.quality or {}), **summary.entry, **figures, **seconds}
+        seconds = {f"{stage}_seconds": value for stage, value in (summary.entry.seconds or {}).items()}
+        row = msgspec.to_builtins(summary.quality or {}) | msgspec.to_builtins(summary.entry) | seconds
+        row["bytes"] = summary.bytes
+        row["sqnr_db"] = summary.verification and summary.verification.min_sqnr_db
+        row["max_loss"] = summary.quantization and summary.quantization.max_loss
         rows.append([row.get(column) for column in REPORT_COLUMNS])
     return _csv(REPORT_COLUMNS, rows)
 
 
 def ops_csv(summaries: Sequence[Summary]) -> str:
     rows = [
-        [*(summary.entry[column] for column in _IDENTITY), op, element_type, count]
+        [*summary.entry.label.split("/"), op, element_type, count]
         for summary in summaries
         for (op, element_type), count in sorted(summary.ops.items())
     ]
     return _csv(OPS_COLUMNS, rows)
 
 
-def _csv(columns: Sequence[str], rows: list[list[Any]]) -> str:
+def _csv(columns: Sequence[str], rows: list[list[object]]) -> str:
     import pandas  # slow to import, and --dry-run, Prune and Check do without it
 
     cells = [[_inert(cell) for cell in row] for row in rows]
     return pandas.DataFrame(cells, columns=list(columns), dtype=object).to_csv(index=False, lineterminator="\n")
 
 
-def _inert(cell: Any) -> Any:
+def _inert(cell: object) -> object:
     """Spreadsheets run a cell that starts like a formula, unless an apostrophe comes first."""
     if not isinstance(cell, str):
         return cell

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pipelines import files
+from compiler import files
 from pipelines.results.summary import Summary
 
 # Names and errors come from models and their files, which must not be able to drive the terminal.
@@ -38,35 +38,35 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 def conclude(summaries: Sequence[Summary], artifacts: Path) -> None:
     told: set[tuple[str, str]] = set()
     for summary in summaries:
-        for kind, text in _remarks(summary, artifacts):
-            if (summary.entry["name"], text) not in told:  # a stage that variants share fails once for all
-                told.add((summary.entry["name"], text))
-                say(f"\n{kind}: {summary.label}\n{textwrap.indent(text, '  ')}")
-                if kind.startswith("failed") and summary.entry.get("log"):
-                    say(f"  log: {artifacts / summary.entry['log']}")
+        for kind, text in _remarks(summary):
+            if (summary.entry.name, text) not in told:  # a stage that variants share fails once for all
+                told.add((summary.entry.name, text))
+                say(f"\n{kind}: {summary.entry.label}\n{textwrap.indent(text, '  ')}")
+                if kind.startswith("failed") and summary.entry.log:
+                    say(f"  log: {artifacts / summary.entry.log}")
 
-    counts = Counter(summary.entry["status"] for summary in summaries)
+    counts = Counter(summary.entry.status for summary in summaries)
     say("\n" + table(("model", "recipe", "target", "status", "size", "accuracy", "change"), list(map(_row, summaries))))
     say(f"\n{', '.join(f'{count} {status}' for status, count in counts.items())}; see {artifacts / 'report.html'}")
 
 
-def _remarks(summary: Summary, artifacts: Path) -> list[tuple[str, str]]:
+def _remarks(summary: Summary) -> list[tuple[str, str]]:
     entry = summary.entry
     remarks = [("warning", warning) for warning in summary.warnings]
-    if entry["status"] == "degraded" and summary.message:
-        remarks.append(("degraded", summary.message))
-    if entry["status"] == "failed":
-        lines = [line[:500] for line in entry["error"].splitlines()]
+    if entry.status == "degraded" and summary.quantization:
+        remarks.append(("degraded", summary.quantization.message or ""))
+    if entry.status == "failed":
+        lines = [line[:500] for line in entry.error.splitlines()]
         shown = lines[:_MAX_ERROR_LINES] + ["..."] * (len(lines) > _MAX_ERROR_LINES)
-        remarks.append((f"failed in {entry['stage']}", "\n".join(shown)))
+        remarks.append((f"failed in {entry.stage}", "\n".join(shown)))
     return remarks
 
 
 def _row(summary: Summary) -> list[str]:
     entry = summary.entry
-    identity = [entry["name"], entry["quantize"], entry["target"]]
-    if entry["status"] == "failed":
-        cause = textwrap.shorten(entry["error"], 48, placeholder="...")
-        kept = "earlier bundle kept" if "stale_path" in entry else ""
-        return [*identity, f"failed ({entry['stage']})", "", cause, kept]
-    return [*identity, entry["status"], files.readable_size(summary.bytes or 0), summary.accuracy, summary.change]
+    identity = [entry.name, entry.quantize, entry.target]
+    if entry.status == "failed":
+        cause = textwrap.shorten(entry.error, 48, placeholder="...")
+        kept = "earlier bundle kept" if entry.stale_path else ""
+        return [*identity, f"failed ({entry.stage})", "", cause, kept]
+    return [*identity, entry.status, files.readable_size(summary.bytes or 0), summary.accuracy, summary.change]

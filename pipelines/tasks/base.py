@@ -77,7 +77,10 @@ class Task(luigi.Task):
         limits = (self.stage_timeout, self.hub_timeout, self.memory_gib)
         return run.Run(_absolute(self.artifacts_dir), store, records, *limits)
 
-    def shared_flags(self) -> dict[str, Any]:
+    def complete(self) -> bool:
+        return False
+
+    def shared_flags(self) -> dict[str, str | float]:
         """The parameters of the tasks that this one requires."""
         return {
             "artifacts_dir": str(self.context.artifacts),

@@ -8,13 +8,13 @@ import luigi
 
 from compiler.errors import ConversionError
 from compiler.spec.variant import Variant
-from pipelines import extraction, model_list
+from pipelines import extraction, model_list, records
 from pipelines.execution import dry_run, preloading
 from pipelines.execution.steps import Job
 from pipelines.model_list import ModelList
 from pipelines.results import directory, terminal
-from pipelines.tasks.base import Task, Unsuccessful
-from pipelines.tasks.stages import Bundle, Lower, Stage
+from pipelines.tasks.base import Task
+from pipelines.tasks.stages import Bundle, Lower, Stage, conclude
 
 _HUB_REQUESTS_AT_ONCE = 8
 
@@ -56,15 +56,12 @@ class Batch(Task):
             if task.complete():
                 continue
             if outcome := task.job.up_to_date():
-                self.context.record(task.record, outcome)
+                records.write(task.record, outcome)
             elif not task.job.locate().error:
                 pending.append(task.job.variant)
         if pending:
             terminal.say(f"converting {len(pending)} of {len(bundles)} bundles")
             preloading.preload(any(each.source.is_checkpoint for each in pending))
-
-    def complete(self) -> bool:
-        return False
 
     def requires(self) -> list[Stage]:
         # Luigi starts with the last.
@@ -76,12 +73,8 @@ class Batch(Task):
                 raise self.prepared
             if self.changes_nothing:
                 dry_run.show([task.job for task in self.prepared])
-                return
-            outcomes = [(task.job.variant, task.outcome()) for task in self.prepared]
-            summaries = directory.update(self.context, outcomes, self.listed())
-            terminal.conclude(summaries, self.context.artifacts)
-            if any(summary.entry["status"] != "verified" for summary in summaries):
-                raise Unsuccessful
+            else:
+                conclude(self, [(task.job.variant, task.outcome()) for task in self.prepared], self.listed())
 
 
 class ConvertAll(Batch):

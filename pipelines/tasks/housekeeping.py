@@ -2,10 +2,11 @@
 
 import luigi
 
+from compiler import files, locks
 from compiler.errors import InputError
-from pipelines import files, model_list
+from pipelines import model_list
 from pipelines.cache import pruning
-from pipelines.results import check, terminal
+from pipelines.results import terminal
 from pipelines.tasks.base import Task, Unsuccessful
 
 
@@ -13,12 +14,6 @@ class Housekeeping(Task):
     @property
     def changes_nothing(self) -> bool:
         return True  # in the sense of joining no run and adding nothing to the cache
-
-    def complete(self) -> bool:
-        return False
-
-    def requires(self) -> list[Task]:
-        return []
 
 
 class Prune(Housekeeping):
@@ -33,7 +28,7 @@ class Prune(Housekeeping):
             asked = model_list.load(str(self.config))
             for note in asked.notes:
                 terminal.say(f"note: {note}")
-            with files.absence(store.users) as is_alone:
+            with locks.absence(store.users) as is_alone:
                 if not is_alone:
                     raise InputError(f"a run is using {store.root}; prune when it has ended")
                 paths = pruning.unneeded(store, asked.variants)
@@ -47,6 +42,8 @@ class Check(Housekeeping):
     """Verifies an artifacts directory by its hashes, and by running each program on its samples."""
 
     def run(self) -> None:
+        from pipelines.results import check
+
         with self.running():
             if not check.check_directory(self.context):
                 raise Unsuccessful

@@ -3,15 +3,17 @@
 import json
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import luigi
 
 from compiler.errors import ConversionError, InputError
 from compiler.spec.variant import Variant
-from pipelines import files, model_list
+from pipelines import model_list, records
+from pipelines.execution import run
 from pipelines.execution.run import Outcome
 from pipelines.execution.steps import Job
+from pipelines.records import digest
 from pipelines.results import directory, terminal
 from pipelines.tasks.base import Task, Unsuccessful, internal
 
@@ -34,7 +36,7 @@ class Stage(Task):
     @classmethod
     def of(cls, parent: Task, variant: Variant, part: str = "") -> "Stage":
         fields = cls.view(variant).given()
-        shown: dict[str, Any] = {"quantize": fields.get("quantize", ""), "target": fields.get("target", "")}
+        shown = {"quantize": fields.get("quantize", ""), "target": fields.get("target", "")}
         return cls(model=variant.name, fields=json.dumps(fields), part=part, **shown, **parent.shared_flags())
 
     def upstream(self) -> "Stage | None":
@@ -47,10 +49,10 @@ class Stage(Task):
 
     @cached_property
     def record(self) -> Path:
-        return self.context.records / f"{self.stage}-{files.digest(self.task_id)}.json"
+        return self.context.records / f"{self.stage}-{digest(self.task_id)}.json"
 
     def outcome(self) -> Outcome:
-        return self.context.outcome(self.record)
+        return run.outcome(self.record)
 
     def output(self) -> luigi.LocalTarget:
         return luigi.LocalTarget(self.record)
@@ -71,7 +73,7 @@ class Stage(Task):
                 return
             upstream = self.upstream()
             outcome = self.job.perform(self.stage, upstream.outcome() if upstream else None)
-            self.context.record(self.record, outcome)
+            records.write(self.record, outcome)
             if self.is_command:
                 self.conclude(outcome)
 
@@ -164,7 +166,11 @@ class Bundle(Stage):
         return Verify.of(self, self.job.variant, self.part)
 
     def conclude(self, outcome: Outcome) -> None:
-        (summary,) = directory.update(self.context, [(self.job.variant, outcome)], listed=None)
-        terminal.conclude([summary], self.context.artifacts)
-        if summary.entry["status"] != "verified":
-            raise Unsuccessful
+        conclude(self, [(self.job.variant, outcome)], listed=None)
+
+
+def conclude(task: Task, outcomes: list[tuple[Variant, Outcome]], listed: set[str] | None) -> None:
+    summaries = directory.update(task.context, outcomes, listed)
+    terminal.conclude(summaries, task.context.artifacts)
+    if any(summary.entry.status != "verified" for summary in summaries):
+        raise Unsuccessful

@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from compiler import files
 from compiler.errors import ConversionError
-from pipelines import files
 from pipelines.execution import memory
 from tests.pipelines.commands import ROOT, is_gone, wait_until
 from tests.pipelines.local_hub import closed_endpoint

@@ -8,7 +8,11 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
+from compiler.spec.quality import Quality
+from compiler.spec.quantization import LayerReport, QuantizationReport, RaisedLayer
+from compiler.spec.verification import Verification
 from pipelines.results import page
+from pipelines.results.index import Entry
 from pipelines.results.summary import Summary
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromedriver"), reason="needs chromium and chromedriver")
@@ -30,13 +34,17 @@ def browser():
 
 
 def bundle(name, recipe, target, status="verified"):
-    entry = {"name": name, "quantize": recipe, "target": target, "status": status, "change": "new", "listed": True}
-    summary = Summary({**entry, "seconds": {"export": 3.0, "lower": 1.0}}, 400 << 20, "XLA", 110.0)
+    entry = Entry(name, recipe, target, status, True, change="new", seconds={"export": 3.0, "lower": 1.0})
+    summary = Summary(entry, [], 400 << 20, Verification("XLA", 110.0))
     if recipe != "none":
-        summary.bytes, summary.max_loss = 100 << 20, 0.02
-        summary.quality = {"metric": "perplexity", "value": 31.0, "loss": 0.01, "interval": [0.0, 0.02]}
-        summary.layers = [{"name": f"h.{n}", "precision": "int8", "sqnr_db": 40 - 20 * (n == 5)} for n in range(72)]
-        summary.raised = [{"name": "h.5", "precision": "float32", "reason": name}]
+        summary.bytes = 100 << 20
+        summary.quantization = QuantizationReport(
+            recipe=recipe,
+            max_loss=0.02,
+            quality=Quality("perplexity", 30.7, 31.0, 0.01, (0.0, 0.02), 64),
+            layers=tuple(LayerReport(f"h.{n}", "int8", 40 - 20 * (n == 5)) for n in range(72)),
+            raised=(RaisedLayer("h.5", "float32", name),),
+        )
     return summary
 
 
@@ -73,10 +81,10 @@ def test_two_hundred_bundles_are_readable_and_can_be_filtered(browser, tmp_path)
 def test_failures_are_shown_in_full_and_text_stays_text(browser, tmp_path):
     error = "\n".join(f"line {number} {HOSTILE}" for number in range(100))
     (tmp_path / "failure.log").write_text(HOSTILE)
-    failed = {"name": HOSTILE, "quantize": "fp16", "target": "tosa", "status": "failed", "stage": "lower"}
+    failed = Entry(HOSTILE, "fp16", "tosa", "failed", True, stage="lower", error=error, log="failure.log")
     degraded = bundle(HOSTILE, "int8-static", "tosa", "degraded")
-    degraded.message, degraded.warnings = HOSTILE, [HOSTILE]
-    find = show(browser, tmp_path, [Summary({**failed, "error": error, "log": "failure.log"}), degraded])
+    degraded.quantization.message, degraded.warnings = HOSTILE, [HOSTILE]
+    find = show(browser, tmp_path, [Summary(failed), degraded])
     assert browser.title == "hf2mlir report"
     assert not find("img")
     assert find(".failure pre")[0].text == error

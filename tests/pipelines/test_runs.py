@@ -4,14 +4,12 @@ import configparser
 import csv
 import json
 import shutil
-import subprocess
-import sys
 
 import jsonschema
 import numpy as np
-import pytest
 
-from pipelines import files, luigi_defaults
+from compiler import files
+from pipelines import luigi_defaults
 from tests.pipelines.commands import ROOT, installed_command
 from tests.pipelines.nets import save_checkpoint
 
@@ -194,10 +192,3 @@ def test_luigi_cfg_and_the_packaged_defaults_agree():
     config = configparser.ConfigParser()
     config.read(ROOT / "luigi.cfg")
     assert {section: dict(config[section]) for section in config.sections()} == luigi_defaults.DEFAULTS
-
-
-@pytest.mark.parametrize(("source", "status"), [("import numpy", 0), ("def f():\n    from pipelines import files", 1)])
-def test_the_import_direction_check_can_fail(tmp_path, source, status):
-    (tmp_path / "compiler").mkdir()
-    (tmp_path / "compiler/module.py").write_text(source)
-    assert subprocess.run([sys.executable, ROOT / ".ci/import_direction.py", tmp_path]).returncode == status

@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import numpy as np
-import pytest
 from safetensors.numpy import save_file
 
 from pipelines.cache.store import Store
@@ -121,32 +120,35 @@ def test_the_same_inputs_give_the_same_bytes_anywhere(project):
 
 
 KEYS = """
-from compiler.options import Variant
+import sys
+from compiler.spec.manifest import Source
+from compiler.spec.variant import Variant
 from pipelines.cache import keys
-print(*keys.stage_keys(Variant(), {}, {}).values())
+for recipe in sys.argv[1:]:
+    print(*keys.stage_keys(Variant.of(quantize=recipe), {}, Source()).values())
 """
 
 
-@pytest.mark.parametrize(
-    ("edited", "first_stage"),
-    [
-        ("compiler/spec/tasks.py", "quantize"),
-        ("compiler/data/passages.txt", "quantize"),
-        ("compiler/targets/tosa/files.py", "lower"),
-        ("compiler/runtime/runners.py", "verify"),
-        ("pipelines/results/page.py", None),
-    ],
-)
-def test_an_upgrade_changes_the_keys_from_the_first_stage_that_uses_the_code(tmp_path, edited, first_stage):
+def test_an_upgrade_changes_the_keys_from_the_first_stage_that_uses_the_code(tmp_path):
     def keys():
-        return subprocess.check_output([sys.executable, "-c", KEYS], cwd=tmp_path, text=True).split()
+        command = [sys.executable, "-c", KEYS, "int8-static", "int8-integer"]
+        return [line.split() for line in subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()]
 
     for package in ("compiler", "pipelines"):
         shutil.copytree(ROOT / package, tmp_path / package)
     before = keys()
-    (tmp_path / edited).write_text((tmp_path / edited).read_text() + "# edited\n")
-    changed = [stage for stage, old, new in zip(EVERY_STAGE, before, keys(), strict=True) if old != new]
-    assert changed == (EVERY_STAGE[EVERY_STAGE.index(first_stage) :] if first_stage else [])
+    for edited, first_stages in [
+        ("compiler/data/passages.txt", ["quantize", "quantize"]),
+        ("compiler/targets/tosa/emitter.py", ["lower", "quantize"]),
+        ("compiler/bundle/writing.py", ["bundle", "bundle"]),
+        ("pipelines/results/page.py", [None, None]),
+    ]:
+        (tmp_path / edited).write_text((tmp_path / edited).read_text() + "# edited\n")
+        after = keys()
+        for old, new, first in zip(before, after, first_stages, strict=True):
+            changed = [stage for stage, was, now in zip(EVERY_STAGE, old, new, strict=True) if was != now]
+            assert changed == (EVERY_STAGE[EVERY_STAGE.index(first) :] if first else []), edited
+        before = after
 
 
 def test_a_file_is_hashed_again_only_when_its_stamp_differs(tmp_path, monkeypatch):
@@ -154,7 +156,7 @@ def test_a_file_is_hashed_again_only_when_its_stamp_differs(tmp_path, monkeypatc
     file.write_bytes(b"one")
     first = store.digests(tmp_path, ["weights"], ours=True)
     with monkeypatch.context() as patch:
-        patch.delattr("pipelines.files.sha256")
+        patch.delattr("compiler.files.sha256")
         assert store.digests(tmp_path, ["weights"]) == first
     file.write_bytes(b"other")
     assert store.digests(tmp_path, ["weights"]) != first

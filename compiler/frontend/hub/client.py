@@ -3,12 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
+from huggingface_hub.file_download import repo_folder_name
+from msgspec import Struct
 
 from compiler.errors import ConversionError, InputError
 from compiler.frontend.hub import checkpoint_files
@@ -24,16 +25,15 @@ class HubUnavailableError(ConversionError):
     """The Hub gave no answer about a model, as opposed to a refusal."""
 
 
-@dataclass
-class Pin:
+class Pin(Struct):
     """A revision, resolved."""
 
     commit: str
     listing: list[str]
     parameters: int | None = None
     # Only for the files of which the Hub tells them.
-    sizes: dict[str, int] = field(default_factory=dict)
-    sha256: dict[str, str] = field(default_factory=dict)
+    sizes: dict[str, int] = {}
+    sha256: dict[str, str] = {}
 
 
 def is_offline() -> bool:
@@ -110,7 +110,7 @@ def download_file(model_id: str, commit: str, name: str, timeout: float, *, agai
 
 
 def _repository(model_id: str) -> Path:
-    return Path(constants.HF_HUB_CACHE) / f"models--{model_id.replace('/', '--')}"
+    return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
 
 
 def _asking(request: Callable[[], T], model_id: str, revision: str, connection_retries: int) -> T:
