@@ -2,29 +2,28 @@
 
 from pathlib import Path
 
+from compiler import files
 from compiler.errors import InputError, VerificationError
-from pipelines import files
+from compiler.spec.manifest import MANIFEST
 from pipelines.execution import isolation, preloading
 from pipelines.execution.run import Run
 from pipelines.results import index, terminal
-from pipelines.results.publishing import MANIFEST
-from pipelines.results.summary import label_of
 
 
 def check_directory(run: Run) -> bool:
     entries = index.read(run.artifacts)
     if entries is None:
         raise InputError(f"{run.artifacts / 'index.json'} is missing or damaged; is --artifacts-dir the right folder?")
-    indexed = set(map(label_of, entries))
-    strays = [entry for entry in index.found_on_disk(run.artifacts) if label_of(entry) not in indexed]
+    indexed = {entry.label for entry in entries}
+    strays = [entry for entry in index.found_on_disk(run.artifacts) if entry.label not in indexed]
     checked = bad = 0
     for entry in [*entries, *strays]:
-        label = label_of(entry)
-        if "path" not in entry and "stale_path" not in entry:
-            terminal.say(f"{label}: no bundle; its conversion failed in {entry['stage']}")
+        label = entry.label
+        if not (entry.path or entry.stale_path):
+            terminal.say(f"{label}: no bundle; its conversion failed in {entry.stage}")
             continue
         problem = "it is not in the index" if label not in indexed else _problem(run, entry)
-        remark = "" if entry["status"] == "verified" else f" ({'stale' if 'stale_path' in entry else entry['status']})"
+        remark = "" if entry.status == "verified" else f" ({'stale' if entry.stale_path else entry.status})"
         terminal.say(f"{label}: FAILED: {problem}" if problem else f"{label}: ok{remark}")
         checked += 1
         bad += problem is not None
@@ -33,21 +32,19 @@ def check_directory(run: Run) -> bool:
 
 
 def _problem(run: Run, entry: index.Entry) -> str | None:
-    folder = run.artifacts / label_of(entry)
+    folder = run.artifacts / entry.label
     try:
         _check_files(folder, entry)
     except (VerificationError, OSError) as error:
         return isolation.describe(error)
     preloading.preload(with_transformers=False)
-    return isolation.call(lambda: _replay(folder), run.stage_timeout, lambda text: None).error
+    return isolation.call(lambda: _replay(folder), run.stage_timeout).error
 
 
 def _check_files(folder: Path, entry: index.Entry) -> None:
-    manifest = files.read_object(folder / MANIFEST)
-    try:
-        listed, program_sha256 = dict(manifest["files"]), index.program_sha256(manifest)
-    except (KeyError, TypeError, ValueError, AttributeError):
-        raise VerificationError(f"{MANIFEST} is missing or damaged") from None
+    if (manifest := index.manifest_of(folder)) is None:
+        raise VerificationError(f"{MANIFEST} is missing or damaged")
+    listed, program_sha256 = manifest.files, index.program_sha256(manifest)
     present = set(files.names_under(folder)) - {MANIFEST}
     links = {name for name in present if (folder / name).is_symlink() or not (folder / name).is_file()}
     faults = {
@@ -58,7 +55,7 @@ def _check_files(folder: Path, entry: index.Entry) -> None:
     }
     if found := [f"{fault}: {', '.join(sorted(names))}" for fault, names in faults.items() if names]:
         raise VerificationError("; ".join(found))
-    if "path" in entry and (entry.get("program_sha256"), entry["status"]) != (program_sha256, manifest.get("status")):
+    if entry.path and (entry.program_sha256, entry.status) != (program_sha256, manifest.status):
         raise VerificationError("it is not the bundle that the index describes")
 
 
