@@ -70,7 +70,7 @@ def outcomes(model_type: str) -> Iterator[Outcome]:
                 variant = _OPTIONS.but(target=target)
                 lowered = write_programs(exported.graphs, variant, Path(folder))
                 verified = conversion.verify(exported, lowered, Path(folder), variant, Path(folder) / "mismatch")
-                figures[target] = verified.min_sqnr_db
+                figures[target] = verified.verification.min_sqnr_db
         except Exception as error:
             reasons[target] = _reason(error)
     reason = next((f"{' and '.join(reasons)}: {text}" for text in reasons.values()), "")
