@@ -59,7 +59,7 @@ MODELS = [
     {"name": "buckets", "id": "./decoder", "sequence_length": [4, 8], "weights": "external"},
     {"name": "symbolic", "id": "./decoder", "batch_size": "dynamic", "sequence_length": "dynamic"},
 ]
-_LOCATION = re.compile(r"[\w.]+\.py(\":\d+:\d+|:\d+)")
+_LOCATION = re.compile(rb"[\w.]{1,40}\.py(\":\d+:\d+|:\d+)")
 
 
 def write_models(folder: Path) -> None:
@@ -104,8 +104,8 @@ def bundle_hashes(folder: Path) -> dict[str, object]:
     for program in manifest["programs"]:
         # Bytecode holds the lines of traced code, which move. The text and the runs' figures stand for it.
         del program["bytes"], files[program["mlir"]]
-        text = f"{program['name']}.mlir"
-        files[text] = digest(_LOCATION.sub("", (folder / text).read_text()).encode())
+        for name in {f"{program['name']}.mlir", program["file"]} - {program["mlir"]}:
+            files[name] = digest(_LOCATION.sub(b"", (folder / name).read_bytes()))
     return {name: found[:16] for name, found in files.items()} | flattened(manifest, "manifest")
 
 

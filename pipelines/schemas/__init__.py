@@ -23,7 +23,7 @@ def _keys(title: str, prefix: str = "", **sections: Any) -> Any:
 
 def _model_list() -> Any:
     entry = _keys("Entry", **{name: _keys(name.title(), f"{name}.") for name in SECTIONS})
-    fields = [("models", several(str | entry)), ("defaults", entry, msgspec.UNSET)]
+    fields: list[Any] = [("models", several(str | entry)), ("defaults", entry, msgspec.UNSET)]
     about = {"__doc__": "The usual spelling of a list. hf2mlir also takes other letter cases and numbers in quotes."}
     return msgspec.defstruct("ModelList", fields, namespace=about, forbid_unknown_fields=True)
 
