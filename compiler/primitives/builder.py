@@ -14,8 +14,8 @@ import torch
 from compiler.graph.ir import Ref, Size, numel
 from compiler.graph.torch_internals import Op
 from compiler.primitives.dag import constant_data
-from compiler.primitives.layout import LayoutBuilder, inverse, is_pending, replaced
-from compiler.primitives.primitive import COMPARISONS, VIEWS, Dispatcher, P, Primitive
+from compiler.primitives.layout import LayoutBuilder, inverse, is_pending, pairs, replaced
+from compiler.primitives.primitive import COMPARISONS, VIEWS, Attributes, Dispatcher, P, Primitive
 from compiler.primitives.value import Integers, Value
 
 Pads = Sequence[tuple[int, int]]
@@ -46,9 +46,9 @@ def identity_of(combine: str, dtype: torch.dtype) -> float:
     return {"sum": 0, "prod": 1, "max": lowest(dtype), "min": highest(dtype)}[combine]
 
 
-def compares_all_pairs(pairs: Size) -> bool:
+def compares_all_pairs(count: Size) -> bool:
     """Whether to compare everything with everything: it takes the fewest ops, and works for symbolic sizes."""
-    return not isinstance(pairs, int) or pairs <= _MAX_PAIRS
+    return not isinstance(count, int) or count <= _MAX_PAIRS
 
 
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:
@@ -265,8 +265,9 @@ class Builder(LayoutBuilder, Dispatcher):
         shape = (x.shape[0], *_window_counts(x, weight.shape[1:-1], strides, pads, dilations), weight.shape[0])
         if 0 in x.shape:
             return self.broadcast(bias, shape)
-        geometry = {"strides": tuple(strides), "pads": tuple(map(tuple, pads)), "dilations": tuple(dilations)}
-        return self.node(P.CONV, [x, weight, bias], shape, dtype, **geometry, groups=groups, zero_point=zero_point)
+        geometry: Attributes = {"strides": tuple(strides), "pads": pairs(pads), "dilations": tuple(dilations)}
+        geometry |= {"groups": groups, "zero_point": zero_point}
+        return self.node(P.CONV, [x, weight, bias], shape, dtype, **geometry)
 
     def patches(
         self, x: Value, kernel: Sequence[int], counts: Sequence[Size], strides: Sequence[int], dilations: Sequence[int]
@@ -289,8 +290,8 @@ class Builder(LayoutBuilder, Dispatcher):
     def pool(self, combine: str, x: Value, kernel: Sequence[int], strides: Sequence[int], pads: Pads) -> Value:
         """The "max" or "mean" of windows over [N, *spatial, C]. Padding takes no part in either."""
         shape = (x.shape[0], *_window_counts(x, kernel, strides, pads, [1] * len(kernel)), x.shape[-1])
-        geometry = {"kernel": tuple(kernel), "strides": tuple(strides), "pads": tuple(map(tuple, pads))}
-        return self.node(P.POOL, [x], shape, x.dtype, combine=combine, **geometry)
+        geometry: Attributes = {"kernel": tuple(kernel), "strides": tuple(strides), "pads": pairs(pads)}
+        return self.node(P.POOL, [x], shape, x.dtype, **(geometry | {"combine": combine}))
 
     def take_each(self, x: Value, indices: Value) -> Value:
         """The rows [N, W, C] of [N, K, C] at `indices`: [N, W], or [1, W] for the same rows of each table."""
@@ -336,8 +337,8 @@ class Builder(LayoutBuilder, Dispatcher):
 
         limits = self.reshape(wanted, (*wanted.shape, 1))
         if compares_all_pairs(numel(shape) * length):
-            pairs = below(self.reshape(ordered, (tables, 1, length)), limits)
-            return self.reshape(self.reduce("sum", self.cast(pairs, torch.int32), [2]), shape)
+            hits = below(self.reshape(ordered, (tables, 1, length)), limits)
+            return self.reshape(self.reduce("sum", self.cast(hits, torch.int32), [2]), shape)
         table, found = self.reshape(ordered, (tables, length, 1)), self.full(shape, 0, torch.int32)
         for step in reversed(range(length.bit_length())):
             further = self.minimum(found + (1 << step), length)

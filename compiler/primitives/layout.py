@@ -28,6 +28,10 @@ def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
     return (*items[:axis], *new, *items[axis + 1 :])
 
 
+def pairs(pads: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
+    return tuple((before, after) for before, after in pads)
+
+
 def is_pending(x: Value) -> bool:
     """Whether `x` is a transpose that its users should apply after their own work."""
     return x.kind == P.TRANSPOSE and not x.fixed
@@ -127,8 +131,8 @@ class LayoutBuilder(Dag):
             return x
         if x.kind == P.SLICE:
             outer = zip(x.attributes["starts"], x.attributes["steps"], starts, steps, strict=True)
-            pairs = [(first + stride * start, stride * step) for first, stride, start, step in outer]
-            return self.window(x.source, [pair[0] for pair in pairs], shape, [pair[1] for pair in pairs])
+            steps_from = [(first + stride * start, stride * step) for first, stride, start, step in outer]
+            return self.window(x.source, [at for at, _ in steps_from], shape, [step for _, step in steps_from])
         if x.kind == P.BROADCAST and 0 not in shape:
             kept = [size != 1 for size in x.source.shape]
             inner_starts = [start if keep else 0 for start, keep in zip(starts, kept, strict=True)]
@@ -170,7 +174,7 @@ class LayoutBuilder(Dag):
         if is_pending(x):
             order = x.attributes["order"]
             return self.transpose(self.pad(x.source, permuted(pads, inverse(order)), fill), order)
-        return self.node(P.PAD, [x, self.scalar(fill, x.dtype)], shape, x.dtype, pads=tuple(map(tuple, pads)))
+        return self.node(P.PAD, [x, self.scalar(fill, x.dtype)], shape, x.dtype, pads=pairs(pads))
 
     def reverse(self, x: Value, axis: int) -> Value:
         axis = x.axis(axis)

@@ -17,6 +17,7 @@ from compiler.primitives.value import Function, Value, in_order
 from compiler.runtime import mlir
 from compiler.spec.targets import TosaSection
 from compiler.spec.variant import Variant
+from compiler.targets.programs import ProgramFiles
 from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
 
@@ -42,7 +43,7 @@ def _extensions_of(value: Value) -> list[str]:
     return ["bf16"] if value.dtype == torch.bfloat16 else []
 
 
-def write(function: Function, name: str, folder: Path, section: TosaSection) -> dict[str, Any]:
+def write(function: Function, name: str, folder: Path, section: TosaSection) -> ProgramFiles:
     emitter = TosaEmitter(function)
     module = emitter.module()
     mlir.write_text(module, folder / f"{name}.mlir")
@@ -53,7 +54,7 @@ def write(function: Function, name: str, folder: Path, section: TosaSection) -> 
         serialized = pool.submit(_serialize, skeleton, [words for _, words in emitter.resources], section)
         mlir.write_bytecode(module, folder / f"{name}.mlirbc")
         serialized.result()
-    return {"file": f"{name}.tosa", "mlir": f"{name}.mlirbc", "ops": ops}
+    return ProgramFiles(file=f"{name}.tosa", mlir=f"{name}.mlirbc", ops=ops)
 
 
 def _write_skeleton(module: Any, weights: Sequence[Any], path: Path) -> None:
@@ -69,12 +70,15 @@ def _write_skeleton(module: Any, weights: Sequence[Any], path: Path) -> None:
 
 
 def _serialize(skeleton: Path, weights: Sequence[Any], section: TosaSection) -> None:
-    path = skeleton.with_suffix(".tosa")
-    validate(
-        skeleton, section, f'--tosa-serialize=tosa-flatbuffer-filename="{path.name}" retain-graph-input-output-names'
-    )
+    flatbuffer.append_weights(write_flatbuffer(skeleton, section), weights)
     skeleton.unlink()
-    flatbuffer.append_weights(path, weights)
+
+
+def write_flatbuffer(bytecode: Path, section: TosaSection) -> Path:
+    path = bytecode.with_suffix(".tosa")
+    serialize = f'--tosa-serialize=tosa-flatbuffer-filename="{path.name}" retain-graph-input-output-names'
+    validate(bytecode, section, serialize)
+    return path
 
 
 def validate(bytecode: Path, section: TosaSection, *more_passes: str) -> None:
