@@ -111,7 +111,7 @@ class Emitter(Dispatcher):
             operands=[self.get(operand) if isinstance(operand, Value) else operand for operand in operands],
             attributes={key: self.attribute(item) for key, item in attributes.items()},
             regions=regions,
-            loc=self.once(self._origin, lambda: _location(self._origin)),
+            loc=self.once(self._origin, lambda: location_of(self._origin)),
         )
 
     def attribute(self, item: Any) -> Any:
@@ -140,7 +140,7 @@ def as_words(data: torch.Tensor) -> torch.Tensor:
     return words.contiguous().reshape(-1)
 
 
-def _location(origin: Origin) -> Any:
+def location_of(origin: Origin) -> Any:
     file, _, line = origin.source.rpartition(":")
     source = ir.Location.file(file, int(line), 0) if file else ir.Location.unknown()
     return ir.Location.name(origin.module, source) if origin.module else source

@@ -1,6 +1,6 @@
 """From graphs to a target's files."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -10,12 +10,14 @@ from msgspec.structs import asdict
 
 from compiler.errors import UnsupportedError
 from compiler.graph.batch_norms import without_batch_norms
-from compiler.graph.ir import Graph
+from compiler.graph.ir import Graph, Ref, numel
 from compiler.primitives.value import Function, Value
 from compiler.spec.manifest import Bounds, ExternalWeights, Input, Json, Lowered, OpCount, Output, ProgramSpec
 from compiler.spec.targets import TARGETS
 from compiler.spec.variant import Variant
 from compiler.targets import weights
+
+Tensors = Mapping[str, Value | Ref]
 
 
 class ProgramFiles(TypedDict):
@@ -58,17 +60,8 @@ class PrimitiveBackend:
         section, programs = self.section(functions, variant), []
         for (name, graph), function in zip(graphs.items(), functions, strict=True):
             files = self.write(function, name, folder, section)
-            program = ProgramSpec(
-                name=name,
-                **files,
-                inputs=[Input(**_described(graph, *item)) for item in function.inputs.items()],
-                outputs=[Output(**_described(graph, *item), min_sqnr_db=None) for item in function.outputs.items()],
-                symbols={symbol: Bounds(*bounds) for symbol, bounds in graph.bounds.items()},
-                bytes=(folder / files["file"]).stat().st_size + (weights.weight_bytes(function) if external else 0),
-                weights=ExternalWeights(weights.FILE_NAME, list(function.weights)) if external else None,
-                samples=[],
-            )
-            programs.append(program)
+            outside = function.weights if external else None
+            programs.append(described(name, folder, files, graph, function.inputs, function.outputs, outside))
         sections = {variant.target.name: section} if section else {}
         return Lowered(target=variant.target.name, programs=programs, **sections)
 
@@ -81,7 +74,30 @@ class PrimitiveBackend:
         return choice == "external" or (too_large and choice is None)
 
 
-def _described(graph: Graph, name: str, value: Value) -> Json:
+def described(
+    name: str,
+    folder: Path,
+    files: ProgramFiles,
+    graph: Graph,
+    inputs: Tensors,
+    outputs: Tensors,
+    outside: Tensors | None,
+) -> ProgramSpec:
+    """`outside` has the external weights."""
+    outside_bytes = sum(numel(weight.shape) * weight.dtype.itemsize for weight in (outside or {}).values())
+    return ProgramSpec(
+        name=name,
+        **files,
+        inputs=[Input(**_tensor(graph, *item)) for item in inputs.items()],
+        outputs=[Output(**_tensor(graph, *item), min_sqnr_db=None) for item in outputs.items()],
+        symbols={symbol: Bounds(*bounds) for symbol, bounds in graph.bounds.items()},
+        bytes=(folder / files["file"]).stat().st_size + outside_bytes,
+        weights=None if outside is None else ExternalWeights(weights.FILE_NAME, list(outside)),
+        samples=[],
+    )
+
+
+def _tensor(graph: Graph, name: str, value: Value | Ref) -> Json:
     shape = [size if isinstance(size, int) else str(size) for size in value.shape]
     known = {key: item for key, item in asdict(graph.annotation(name)).items() if item is not None}
     return {"name": name, "dtype": str(value.dtype).removeprefix("torch."), "shape": shape, **known}
