@@ -9,6 +9,7 @@ from compiler.spec.entries import SECTIONS
 from compiler.spec.keys import several
 from compiler.spec.manifest import Manifest
 from compiler.spec.variant import KEYS
+from pipelines.results.index import Index
 
 
 def _keys(title: str, prefix: str = "", **sections: Any) -> Any:
@@ -39,7 +40,7 @@ def _spread(value: Any, levels: int, margin: str = "\n") -> str:
 def texts() -> dict[str, str]:
     """Each file's content, by its name."""
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
-    types = {"model-list": _model_list(), "manifest": Manifest}
+    types = {"model-list": _model_list(), "manifest": Manifest, "index": Index}
     return {
         f"{name}.schema.json": _spread(dialect | msgspec.json.schema(kind), 4) + "\n" for name, kind in types.items()
     }
