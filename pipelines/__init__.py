@@ -6,17 +6,7 @@ from pipelines.tasks.housekeeping import Check, Prune
 from pipelines.tasks.stages import Bundle, Download, Export, Lower, Quantize, Verify
 
 __all__ = [
-    "Bundle",
-    "Check",
-    "Convert",
-    "ConvertAll",
-    "Download",
-    "Export",
-    "Extract",
-    "Lower",
-    "Prune",
-    "Quantize",
-    "Verify",
-]
+    "Bundle", "Check", "Convert", "ConvertAll", "Download", "Export", "Extract", "Lower", "Prune", "Quantize", "Verify",
+]  # fmt: skip
 
 luigi_defaults.apply()

@@ -68,7 +68,7 @@ def _from_manifest(name: str, source: Source) -> Variant:
     return variant
 
 
-def options_of_part(whole: Variant, module: str) -> Variant:
+def variant_of_part(whole: Variant, module: str) -> Variant:
     with values.located("--module-path"):
         return whole.but(name=origins.name(f"{whole.name}--{values.text(module)}"))
 

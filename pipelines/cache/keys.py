@@ -48,15 +48,14 @@ def read_inputs(store: Store, variant: Variant, checkpoint: Checkpoint) -> Input
     if variant.source.factory:
         inputs = _factory_inputs(store, variant.source.factory)
     elif checkpoint.commit:
-        inputs = {"commit": digest([variant.source.id, checkpoint.commit, checkpoint.names])}
+        inputs = {"commit": checkpoint.download_key}
     else:
-        path = Path(str(variant.source.id))
+        path = checkpoint.path
         folder = path if path.is_dir() else path.parent
         inputs = {"checkpoint": digest([path.name, store.digests(folder, checkpoint.names)])}
     for role in ("calibration", "evaluation"):
         if data := getattr(variant.data, role):
-            digests = store.digests(data, _data_files(data)) if data.is_dir() else _of_file(store, data)
-            inputs[role] = digest(digests)
+            inputs[role] = digest(store.digests(data, _data_files(data)) if data.is_dir() else _of_file(store, data))
     return inputs
 
 

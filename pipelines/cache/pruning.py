@@ -51,13 +51,13 @@ def remove(paths: Sequence[Path]) -> None:
 def _needed(store: Store, variants: Sequence[Variant]) -> defaultdict[str, set[str]]:
     needed: defaultdict[str, set[str]] = defaultdict(set)
     for variant in variants:
-        needed["pins"].add(checkpoint.pin_key(variant))
         try:
             found = checkpoint.locate(store, variant, hub_timeout=0, ask_hub=False)
+            needed["pins"].add(found.pin_key)
             inputs = keys.read_inputs(store, variant, found)
         except (ConversionError, OSError):
             continue  # nothing in the cache can serve a model that is not there
-        needed["download"].add(checkpoint.download_key(variant, found))
+        needed["download"].add(found.download_key)
         if variant.source.factory:
             needed["factories"].add(factory_reads.memo_key(variant.source.factory))
         for stage, key in keys.stage_keys(variant, inputs, checkpoint.source(variant, found)).items():

@@ -20,9 +20,8 @@ def show(jobs: Sequence[Job]) -> None:
         elif job.up_to_date():
             states = [_CACHED] * len(STAGES)
         else:
-            store, found = job.run.store, planned.checkpoint
-            cached = [checkpoint.is_downloaded(store, job.variant, found)]
-            cached += [store.find(stage, planned.keys[stage]) is not None for stage in STAGES[1:-1]]
+            cached = [checkpoint.is_downloaded(job.run.store, planned.checkpoint)]
+            cached += [job.run.store.find(stage, planned.keys[stage]) is not None for stage in STAGES[1:-1]]
             states = [_CACHED if is_cached else _WOULD_RUN for is_cached in (*cached, False)]
         rows.append([job.variant.name, job.variant.recipe.name, job.variant.target.name, *states])
     terminal.say(terminal.table(("model", "recipe", "target", *STAGES), rows))

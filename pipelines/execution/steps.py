@@ -25,11 +25,6 @@ from pipelines.results import terminal
 _LOADS_THE_MODEL = ("quantize", "export")
 
 
-class _Failed(Exception):
-    def __init__(self, result: isolation.Result) -> None:
-        self.result = result
-
-
 @dataclass(frozen=True)
 class Job:
     """A variant in a run, or the part of it that `module` names."""
@@ -49,8 +44,7 @@ class Job:
                     keys.require_data(entry)
                     if entry.source.factory:
                         factory_reads.own_file(entry.source.factory)
-                    found = checkpoint.locate(self.run.store, entry, self.run.hub_timeout)
-                    outcome.checkpoint = found
+                    found = outcome.checkpoint = checkpoint.locate(self.run.store, entry, self.run.hub_timeout)
                     outcome.warnings = [found.note] if found.note else []
                 records.write(file, outcome)
         return run.outcome(file)
@@ -67,10 +61,7 @@ class Job:
     def up_to_date(self) -> Outcome | None:
         """The outcome of the last stage, if the bundle that is published is the one that it would make."""
         outcome = self.planned()
-        if outcome.error:
-            return None
-        receipt = receipts.current(self.run.store, self.destination, outcome.keys["bundle"])
-        if receipt is None:
+        if outcome.error or not (receipt := receipts.current(self.run.store, self.destination, outcome.keys["bundle"])):
             return None
         outcome.stage, outcome.seconds = "bundle", receipt.seconds
         outcome.warnings += receipt.warnings
@@ -95,25 +86,19 @@ class Job:
         found = outcome.checkpoint
         if not self.variant.source.config:  # which may cut the model down
             memory.require_fit(found.weight_bytes, memory.budget(self.run.memory_gib))
-        if not checkpoint.is_downloaded(self.run.store, self.variant, found):
-            with self._timed(outcome):
-                self._isolated("download", lambda: str(self._snapshot(outcome)))
+        if not checkpoint.is_downloaded(self.run.store, found):
+            self._isolated(outcome, lambda: self._snapshot(outcome))
 
     def _build(self, outcome: Outcome) -> None:
         stage, store = outcome.stage, self.run.store
-        if stage in _LOADS_THE_MODEL:
-            self._refresh_inputs(outcome)
-        key = self._keys(outcome)[stage]
-        built_from = list(outcome.contents.values())
+        key, built_from = self._fresh_key(outcome), list(outcome.contents.values())
         entry = store.find(stage, key, built_from)
         if entry is None:
             with store.building(stage, key) as scratch:
                 entry = store.find(stage, key, built_from)  # another run may have made it while this one waited
                 if entry is None:
                     warnings = self._compile(outcome, scratch)
-                    if stage in _LOADS_THE_MODEL:
-                        self._refresh_inputs(outcome)
-                        key = self._keys(outcome)[stage]
+                    key = self._fresh_key(outcome)
                     entry = store.add(stage, key, scratch, Entry({}, built_from, outcome.seconds[stage], warnings))
         outcome.keys[stage], outcome.seconds[stage] = key, entry.seconds
         outcome.contents[stage] = digest(entry.sha256)
@@ -137,16 +122,19 @@ class Job:
 
     def _snapshot(self, outcome: Outcome) -> Path | None:
         # Asked again by each stage that loads the model, which may run on another machine than the download did.
-        return checkpoint.fetch(self.run.store, self.variant, outcome.checkpoint, self.run.hub_timeout)
+        checkpoint.fetch(self.run.store, outcome.checkpoint, self.run.hub_timeout)
+        return outcome.checkpoint.path if outcome.checkpoint.location else None
 
-    def _refresh_inputs(self, outcome: Outcome) -> None:
+    def _fresh_key(self, outcome: Outcome) -> str:
         """A result must never be filed under the digest of content other than that which it was made from."""
-        inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint)
+        reads = outcome.stage in _LOADS_THE_MODEL
+        inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint) if reads else outcome.inputs
         for label, before in outcome.inputs.items():
             if label != "libraries" and inputs.get(label) != before:  # which may differ between machines
                 what = label.replace("factory reads ", "file ")
                 raise ConversionError(f"the {what} changed while the model was being converted; run again")
         outcome.inputs = inputs
+        return self._keys(outcome)[outcome.stage]
 
     def _compile(self, outcome: Outcome, out: Path) -> list[str]:
         """Runs the stage into `out` and returns its warnings."""
@@ -166,8 +154,8 @@ class Job:
 
         needed, available = memory.estimate(stage, weight_bytes), memory.budget(self.run.memory_gib)
         waiting = f"waiting for {files.readable_size(needed)} of memory"
-        with memory.admitted(store.root, needed, available, lambda: self._tell(stage, waiting)), self._timed(outcome):
-            result = self._isolated(stage, work)
+        with memory.admitted(store.root, needed, available, lambda: self._tell(stage, waiting)):
+            result = self._isolated(outcome, work)
         if factory and result.value:
             factory_reads.learn(store, factory, result.value)
         return list(map(redacted, result.warnings))
@@ -207,23 +195,19 @@ class Job:
             return weight_bytes // 8 if RECIPES[self.variant.recipe.name].quantizes else weight_bytes
         return weight_bytes // 2 if stage == "lower" else 0
 
-    def _isolated(self, stage: str, work: Callable[[], object]) -> isolation.Result:
-        result = isolation.call(work, self.run.stage_timeout, lambda text: self._tell(stage, redacted(text)))
+    def _isolated(self, outcome: Outcome, work: Callable[[], object]) -> isolation.Result:
+        stage, start = outcome.stage, time.monotonic()
+        is_instant = stage == "quantize" and not RECIPES[self.variant.recipe.name].quantizes
+        tell = (lambda text: None) if is_instant else (lambda text: self._tell(stage, redacted(text)))
+        tell("started")
+        result = isolation.call(work, self.run.stage_timeout, tell)
         if result.error:
-            raise _Failed(result)
+            outcome.log = result.log
+            raise ConversionError(result.error)
+        outcome.seconds[stage] = round(time.monotonic() - start, 2)
+        outcome.ran.append(stage)
+        tell(f"done in {outcome.seconds[stage]:.1f} s")
         return result
-
-    @contextmanager
-    def _timed(self, outcome: Outcome) -> Iterator[None]:
-        is_instant = outcome.stage == "quantize" and not RECIPES[self.variant.recipe.name].quantizes
-        if not is_instant:
-            self._tell(outcome.stage, "started")
-        start = time.monotonic()
-        yield
-        outcome.seconds[outcome.stage] = round(time.monotonic() - start, 2)
-        outcome.ran.append(outcome.stage)
-        if not is_instant:
-            self._tell(outcome.stage, f"done in {outcome.seconds[outcome.stage]:.1f} s")
 
     def _tell(self, stage: str, text: str) -> None:
         depth = {"download": 1, "quantize": 2, "export": 2, "extract": 2}.get(stage, 3)
@@ -234,7 +218,8 @@ class Job:
 def _recording_failure(outcome: Outcome) -> Iterator[None]:
     try:
         yield
-    except _Failed as failed:
-        outcome.error, outcome.log = redacted(str(failed.result.error)), redacted(failed.result.log)
     except Exception as error:
-        outcome.error, outcome.log = redacted(isolation.describe(error)), redacted(traceback.format_exc())
+        outcome.error, outcome.log = (
+            redacted(isolation.describe(error)),
+            redacted(outcome.log or traceback.format_exc()),
+        )

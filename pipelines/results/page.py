@@ -21,7 +21,7 @@ def render(summaries: Sequence[Summary], artifacts: Path) -> str:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["size"] = files.readable_size
     template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))
-    counts = Counter(summary.entry.status for summary in summaries)
+    counts = Counter[str](summary.entry.status for summary in summaries)
     models = _quantized_models(summaries)
     body = template.render(
         summaries=summaries,

@@ -126,7 +126,7 @@ class Extract(Batch):
         return extraction.origin_of(self.context.store, self.bundle, self.config)
 
     def asked_for(self) -> ModelList:
-        return ModelList([extraction.options_of_part(self.origin.variant, self.module_path)])
+        return ModelList([extraction.variant_of_part(self.origin.variant, self.module_path)])
 
     def bundle_task(self, variant: Variant) -> Stage:
         return Bundle.of(self, variant, self.module_path)

@@ -6,14 +6,12 @@ from compiler import files, locks
 from compiler.errors import InputError
 from pipelines import model_list
 from pipelines.cache import pruning
-from pipelines.results import terminal
+from pipelines.results import check, terminal
 from pipelines.tasks.base import Task, Unsuccessful
 
 
 class Housekeeping(Task):
-    @property
-    def changes_nothing(self) -> bool:
-        return True  # in the sense of joining no run and adding nothing to the cache
+    changes_nothing = True  # in the sense of joining no run and adding nothing to the cache
 
 
 class Prune(Housekeeping):
@@ -42,8 +40,6 @@ class Check(Housekeeping):
     """Verifies an artifacts directory by its hashes, and by running each program on its samples."""
 
     def run(self) -> None:
-        from pipelines.results import check
-
         with self.running():
             if not check.check_directory(self.context):
                 raise Unsuccessful

@@ -1,6 +1,7 @@
 """One task for each stage. Its output is this run's record of what became of it, which a failure writes too."""
 
 import json
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -20,6 +21,8 @@ from pipelines.tasks.base import Task, Unsuccessful, internal
 
 class Stage(Task):
     stage: ClassVar[str]
+    # Variants that look the same in this view share the task.
+    view: ClassVar[Callable[[Variant], Variant]] = staticmethod(lambda variant: variant)
 
     model = luigi.Parameter(description="a Hub id or a local path; with --config, the name of an entry")
     quantize = luigi.Parameter(default="", description="the recipe")
@@ -27,11 +30,6 @@ class Stage(Task):
     config = luigi.Parameter(default="", description="a model list that holds the entry")
     fields = internal()  # of the variant's `Variant`
     part = internal()  # the path of the sub-module, under Extract
-
-    @classmethod
-    def view(cls, variant: Variant) -> Variant:
-        """Variants that look the same in this view share the task."""
-        return variant
 
     @classmethod
     def of(cls, parent: Task, variant: Variant, part: str = "") -> "Stage":
@@ -86,30 +84,24 @@ class Stage(Task):
 
     def _asked_for(self) -> Variant:
         asked = model_list.select(self.model, self.quantize, self.target, self.config).variants
-        if any(self.view(variant) != self.view(asked[0]) for variant in asked):
+        if any(type(self).view(variant) != type(self).view(asked[0]) for variant in asked):
             choices = ", ".join(each.label for each in asked)
             raise InputError(f"{self.task_family} takes one variant; choose by --quantize and --target from {choices}")
-        return self.view(asked[0])
+        return type(self).view(asked[0])
 
 
 class Download(Stage):
     """Pins the model's commit, and fetches the files that it needs."""
 
     stage = "download"
-
-    @classmethod
-    def view(cls, variant: Variant) -> Variant:
-        return variant.without_recipe()
+    view = staticmethod(Variant.without_recipe)
 
 
 class Quantize(Stage):
     """Plans a recipe's integer weights, scales and precisions."""
 
     stage = "quantize"
-
-    @classmethod
-    def view(cls, variant: Variant) -> Variant:
-        return variant.without_target()
+    view = staticmethod(Variant.without_target)
 
     def upstream(self) -> Stage:
         return Download.of(self, self.job.variant)
@@ -119,10 +111,7 @@ class Export(Stage):
     """Traces each program and applies the plan."""
 
     stage = "export"
-
-    @classmethod
-    def view(cls, variant: Variant) -> Variant:
-        return variant.without_target()
+    view = staticmethod(Variant.without_target)
 
     def upstream(self) -> Stage:
         return Quantize.of(self, self.job.variant)
