@@ -10,8 +10,8 @@ from compiler.spec.manifest import Json, Source
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from pipelines.cache import factory_reads, software
+from pipelines.cache.checkpoint import Checkpoint
 from pipelines.cache.store import Store
-from pipelines.checkpoint import Checkpoint
 from pipelines.records import digest
 
 # The digests of what a variant reads from outside, by what they are.

@@ -7,8 +7,7 @@ from pathlib import Path
 from compiler import files
 from compiler.errors import ConversionError
 from compiler.spec.variant import Variant
-from pipelines import checkpoint
-from pipelines.cache import factory_reads, keys
+from pipelines.cache import checkpoint, factory_reads, keys
 from pipelines.cache.receipts import Receipt
 from pipelines.cache.store import Hashes, Store
 

@@ -11,8 +11,8 @@ from msgspec import Struct, field
 
 from compiler import files, locks
 from pipelines import records
+from pipelines.cache.checkpoint import Checkpoint
 from pipelines.cache.store import Store
-from pipelines.checkpoint import Checkpoint
 from pipelines.records import digest
 
 # Locks and folders that are held until the process ends.

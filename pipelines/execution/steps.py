@@ -13,14 +13,13 @@ from compiler.errors import ConversionError
 from compiler.spec.manifest import Source
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
-from pipelines import checkpoint, records
-from pipelines.cache import factory_reads, keys, receipts
+from pipelines import records, terminal
+from pipelines.cache import checkpoint, factory_reads, keys, receipts
 from pipelines.cache.store import Entry
 from pipelines.execution import isolation, memory, preloading, run
 from pipelines.execution.run import Outcome, Run
 from pipelines.execution.secrets import redacted
 from pipelines.records import digest
-from pipelines.results import terminal
 
 _LOADS_THE_MODEL = ("quantize", "export")
 

@@ -9,9 +9,10 @@ from compiler import files, locks
 from compiler.errors import InputError
 from compiler.spec.manifest import FORMAT_VERSION
 from compiler.spec.variant import Variant
+from pipelines import terminal
 from pipelines.execution.run import Outcome, Run
 from pipelines.records import digest, write_text
-from pipelines.results import index, page, tables, terminal
+from pipelines.results import index, page, tables
 from pipelines.results.summary import Summary, summarize
 
 # How each of the reports starts, by which it is told from a user's file of the same name.

@@ -1,41 +1,18 @@
-"""What a run prints."""
+"""What a run prints at its end."""
 
-import re
-import sys
 import textwrap
-import time
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from compiler import files
 from pipelines.results.summary import Summary
+from pipelines.terminal import say, table
 
-# Names and errors come from models and their files, which must not be able to drive the terminal.
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _MAX_ERROR_LINES = 30
 
 
-def say(text: str, *, is_error: bool = False) -> None:
-    stream = sys.stderr if is_error else sys.stdout
-    encoding = stream.encoding or "utf-8"
-    with suppress(OSError):  # a closed pipe or a full log file is no reason to stop converting
-        stream.write(_CONTROL.sub("?", text).encode(encoding, "replace").decode(encoding) + "\n")
-        stream.flush()
-
-
-def progress(stage: str, subject: str, text: str) -> None:
-    say(f"{time.strftime('%H:%M:%S')} {stage:<8} {subject}: {text}")
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *rows)]
-    return "\n".join(lines)
-
-
-def conclude(summaries: Sequence[Summary], artifacts: Path) -> None:
+def print_results(summaries: Sequence[Summary], artifacts: Path) -> None:
     told: set[tuple[str, str]] = set()
     for summary in summaries:
         for kind, text in _remarks(summary):

@@ -16,9 +16,9 @@ from typing import Any
 import luigi
 
 from compiler.errors import ConversionError, InputError
+from pipelines import terminal
 from pipelines.cache.store import Store
 from pipelines.execution import isolation, preloading, run
-from pipelines.results import terminal
 
 
 class Unsuccessful(Exception):

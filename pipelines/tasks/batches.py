@@ -8,11 +8,11 @@ import luigi
 
 from compiler.errors import ConversionError
 from compiler.spec.variant import Variant
-from pipelines import extraction, model_list, records
-from pipelines.execution import dry_run, preloading
+from pipelines import extraction, model_list, records, terminal
+from pipelines.execution import preloading
 from pipelines.execution.steps import Job
 from pipelines.model_list import ModelList
-from pipelines.results import directory, terminal
+from pipelines.results import directory, dry_run
 from pipelines.tasks.base import Task
 from pipelines.tasks.stages import Bundle, Lower, Stage, conclude
 

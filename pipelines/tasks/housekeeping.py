@@ -4,9 +4,9 @@ import luigi
 
 from compiler import files, locks
 from compiler.errors import InputError
-from pipelines import model_list
+from pipelines import model_list, terminal
 from pipelines.cache import pruning
-from pipelines.results import check, terminal
+from pipelines.results import check
 from pipelines.tasks.base import Task, Unsuccessful
 
 

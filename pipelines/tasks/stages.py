@@ -1,7 +1,6 @@
 """One task for each stage. Its output is this run's record of what became of it, which a failure writes too."""
 
 import json
-from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import ClassVar
@@ -10,19 +9,20 @@ import luigi
 
 from compiler.errors import ConversionError, InputError
 from compiler.spec.variant import Variant
-from pipelines import model_list, records
+from pipelines import model_list, records, terminal
 from pipelines.execution import run
 from pipelines.execution.run import Outcome
 from pipelines.execution.steps import Job
 from pipelines.records import digest
-from pipelines.results import directory, terminal
+from pipelines.results import directory
+from pipelines.results.terminal import print_results
 from pipelines.tasks.base import Task, Unsuccessful, internal
 
 
 class Stage(Task):
     stage: ClassVar[str]
     # Variants that look the same in this view share the task.
-    view: ClassVar[Callable[[Variant], Variant]] = staticmethod(lambda variant: variant)
+    view: ClassVar[staticmethod] = staticmethod(lambda variant: variant)
 
     model = luigi.Parameter(description="a Hub id or a local path; with --config, the name of an entry")
     quantize = luigi.Parameter(default="", description="the recipe")
@@ -84,10 +84,10 @@ class Stage(Task):
 
     def _asked_for(self) -> Variant:
         asked = model_list.select(self.model, self.quantize, self.target, self.config).variants
-        if any(type(self).view(variant) != type(self).view(asked[0]) for variant in asked):
+        if any(self.view(variant) != self.view(asked[0]) for variant in asked):
             choices = ", ".join(each.label for each in asked)
             raise InputError(f"{self.task_family} takes one variant; choose by --quantize and --target from {choices}")
-        return type(self).view(asked[0])
+        return self.view(asked[0])
 
 
 class Download(Stage):
@@ -160,6 +160,6 @@ class Bundle(Stage):
 
 def conclude(task: Task, outcomes: list[tuple[Variant, Outcome]], listed: set[str] | None) -> None:
     summaries = directory.update(task.context, outcomes, listed)
-    terminal.conclude(summaries, task.context.artifacts)
+    print_results(summaries, task.context.artifacts)
     if any(summary.entry.status != "verified" for summary in summaries):
         raise Unsuccessful

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from pipelines import checkpoint
+from pipelines import terminal
+from pipelines.cache import checkpoint
 from pipelines.execution.steps import Job
-from pipelines.results import terminal
 from pipelines.results.tables import STAGES
 
 _CACHED, _WOULD_RUN = "cached", "would run"
