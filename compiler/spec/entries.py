@@ -14,10 +14,11 @@ MAX_TOKENS = 1 << 21
 MAX_SHAPES = 64
 
 TOP_KEYS = tuple(dict.fromkeys(written.partition(".")[0] for written in KEYS))
-# The keys that hold keys of their own. Each is named after the target that it is for.
+# The keys that hold keys of their own.
 SECTIONS = {
     top: [key.partition(".")[2] for key in KEYS if key.startswith(f"{top}.")] for top in TOP_KEYS if top not in KEYS
 }
+SHORTHANDS = dict(written.split(".") for written, (_, key) in KEYS.items() if key.is_shorthand)
 
 # Values as their keys' readers give them. None stands for the built-in default.
 Entry = dict[str, Any]
@@ -35,6 +36,8 @@ def checked(keys: Any, base: Path) -> Entry:
         if value is None:
             return None
         if written in SECTIONS:
+            if written in SHORTHANDS and not isinstance(value, Mapping):
+                value = {SHORTHANDS[written]: value}
             inner = values.keyed(value, SECTIONS[written])
             return {KEYS[f"{written}.{name}"][0]: read(f"{written}.{name}", item) for name, item in inner.items()}
         key = KEYS[written][1]
@@ -81,7 +84,7 @@ def variant_for_call(target: str, quantize: str, entry_keys: Mapping[str, Any]) 
     """The variant of `compiler.convert`, whose model is already in memory."""
     given = values.keyed(entry_keys, TOP_KEYS)
     for key in given:
-        if key in KEYS and KEYS[key][1].needs_checkpoint:
+        if any(each.needs_checkpoint for written, (_, each) in KEYS.items() if written.partition(".")[0] == key):
             raise InputError(f"{key!r} applies to an entry of a model list, not to a model in memory; remove it")
         if key in ("targets", "quantize"):
             raise InputError(f"{key!r} is a key of a model list; one call takes one `target` and one `quantize`")
@@ -98,11 +101,15 @@ def variant_for_call(target: str, quantize: str, entry_keys: Mapping[str, Any]) 
 
 
 def _combinations(keys: Entry) -> Expansion:
-    flat = {key: value for key, value in keys.items() if value not in (None, {})}
+    # An empty `dynamic_axes` says something: that no size is symbolic.
+    flat = {key: value for key, value in keys.items() if value is not None and (value != {} or key == "dynamic_axes")}
     targets, recipes = flat.pop("targets", DEFAULT_TARGETS), flat.pop("quantize", (NONE.name,))
+    sections = {name: flat.pop(name, {}) for name in SECTIONS}
+    if sections["kv_cache"] and "kv_cache" not in sections["kv_cache"]:
+        raise InputError("key 'kv_cache': add the cache's `length` in tokens, such as 256")
     # A target's own settings reach only its variants, so that changing them reruns nothing else.
-    own = {target: {k: v for k, v in flat.pop(target, {}).items() if v is not None} for target in SECTIONS}
-    common = Variant.of(**flat)
+    own = {name: {k: v for k, v in section.items() if v is not None} for name, section in sections.items()}
+    common = Variant.of(**flat, **own["kv_cache"] if "kv_cache" in own["kv_cache"] else {})
     _check_shapes(common.shapes)
 
     expansion = Expansion([], [])
@@ -132,6 +139,6 @@ def _why_impossible(variant: Variant) -> str | None:
     target = TARGETS[variant.target.name]
     if RECIPES[variant.recipe.name].integer_only and not target.integer_only:
         return "integer-only programs exist for TOSA alone; use int8-static there"
-    if "dynamic" in (variant.shapes.batch_size, variant.shapes.sequence_length) and not target.symbolic_sizes:
+    if variant.shapes.is_symbolic and not target.symbolic_sizes:
         return "only StableHLO has dynamic sizes; give a list of sizes to get buckets, one program for each"
     return None

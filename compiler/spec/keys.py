@@ -15,6 +15,8 @@ class Key:
     form: Any = str
     # As users write it, where that is not the field's name. `a.b` is `a: {b: ...}`.
     written: str = ""
+    # Its value alone may stand for the whole of `a`.
+    is_shorthand: bool = False
     # `read` also takes the folder that paths start from.
     is_path: bool = False
     # It says how to load or feed a checkpoint, which the caller of `compiler.convert` has done already.

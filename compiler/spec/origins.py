@@ -55,6 +55,13 @@ def model_id(value: Any, base: Path) -> Origin:
     return Origin(str(location), ("--".join(parts) if is_relative and parts else location.name).lstrip("."))
 
 
+def base(value: Any, folder: Path) -> str:
+    origin = model_id(value, folder)
+    if origin.revision not in (None, "main"):
+        raise InputError("a base is taken at the revision that its adapter names; for another, download it to a folder")
+    return origin.location
+
+
 def _from_url(address: str) -> Origin:
     parts = [unquote(part) for part in address.split("/") if part]
     if parts and parts[0] in ("datasets", "spaces"):

@@ -1,5 +1,6 @@
 """Readers of the keys whose values have a form of their own. Each raises `InputError`."""
 
+import codecs
 import json
 import re
 from collections.abc import Collection, Mapping
@@ -11,6 +12,9 @@ from compiler.spec.targets import TOSA_EXTENSIONS
 from compiler.spec.tasks import ALIASES, TASKS
 
 COLUMNS = ("text", "text_pair", "label")
+COMPONENTS = ("text", "image", "audio")
+CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
+MAX_SIZE_BOUND = 2**24
 MAX_BATCH_SIZE = 4096
 MAX_SEQUENCE_LENGTH = 131_072
 MAX_IMAGE_SIZE = 8192
@@ -81,8 +85,41 @@ def kv_cache(value: Any) -> int | None:
     return values.count(value, MAX_SEQUENCE_LENGTH)
 
 
+def components(value: Any) -> tuple[str, ...]:
+    return choices(value, COMPONENTS, "component")
+
+
+def dynamic_axes(value: Any) -> dict[str, dict[int, str]]:
+    def axis(typed: Any) -> int:
+        if not re.fullmatch(r"-?\d", str(typed).strip(), re.ASCII):
+            raise InputError(f"expected an axis such as 0 or -1, but got {values.shown(typed)}")
+        return int(typed)
+
+    def symbol(typed: Any) -> str:
+        if not re.fullmatch(r"[A-Za-z_]\w*", values.text(typed), re.ASCII):
+            raise InputError(f"expected a name for the size, such as height, but got {values.shown(typed)}")
+        return values.text(typed)
+
+    if not isinstance(value, Mapping) or not all(isinstance(axes, Mapping) for axes in value.values()):
+        raise InputError(
+            f"expected {{input: {{axis: symbol}}}}, such as {{x: {{0: batch}}}}, but got {values.shown(value)}"
+        )
+    return {values.text(name): {axis(at): symbol(size) for at, size in axes.items()} for name, axes in value.items()}
+
+
 def columns(value: Any) -> dict[str, str]:
     return {role: values.text(column) for role, column in values.keyed(value, COLUMNS).items()}
+
+
+def encoding(value: Any) -> str:
+    typed = values.text(value)
+    try:
+        "".encode(typed)  # which also refuses the codecs that are not for text
+        return codecs.lookup(typed).name
+    except (LookupError, UnicodeError):
+        raise InputError(
+            f"unknown code page {values.shown(value)}; give one such as utf-8, cp1250 or shift_jis"
+        ) from None
 
 
 def version(value: Any) -> str:

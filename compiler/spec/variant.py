@@ -4,7 +4,7 @@ What the user left out is None, or off. Fields also have flat names, which manif
 `quantize` and `target` for the names of the recipe and the target.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +29,10 @@ def _sizes_key(about: str, limit: int) -> Any:
     return key(about, partial(readers.sizes, limit=limit), one_or_more(count(limit)) | Literal["dynamic"])
 
 
+def _word_key(about: str, valid: Collection[str], **traits: Any) -> Any:
+    return key(about, partial(values.one_of, valid=valid, kind="value"), one_of(valid), **traits)
+
+
 def _choices_key(about: str, valid: Any, kind: str, default: str, written: str) -> Any:
     read = partial(readers.choices, valid=valid, kind=kind)
     return key(about, read, one_or_more(one_of(valid)), default, written=written)
@@ -41,6 +45,7 @@ class Source:
     )
     factory: str | None = checkpoint_key("file.py:function or package.module:function", origins.factory, is_path=True)
     revision: str | None = checkpoint_key("A branch, tag or commit", values.text)
+    base: str | None = checkpoint_key("The checkpoint that an adapter applies to", origins.base, is_path=True)
     task: str | None = checkpoint_key("A transformers task name", readers.task)
     config: Mapping[str, Any] | None = checkpoint_key("Overrides of the model's config", readers.config, dict)
     allow_missing_weights: bool = checkpoint_key("Seed the weights that the checkpoint lacks", values.flag, bool, False)
@@ -66,8 +71,27 @@ class Shapes:
     audio_seconds: float | None = checkpoint_key(
         "A clip's length", readers.audio_seconds, Annotated[float, msgspec.Meta(gt=0, le=readers.MAX_AUDIO_SECONDS)]
     )
-    kv_cache: int | None = checkpoint_key("The cache's length", readers.kv_cache, count(readers.MAX_SEQUENCE_LENGTH))
+    kv_cache: int | None = checkpoint_key(
+        "In tokens", readers.kv_cache, count(readers.MAX_SEQUENCE_LENGTH), written="kv_cache.length", is_shorthand=True
+    )
+    cache_dtype: str | None = _word_key("The cache's type", readers.CACHE_DTYPES, written="kv_cache.dtype")
+    cache_logits: str | None = _word_key("Which positions get logits", ("all", "last"), written="kv_cache.logits")
+    components: tuple[str, ...] | None = checkpoint_key(
+        "One program for each tower", readers.components, one_or_more(one_of(readers.COMPONENTS))
+    )
+    dynamic_axes: Mapping[str, Mapping[int, str]] | None = key(
+        "{input: {axis: symbol}}", readers.dynamic_axes, mapping(str, mapping(int, str))
+    )
+    size_bound: int | None = key(
+        "The largest value of a size that depends on the data",
+        partial(values.count, limit=readers.MAX_SIZE_BOUND),
+        count(readers.MAX_SIZE_BOUND),
+    )
     outputs: tuple[str, ...] | None = key("Which to keep", partial(values.several, read=values.text), one_or_more(str))
+
+    @property
+    def is_symbolic(self) -> bool:
+        return "dynamic" in (self.batch_size, self.sequence_length) or bool(self.dynamic_axes)
 
     @property
     def batches(self) -> Sizes:
@@ -86,6 +110,7 @@ class DataFiles:
     columns: Mapping[str, str] | None = checkpoint_key(
         "Which of a table's columns to read", readers.columns, mapping(one_of(readers.COLUMNS), str)
     )
+    encoding: str | None = checkpoint_key("The code page of those files", readers.encoding)
 
 
 @dataclass(frozen=True)
@@ -101,13 +126,13 @@ class RecipeChoice:
 @dataclass(frozen=True)
 class TargetChoice:
     name: str = _choices_key("One bundle for each target", TARGETS, "target", "stablehlo", "targets")
-    weights: Literal["embedded", "external"] | None = key(
-        "Where the weights go; by default their size decides",
-        partial(values.one_of, valid=("embedded", "external"), kind="value"),
-        Literal["embedded", "external"],
-    )
+    weights: str | None = _word_key("Where the weights go; by default their size decides", ("embedded", "external"))
+    verify: bool = key("Run the programs and compare with PyTorch", values.flag, bool, True)
     stablehlo_version: str | None = key("The oldest that must read it", readers.version, written="stablehlo.version")
     quantized_types: bool = key("Use !quant.uniform", values.flag, bool, False, written="stablehlo.quantized_types")
+    composites: bool = key(
+        "Keep attention, norms and activations", values.flag, bool, False, written="stablehlo.composites"
+    )
     tosa_extensions: tuple[str, ...] | None = key(
         "Those of the device", readers.tosa_extensions, several(one_of(TOSA_EXTENSIONS)), written="tosa.extensions"
     )

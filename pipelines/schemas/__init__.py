@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from compiler.spec.entries import SECTIONS
+from compiler.spec.entries import SECTIONS, SHORTHANDS
 from compiler.spec.keys import several
 from compiler.spec.manifest import Manifest
 from compiler.spec.variant import KEYS
@@ -23,7 +23,9 @@ def _keys(title: str, prefix: str = "", **sections: Any) -> Any:
 
 
 def _model_list() -> Any:
-    entry = _keys("Entry", **{name: _keys(name.title(), f"{name}.") for name in SECTIONS})
+    sections = {name: _keys(name.title(), f"{name}.") for name in SECTIONS}
+    sections |= {name: sections[name] | KEYS[f"{name}.{inner}"][1].form for name, inner in SHORTHANDS.items()}
+    entry = _keys("Entry", **sections)
     fields: list[Any] = [("models", several(str | entry)), ("defaults", entry, msgspec.UNSET)]
     about = {"__doc__": "The usual spelling of a list. hf2mlir also takes other letter cases and numbers in quotes."}
     return msgspec.defstruct("ModelList", fields, namespace=about, forbid_unknown_fields=True)

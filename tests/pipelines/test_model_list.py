@@ -114,6 +114,23 @@ models:
     assert (second.source.id, second.source.revision, second.shapes.sequence_length) == ("a/c", "v2", (8,))
 
 
+def test_a_cache_is_a_length_or_a_section(load):
+    variants = load("""
+defaults: {targets: tosa, kv_cache: {dtype: BFloat16}}
+models: [{id: a/b, kv_cache: 8}, {id: a/c, kv_cache: {length: 4, logits: last}}, {id: a/d, kv_cache: off}]
+""").variants
+    found = [(each.shapes.kv_cache, each.shapes.cache_dtype, each.shapes.cache_logits) for each in variants]
+    assert found == [(8, "bfloat16", None), (4, "bfloat16", "last"), (None, None, None)]
+    with pytest.raises(InputError, match="add the cache's `length`"):
+        load("models: [{id: a/b, kv_cache: {dtype: int8}}]")
+
+
+def test_dynamic_axes_are_for_stablehlo_and_survive_a_manifest(load):
+    (variant,) = load("models: [{id: a/b, dynamic_axes: {x: {0: rows, -1: width}}}]").variants
+    assert (variant.target.name, variant.shapes.dynamic_axes) == ("stablehlo", {"x": {0: "rows", -1: "width"}})
+    assert Variant.from_given(variant.given()) == variant
+
+
 def test_local_paths_are_relative_to_the_list(load):
     (load.folder / "runs/best").mkdir(parents=True)
     variants = load("defaults: {targets: tosa}\nmodels: [runs/best, ./absent, net.pt2, /models/far]").variants
