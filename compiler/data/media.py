@@ -1,6 +1,5 @@
 """Images and audio: the user's files, and synthetic stand-ins."""
 
-import logging
 import re
 from pathlib import Path
 
@@ -9,8 +8,7 @@ from PIL import Image
 
 from compiler.data.records import Record
 from compiler.errors import InputError
-
-logger = logging.getLogger("compiler")
+from compiler.spec.data_files import DataFile
 
 MAX_FILES = 200_000
 _SUFFIXES = {
@@ -20,7 +18,7 @@ _SUFFIXES = {
 _UNREADABLE_SUFFIXES = {"image": (".heic", ".heif"), "audio": (".m4a", ".aac", ".wma")}
 
 
-def media_records(path: Path, kind: str) -> list[Record]:
+def media_records(path: Path, kind: str) -> tuple[list[Record], DataFile]:
     """The "image" or "audio" files under `path`. A label is a sub-folder's name, or a number that starts a name."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder of {kind} files.")
@@ -34,11 +32,11 @@ def media_records(path: Path, kind: str) -> list[Record]:
             records.append(Record(file=file, label=label, seed=len(records), where=str(file)))
         elif suffix in _SUFFIXES[kind] + _UNREADABLE_SUFFIXES[kind]:
             unreadable.append(file)
-    if unreadable:
-        logger.warning("left out %d %s files that cannot be read, such as %s", len(unreadable), kind, unreadable[0])
     if not records:
         raise InputError(f"{path} holds no readable {kind} file. Give a folder of {', '.join(_SUFFIXES[kind])} files.")
-    return records
+    skipped = len(unreadable)
+    warnings = [f"left out {skipped} {kind} files that cannot be read, such as {file.name}" for file in unreadable[:1]]
+    return records, DataFile(file=path.name, rows=len(records) + skipped, skipped=skipped, warnings=warnings)
 
 
 def _visible_files(path: Path) -> list[Path]:

@@ -68,7 +68,8 @@ class TextSource:
         # A tokenizer cannot cut into its special tokens, so very short rows are cut afterwards.
         room = max(length, self.preprocessor.num_special_tokens_to_add(len(texts) > 1) + len(texts))
         side = "right" if self.pad_right or room > length else None
-        row = self.preprocessor(*texts, padding="max_length", padding_side=side, truncation=True, max_length=room)
+        padding = {"padding": "max_length", "padding_side": side, "truncation": True, "max_length": room}
+        row = self.preprocessor(*texts, add_special_tokens=not record.has_special_tokens, **padding)
         return {name: values[:length] for name, values in row.items()}
 
     def _invented(self, record: Record, length: int) -> dict[str, list[int]]:
@@ -150,7 +151,7 @@ class ImageSource:
         return {name: value for name, value in features.items() if isinstance(value, torch.Tensor)}
 
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
-        rows = [self.features(read_image(r.file) if r.file else media.synthetic_image(r.seed)) for r in records]
+        rows = [self.features(read_image(r.media()) if r.file else media.synthetic_image(r.seed)) for r in records]
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
@@ -173,7 +174,7 @@ class AudioSource:
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
         rows = [
             self.features(
-                read_audio(record.file, self.rate, self.count / self.rate)
+                read_audio(record.media(), self.rate, self.count / self.rate)
                 if record.file
                 else media.synthetic_audio(record.seed, self.count, self.rate)
             )

@@ -1,5 +1,6 @@
 """One sample before preprocessing, and what its label means."""
 
+import io
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -7,8 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from compiler.errors import InputError
+
+Message = Mapping[str, Any]
 
 _CALIBRATION_PASSAGES = 48
 _NO_LABEL = ("", "-1")  # public test sets mark a withheld label with -1
@@ -20,10 +24,31 @@ class Record:
 
     text: str | None = None
     text_pair: str | None = None
-    file: Path | None = None
+    file: Path | bytes | None = None  # an image or a clip, or its content where a table holds it
     label: str | None = None
+    class_name: str | None = None  # where the file names the class that `label` is an index of
+    messages: tuple[Message, ...] = ()  # a conversation, which becomes `text` once the tokenizer is known
+    has_special_tokens: bool = False
     seed: int = 0
     where: str = ""  # for messages
+
+    def media(self) -> Any:
+        """The image or the clip, as a path or an open file."""
+        return _Embedded(self.file, self.where) if isinstance(self.file, bytes) else self.file
+
+
+class _Embedded(io.BytesIO):
+    def __init__(self, content: bytes, where: str) -> None:
+        super().__init__(content)
+        self.where = where
+
+    def __str__(self) -> str:
+        return self.where
+
+
+def spaced(text: str) -> str:
+    """Without the no-break spaces of text pasted from a page, which change what a byte-level tokenizer gives."""
+    return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
 @cache
@@ -57,6 +82,9 @@ def class_indices(records: Sequence[Record], id2label: Mapping[int, str], strict
     names = _label_names(id2label)
     if all(label in _NO_LABEL and label not in names for label in labels):
         return None
+    # A data set may number its classes in another order than the model does.
+    if all(_plain(record.class_name or "") in names for record in records):
+        return [names[_plain(record.class_name or "")] for record in records]
     by_name = [names.get(_plain(label)) for label in labels]
     by_index = [int(n) if (n := _number(label)) is not None and n in id2label else None for label in labels]
     if None not in by_name and None not in by_index and by_name != by_index:

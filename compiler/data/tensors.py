@@ -1,48 +1,22 @@
 """Calibration and evaluation samples that are already tensors, and the rules that all samples share."""
 
-import logging
-import math
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 
 from compiler.data.metrics import RowBatch
+from compiler.data.sampling import MAX_EVALUATION_SAMPLES, Given  # noqa: F401
+from compiler.data.sampling import choose_samples as _choose
 from compiler.errors import InputError
 from compiler.graph.program import Inputs, Program
+from compiler.spec.data_files import DataFile
 
-logger = logging.getLogger("compiler")
-
-MAX_CALIBRATION_SAMPLES = 512
-MAX_EVALUATION_SAMPLES = 4096
 MAX_NPZ_BYTES = 8 * 2**30
-_HELD_OUT_EVERY = 4
 _LABEL_KEYS = ("label", "labels")
-
-Sample = TypeVar("Sample")
-
-
-def at_most(samples: Sequence[Sample], limit: int, purpose: str) -> list[Sample]:
-    """An evenly spaced choice, since files are often sorted by class."""
-    if len(samples) <= limit:
-        return list(samples)
-    logger.warning("using %d of the %d %s samples, evenly spaced", limit, len(samples), purpose)
-    return [samples[index * len(samples) // limit] for index in range(limit)]
-
-
-def hold_out(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """Three quarters for calibration and the rest for evaluation. A single sample goes to calibration."""
-    if len(samples) < 2:
-        return list(samples), []
-    # Not every fourth: a file that cycles through its classes would lose one of them.
-    held = set(np.random.default_rng(0).permutation(len(samples))[: math.ceil(len(samples) / _HELD_OUT_EVERY)])
-    return (
-        [sample for index, sample in enumerate(samples) if index not in held],
-        [sample for index, sample in enumerate(samples) if index in held],
-    )
 
 
 def filled(rows: torch.Tensor, size: int) -> torch.Tensor:
@@ -85,6 +59,10 @@ class TensorSamples:
         if self.batch_size is None or len(call[0]) == self.batch_size:
             return [(call, None)]
         return [(tuple(tensor[row : row + 1] for tensor in call), None) for row in range(len(call[0]))]
+
+    def read(self, path: Path) -> Given:
+        samples = self.from_npz(path)
+        return Given(samples, DataFile(file=path.name, rows=len(samples)))
 
     def from_npz(self, path: Path) -> list[tuple[Inputs, torch.Tensor | None]]:
         arrays = _read_npz(path)
@@ -138,30 +116,8 @@ class TensorSamples:
         return converted
 
 
-def choose_samples(
-    calibration: Sequence[Sample] | None,
-    evaluation: Sequence[Sample] | None,
-    key: Callable[[Sample], object],
-) -> tuple[list[Sample], list[Sample]]:
-    """The user's samples for each purpose, within the limits and disjoint by `key`. Either list may be empty."""
-    if calibration is not None and evaluation is None:
-        distinct = list({key(sample): sample for sample in calibration}.values())
-        calibration, evaluation = hold_out(distinct)
-    elif calibration is not None and evaluation is not None:
-        judged = {key(sample) for sample in evaluation}
-        unseen = [sample for sample in calibration if key(sample) not in judged]
-        if not unseen:
-            logger.warning("calibration and evaluation hold the same samples, so they are split between the two")
-            calibration, evaluation = hold_out(list({key(sample): sample for sample in evaluation}.values()))
-        else:
-            if len(unseen) < len(calibration):
-                shared = len(calibration) - len(unseen)
-                logger.warning("%d calibration samples are also evaluation samples, and are left out", shared)
-            calibration = unseen
-    return (
-        at_most(calibration or [], MAX_CALIBRATION_SAMPLES, "calibration"),
-        at_most(evaluation or [], MAX_EVALUATION_SAMPLES, "evaluation"),
-    )
+def choose_samples(calibration: list | None, evaluation: list | None, key: Any) -> tuple[list, list]:
+    return _choose(*(None if each is None else Given(each) for each in (calibration, evaluation)), key)[:2]
 
 
 def tensor_key(sample: tuple[Inputs, object]) -> object:

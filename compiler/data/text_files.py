@@ -1,61 +1,74 @@
 """Reading text as people save it. This module does not import torch."""
 
 import codecs
-import re
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+
+import chardet
 
 from compiler.errors import InputError
 
-MAX_TEXT_BYTES = 256 * 2**20
+logger = logging.getLogger("compiler")
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0e-\x19]")
+_SAMPLE_BYTES = 16 * 2**20
+_PIECE = 2**20
 
 
-def read_text(path: Path | str, max_bytes: int = MAX_TEXT_BYTES) -> str:
-    """The text of a UTF-8, UTF-16, UTF-32 or Windows-1252 file, without a byte order mark and with "\\n" line ends."""
-    path = Path(path)
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+    # Set where the bytes only suggest the encoding.
+    warning: str | None = None
+
+    @classmethod
+    def at(cls, path: Path, encoding: str | None = None, remedy: str = "save it as UTF-8") -> "TextFile":
+        if encoding:
+            return cls(path, encoding)
+        with readable(path), path.open("rb") as file:
+            sample = file.read(_SAMPLE_BYTES)
+        found = chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=_SAMPLE_BYTES)["encoding"]
+        encoding = codecs.lookup("utf-8" if found in (None, "ascii") else found).name
+        guess = f"{path.name} is not UTF-8, and was read as {found}. If that garbles it, {remedy}."
+        return cls(path, encoding, None if encoding.startswith("utf-") else guess)
+
+    def lines(self) -> Iterator[str]:
+        """Each with its "\\n". A very long line comes whole, so a caller that needs no lines takes `pieces`."""
+        return self._read(-1)
+
+    def pieces(self) -> Iterator[str]:
+        return self._read(_PIECE)
+
+    def _read(self, longest: int) -> Iterator[str]:
+        number = 1
+        with readable(self.path), self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
+            try:
+                while line := file.readline(longest):
+                    line.encode()  # fails on the bytes that were escaped, which tells their line
+                    number += line.endswith("\n")
+                    # Joined files repeat the byte order mark, and DOS tools end a file with Ctrl-Z.
+                    yield line.replace("\ufeff", "").removesuffix("\x1a")
+            except UnicodeError:
+                raise InputError(
+                    f"{self.path}, line {number}: this is not {self.encoding} text. Save the file as plain text in "
+                    "UTF-8 or, for a data file, name its code page with the key `encoding`."
+                ) from None
+
+
+@contextmanager
+def readable(path: Path) -> Iterator[None]:
     try:
-        with path.open("rb") as file:
-            raw = file.read(max_bytes + 1)
+        yield
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(raw) > max_bytes:
-        raise InputError(f"{path} is larger than the limit of {max_bytes / 2**20:g} MiB. Use a part of it.")
-    try:
-        text = raw.decode(_encoding(raw, path))
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not valid text at byte {error.start}. Save it as UTF-8.") from error
-    if _CONTROL_CHARACTERS.search(text):
-        raise InputError(f"{path} is not a text file. Save it as plain text in UTF-8.")
-    # Joined files repeat the mark, and DOS tools end a file with Ctrl-Z.
-    return text.replace("\ufeff", "").removesuffix("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+        raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
 
 
-def _encoding(raw: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS:
-        if raw.startswith(mark):
-            return encoding
-    even_zeros, odd_zeros = raw[0::2].count(0), raw[1::2].count(0)
-    if max(even_zeros, odd_zeros) > len(raw) // 20:
-        return "utf-16-le" if odd_zeros > even_zeros else "utf-16-be"
-    try:
-        raw.decode("utf-8")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        if re.search(rb"[\xc0-\xff]{4}|[\x80-\xff]{6}", raw):
-            # Western text has accents among plain letters. Whole words of high bytes are another alphabet.
-            raise InputError(
-                f"{path} is not UTF-8 (line {line}), and its code page cannot be told. Save it as UTF-8."
-            ) from error
-        if re.search(rb"[\xc2\xc3][\x80-\xbf]|\xe2\x80[\x80-\xbf]", raw):
-            raise InputError(f"{path} mixes UTF-8 with another encoding (line {line}). Save it as UTF-8.") from error
-        return "cp1252"
-    return "utf-8"
+def read_text(path: Path | str) -> str:
+    """A small file, whole, with "\\n" line ends."""
+    file = TextFile.at(Path(path))
+    if file.warning:
+        logger.warning(file.warning)
+    return "".join(file.lines())

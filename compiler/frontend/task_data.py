@@ -8,19 +8,21 @@ from pathlib import Path
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from compiler.data import media, metrics, records, tables
+from compiler.data import conversations, media, metrics, records, tables
 from compiler.data import tensors as tensor_data
 from compiler.data.batches import Data, Metric
 from compiler.data.metrics import IGNORED, RowBatch
 from compiler.data.modalities import first_id, setting
 from compiler.data.records import Record
+from compiler.data.sampling import Given, choose_samples
+from compiler.data.tables import parquet
 from compiler.errors import InputError
 from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.feed import DECODER_INPUT, GENERATING_TASKS, Feed
 from compiler.frontend.generation import kv_cache
 from compiler.graph.program import Program
 from compiler.spec.quality import DataSource
-from compiler.spec.variant import Variant
+from compiler.spec.variant import DataFiles, Variant
 
 logger = logging.getLogger("compiler")
 
@@ -36,20 +38,16 @@ def task_data(
     checkpoint: Checkpoint, feed: Feed, probe: Program, outputs: Mapping[str, torch.Size], variant: Variant
 ) -> Data:
     maker = _BatchMaker(checkpoint, feed, probe, outputs)
-    given = [
-        None if path is None else maker.read(path, variant)
-        for path in (variant.data.calibration, variant.data.evaluation)
-    ]
-    calibration, evaluation = tensor_data.choose_samples(given[0], given[1], _sample_key)
+    given = [path and maker.read(path, variant.data) for path in (variant.data.calibration, variant.data.evaluation)]
+    limit = max(1, MAX_SAMPLE_BYTES // sum(tensor[0].nbytes for tensor in probe.example))
+    calibration, evaluation, _ = choose_samples(given[0], given[1], _sample_key, limit)
 
     real_text = list(feed.sources) == ["text"] and checkpoint.preprocessors.tokenizer is not None
     pairs = checkpoint.task == "question-answering" or (checkpoint.task == "text-classification" and maker.classes == 1)
     built_in = [part if real_text else part[:_SYNTHETIC_SAMPLES] for part in records.built_in_records(pairs)]
     fallback: DataSource = "built-in" if real_text else "synthetic"
-    calibration_batches = maker.batches(calibration or built_in[0], "calibration", strict=False)
-    evaluation_batches = maker.batches(
-        evaluation or built_in[1], "evaluation", strict=variant.data.evaluation is not None
-    )
+    calibration_batches = maker.batches(calibration or built_in[0], strict=False)
+    evaluation_batches = maker.batches(evaluation or built_in[1], strict=variant.data.evaluation is not None)
     return Data(
         calibration_batches,
         evaluation_batches,
@@ -61,7 +59,7 @@ def task_data(
 
 def _sample_key(sample: Record | tuple) -> object:
     if isinstance(sample, Record):
-        return sample.text, sample.text_pair, sample.file and sample.file.resolve()
+        return sample.text, sample.text_pair, sample.file.resolve() if isinstance(sample.file, Path) else sample.file
     return tensor_data.tensor_key(sample)
 
 
@@ -102,23 +100,25 @@ class _BatchMaker:
             return metrics.Correlation() if self.classes == 1 else metrics.Cosine(("logits",))
         return metrics.Accuracy()
 
-    def read(self, path: Path, variant: Variant) -> list:
+    def read(self, path: Path, settings: DataFiles) -> Given:
         if path.suffix.lower() == ".npz":
-            return self.tensors.from_npz(path)
+            return self.tensors.read(path)
         kind = self.feed.kind
         if self.feed.sources[kind].preprocessor is None:
             raise InputError(
                 f"{path}: the checkpoint has no tokenizer or processor for {kind}. Save one in its folder, "
                 f"or give an .npz file with the arrays {', '.join(self.feed.names)}."
             )
-        if kind != "text":
-            return media.media_records(path, kind)
-        return tables.read_records(path, variant.data.columns or {})
+        if kind != "text" and not parquet.shards(path):
+            return Given(*media.media_records(path, kind))
+        found, file = tables.read_records(path, settings, kind)
+        if any(record.messages for record in found) and not self.tokenizer.chat_template:
+            file.warnings.append(f"the model has no chat template, so the turns in {path.name} are used as plain text")
+        return Given([conversations.rendered(each, self.tokenizer, bool(self.feed.decoder)) for each in found], file)
 
-    def batches(self, samples: Sequence, purpose: str, strict: bool) -> list[RowBatch]:
+    def batches(self, samples: Sequence, strict: bool) -> list[RowBatch]:
         if isinstance(samples[0], Record):
-            row_bytes = sum(tensor[0].nbytes for tensor in self.probe.example)
-            samples = self._rows(tensor_data.at_most(samples, max(1, MAX_SAMPLE_BYTES // row_bytes), purpose), strict)
+            samples = self._rows(samples, strict)
         batches = self.tensors.batches(samples)
         generator = torch.Generator().manual_seed(0)
         return [self._for_task(batch, generator) for batch in batches]

@@ -1,21 +1,21 @@
-import codecs
 import csv
+import gzip
 import io
 import json
 
 import numpy as np
 import pytest
 import soundfile
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
 from compiler.data import media
 from compiler.data.records import Record, built_in_records, class_indices, scores
 from compiler.data.tables import read_records
-from compiler.data.text_files import read_text
 from compiler.errors import InputError
 from compiler.runtime.media import read_audio, read_image
+from compiler.spec.variant import DataFiles
 
 TABLE = 'text,label\n"Café, très bon",1\nIt was dull,0\n'
 ROWS = [("Café, très bon", None, "1"), ("It was dull", None, "0")]
@@ -23,7 +23,8 @@ ROWS = [("Café, très bon", None, "1"), ("It was dull", None, "0")]
 
 def read(folder, name, content, **columns):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return [(record.text, record.text_pair, record.label) for record in read_records(folder / name, columns)]
+    records, _ = read_records(folder / name, DataFiles(columns=columns))
+    return [(record.text, record.text_pair, record.label) for record in records]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
@@ -32,20 +33,31 @@ def test_encodings_and_line_ends(tmp_path, encoding, line_end):
     assert read(tmp_path, "a.csv", TABLE.replace("\n", line_end).encode(encoding)) == ROWS
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("Привет, мир".encode("cp1251"), "code page cannot be told"),
-        ("é\n".encode() + "é".encode("cp1252"), "mixes UTF-8.*line 2"),
-        (b"PK\x03\x04 a zip archive", "not a text file"),
-        (codecs.BOM_UTF8 + b"\xff", "not valid text"),
-        (b"a" * 101, "larger than the limit"),
-    ],
-)
-def test_bytes_that_cannot_be_read_with_certainty_are_refused(tmp_path, content, message):
-    (tmp_path / "a.txt").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        read_text(tmp_path / "a.txt", max_bytes=100)
+CODE_PAGES = {
+    "cp1250": "Dziękuję, to był świetny film, chociaż trochę za długi.",
+    "windows-1250": "Děkuji, byl to výborný film, i když trochu příliš dlouhý a místy těžký.",
+    "cp1254": "Çok güzel bir filmdi, teşekkürler. Işıklar ve müzik de harikaydı.",  # noqa: RUF001
+    "cp1251": "Спасибо, это был отличный фильм, хотя и немного длинный.",
+}
+
+
+@pytest.mark.parametrize(("encoding", "line"), CODE_PAGES.items())
+def test_a_code_page_is_guessed_with_a_warning_or_given(tmp_path, encoding, line):
+    (tmp_path / "a.txt").write_bytes(f"{line}\n".encode(encoding) * 8)
+    records, file = read_records(tmp_path / "a.txt", DataFiles())
+    assert records[0].text == line
+    assert encoding[-4:] in file.warnings[0] and "`encoding`" in file.warnings[0]
+    records, file = read_records(tmp_path / "a.txt", DataFiles(encoding="latin-1"))
+    assert (records[0].text, file.warnings) == (line.encode(encoding).decode("latin-1"), [])
+
+
+def test_one_control_character_is_text_and_an_archive_is_not(tmp_path):
+    assert read(tmp_path, "a.txt", "a\x01b\nc\n\x1a") == [("a\x01b", None, None), ("c", None, None)]
+    with pytest.raises(InputError, match="line 1: this is not utf-8 text"):
+        read(tmp_path, "a.txt", gzip.compress(bytes(range(256)) * 9, mtime=0))
+    (tmp_path / "a.txt").write_bytes(b"a\n\xff")
+    with pytest.raises(InputError, match="line 2: this is not utf-8 text"):
+        read_records(tmp_path / "a.txt", DataFiles(encoding="utf-8"))
 
 
 @pytest.mark.parametrize(
@@ -66,6 +78,9 @@ def test_layouts(tmp_path, name, content):
 
 def test_quotes_and_commas_are_text_where_nothing_needs_quoting(tmp_path):
     assert read(tmp_path, "a.tsv", 'text\tlabel\n"So" bad\t0\n') == [('"So" bad', None, "0")]
+    texts = ['"never closed', "between", 'he is 6 feet 2"']
+    table = "text\tid\n" + "".join(f"{text}\tx\n" for text in texts)
+    assert read(tmp_path, "a.tsv", table) == [(text, None, None) for text in texts]
     assert read(tmp_path, "a.csv", "text\nOne, two\n") == [("One, two", None, None)]
 
 
@@ -82,6 +97,18 @@ def test_pairs_by_their_usual_names_or_by_columns(tmp_path):
         ("a.csv", "text,label\nfine,1\none, two,1\n", "line 3: 3 cells under 2 columns"),
         ("a.csv", 'text,label\n"open,1\nnext,0\n', "Close the quote"),
         ("a.csv", "good film,1\nbad film,0\n", "no header"),
+        ("a.csv", "good film,1\nreview,0\nbad film,0\n", "no header"),
+        ("a.csv", "class,1\nbad film,0\n", "no header"),
+        ("a.csv", "review,good\nsome film,bad\nanother,good\n", "no header"),
+        ("a.csv", "a good film\nreview\na bad film\n", "no header"),
+        ("a.csv", "thought,source\nThe film was long and dull,a b\nI liked every minute,c d\n", "several text"),
+        ("a.csv", 'text,label\n"open,1\nnext,0\n6 feet 2",1\n', "line 2: a quote joins 3 lines"),
+        ("a.jsonl", '{"text": "a"}\n{"body": "b"}', "line 2: there is no text under 'text', and the row has body"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ["b"]}', "line 2: there is no text"),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: each message"),
+        ("a.json", '[{"text": "a"}, {"text": "b"}', "never closed"),
+        ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "line 1: the role 'usr' is unknown"),
+        ("a.parquet", "text", "not valid Parquet"),
         ("a.csv", "text,label\n,1\n", "line 2: there is no text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "a", "text": "b"}', "line 2.*appears twice"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: not valid JSON"),
@@ -103,6 +130,7 @@ def test_what_is_ambiguous_or_broken_is_explained(tmp_path, name, content, messa
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
 )
 def test_any_text_survives_a_table_and_json_lines(tmp_path_factory, texts, separator, encoding):
+    assume(separator != "\t" or not any("\t" in text and "\n" in text for text in texts))  # those look like rows
     folder, table = tmp_path_factory.getbasetemp(), io.StringIO()
     csv.writer(table, delimiter=separator).writerows([("text", "label"), *((text, 1) for text in texts)])
     lines = "\n".join(json.dumps({"text": text, "label": 1}, ensure_ascii=False) for text in texts)
@@ -158,8 +186,8 @@ def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
     for stray in ("Thumbs.db", "._grey.png", "notes.txt", "empty.jpg"):
         (tmp_path / stray).write_bytes(b"x")
 
-    records = media.media_records(tmp_path, "image")
-    assert len(records) == 4
+    records, file = media.media_records(tmp_path, "image")
+    assert (len(records), file.rows, file.skipped) == (4, 5, 1)
     for record in records:
         np.testing.assert_array_equal(read_image(record.file), np.stack([grey] * 3, -1), record.where)
 
@@ -168,7 +196,7 @@ def test_media_labels_come_from_folders_or_leading_numbers(tmp_path):
     (tmp_path / "cat").mkdir()
     for name in ("cat/3_a.png", "007_b.png", "12.png"):
         media.synthetic_image(0, (4, 4)).save(tmp_path / name)
-    assert [record.label for record in media.media_records(tmp_path, "image")] == ["007", None, "cat"]
+    assert [record.label for record in media.media_records(tmp_path, "image")[0]] == ["007", None, "cat"]
 
 
 def test_stereo_at_another_rate_gives_the_same_wave(tmp_path):
@@ -176,5 +204,5 @@ def test_stereo_at_another_rate_gives_the_same_wave(tmp_path):
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
     soundfile.write(tmp_path / "a.flac", np.stack([1.5 * tone(44100), 0.5 * tone(44100)], 1), 44100)
-    (record,) = media.media_records(tmp_path, "audio")
+    (record,), _ = media.media_records(tmp_path, "audio")
     np.testing.assert_allclose(read_audio(record.file, 16000)[50:-50], tone(16000)[50:-50], atol=2e-3)

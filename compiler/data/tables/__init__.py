@@ -1,0 +1,89 @@
+"""Samples from .txt, .jsonl, .json, .csv, .tsv and .parquet files."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from compiler.data import conversations
+from compiler.data.records import Record, spaced
+from compiler.data.tables import columns, parquet
+from compiler.data.tables.delimited import read_delimited
+from compiler.data.tables.json_rows import read_json
+from compiler.data.tables.rows import MAX_BYTES, Row, Table, plain, sampled
+from compiler.data.text_files import TextFile
+from compiler.errors import InputError
+from compiler.spec.data_files import DataFile
+from compiler.spec.variant import DataFiles
+
+_TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+
+
+def read_records(path: Path, settings: DataFiles, kind: str = "text") -> tuple[list[Record], DataFile]:
+    """`kind` is "text" or, for Parquet, "image" or "audio"."""
+    given, suffix = settings.columns or {}, path.suffix.lower()
+    file = None
+    if parquet.shards(path):
+        table = parquet.read_parquet(path)
+    elif suffix in _TEXT_SUFFIXES:
+        file = TextFile.at(path, settings.encoding, "name its code page with the key `encoding`")
+        table = _text_table(file, given)
+    else:
+        raise InputError(f"{path}: a text model needs a .txt, .jsonl, .json, .csv, .tsv, .parquet or .npz file")
+
+    is_table = bool(table.rows) and suffix != ".txt"
+    roles = columns.roles(path, table.rows, given, kind) if is_table else {"text": "text"}
+    made = [(row, _record(path, row, roles, table, kind)) for row in table.rows]
+    records, skipped = [record for _, record in made if record], [row for row, record in made if not record]
+    if not records:
+        raise InputError(f"{path} holds no {kind}. Put one sample on each line.")
+
+    warnings = [file.warning] if file and file.warning else []
+    if skipped:
+        first = f"{skipped[0].unit} {skipped[0].number}"
+        warnings.append(f"{path.name}: {len(skipped)} rows have no {kind} and are skipped, the first at {first}")
+    if not table.is_whole:
+        warnings.append(f"only the first {MAX_BYTES >> 20} MiB of {path.name} were read. Shuffle it if it is sorted.")
+    return records, DataFile(
+        file=path.name,
+        encoding=file.encoding if file else None,
+        columns=roles if is_table else {},
+        rows=table.total,
+        skipped=len(skipped),
+        warnings=warnings,
+    )
+
+
+def _text_table(file: TextFile, given: Mapping[str, str]) -> Table:
+    suffix = file.path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return read_delimited(file, columns.HEADER_NAMES | set(map(plain, given.values())))
+    if suffix != ".txt":
+        return sampled(read_json(file))
+    return sampled(Row(at, {"text": line}, len(line)) for at, line in enumerate(file.lines(), 1) if line.strip())
+
+
+def _record(path: Path, row: Row, roles: Mapping[str, str], table: Table, kind: str) -> Record | None:
+    """None for a row with nothing in it to read."""
+    where = f"{path}, {row.unit} {row.number}"
+    cells = {role: row.cells.get(name) for role, name in roles.items()}
+    texts = {
+        role: spaced(str(cell)).strip() for role, cell in cells.items() if not isinstance(cell, dict | list | None)
+    }
+    label, names = cells.get("label"), table.class_names.get(roles.get("label", ""), [])
+    name = names[label] if isinstance(label, int) and 0 <= label < len(names) else None
+    record = Record(label=texts.get("label"), class_name=name, seed=row.number * (kind != "text"), where=where)
+    if kind != "text":
+        content = (cells[kind] or {}).get("bytes")
+        return replace(record, file=content) if content else None
+
+    main = "text" if "text" in roles else "instruction"
+    if messages := conversations.messages_of(cells | texts, where):
+        return replace(record, messages=messages)
+    if texts.get(main):
+        return replace(record, text=texts[main], text_pair=texts.get("text_pair") or None)
+    # A text may be empty, but what the row holds in its place, or that belongs with it, must not be lost.
+    is_elsewhere = cells[main] is None and any(isinstance(c, str | list) and c for c in row.cells.values())
+    if is_elsewhere or any(texts.get(role, cell) for role, cell in cells.items()):
+        others = "" if roles[main] in row.cells else f", and the row has {', '.join(row.cells)}"
+        raise InputError(f"{where}: there is no text under {roles[main]!r}{others}. Fill or remove the row.")
+    return None
