@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from compiler.conversion import capture_program
 from compiler.errors import ConversionError, UnsupportedError, VerificationError
 from compiler.graph.program import Program
-from compiler.runtime.runners import as_lowered, open_program
+from compiler.runtime.runners import open_program
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import program_array
@@ -88,7 +88,7 @@ def _run(graph, owners, cases, target):
     part.outputs = {name: ref for name, ref in graph.outputs.items() if owners[name] in cases}
     part.prune()
     with tempfile.TemporaryDirectory() as folder:
-        lowered = as_lowered(write_programs({"main": part}, Variant.of(target=target), Path(folder)))
+        lowered = write_programs({"main": part}, Variant.of(target=target), Path(folder))
         arrays = [program_array(case.name, x) for case in cases for x in case.inputs]
         results = iter(open_program(Path(folder), lowered, lowered.programs[0])(arrays))
     found = {case: [difference(case, want, next(results)) for want in case.expected] for case in cases}
