@@ -9,7 +9,7 @@ import numpy as np
 
 from compiler.errors import InputError
 from compiler.runtime.arguments import checked_arguments
-from compiler.runtime.runners import Runtime, open_program
+from compiler.runtime.runners import Buffer, OpenProgram, open_program
 from compiler.spec.manifest import FORMAT_VERSION, MANIFEST, Json, Manifest, Output
 
 
@@ -19,13 +19,14 @@ class Programs:
     def __init__(self, path: Path, spec: Manifest) -> None:
         self.path, self.spec = path, spec
         self.specs = {program.name: program for program in spec.programs}
-        self._runtimes: dict[str, Runtime] = {}
+        self._runtimes: dict[str, OpenProgram] = {}
+        self._weights: dict[str, Buffer] = {}
 
-    def runtime(self, name: str) -> Runtime:
+    def runtime(self, name: str) -> OpenProgram:
         if name not in self.specs:
             raise InputError(f"this bundle has no program {name!r}, only {', '.join(self.specs)}")
         if name not in self._runtimes:
-            self._runtimes[name] = open_program(self.path, self.spec, self.specs[name])
+            self._runtimes[name] = open_program(self.path, self.spec, self.specs[name], placed=self._weights)
         return self._runtimes[name]
 
     def program(self, name: str) -> Callable[..., dict[str, np.ndarray]]:

@@ -7,18 +7,22 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
+from safetensors import safe_open
 from safetensors.numpy import load_file
 
 from compiler.errors import InputError, VerificationError
 from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_to
-from compiler.spec.manifest import Lowered, ProgramSpec
+from compiler.spec.manifest import Lowered, ProgramSpec, Tensor
 from compiler.spec.targets import TARGETS
 
 Arguments = Sequence[np.ndarray]
 Runtime = Callable[[Arguments], list[np.ndarray]]
+# An array in a runner's own memory.
+Buffer = Any
 
 IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--mlir-print-op-on-diagnostic=false"]
 
@@ -32,6 +36,9 @@ class Runner:
     targets: tuple[str, ...] | None = None
     # Roughly, on one core: enough to tell seconds from hours.
     multiplications_per_second: float = 2e10
+    # To and from what the loaded function takes and gives, where that is not NumPy arrays.
+    place: Callable[[np.ndarray], Buffer] = lambda array: array
+    fetch: Callable[[Buffer], np.ndarray] = np.asarray
 
 
 def runner_of(target: str) -> Runner:
@@ -42,16 +49,43 @@ def numpy_type(name: str) -> np.dtype:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
-def open_program(folder: Path, lowered: Lowered, program: ProgramSpec, runner: Runner | None = None) -> Runtime:
+@dataclass(frozen=True)
+class OpenProgram:
     """A function from a program's inputs to its outputs, both in the manifest's order. It checks nothing."""
-    weights = external_weights(folder, program)
-    runtime = (runner or runner_of(lowered.target)).load(folder, lowered, program)
 
-    def run(arrays: Arguments) -> list[np.ndarray]:
-        specs = zip(arrays, program.inputs, strict=True)
-        return runtime([np.array(x, dtype=numpy_type(spec.dtype), order="C") for x, spec in specs] + weights)
+    spec: ProgramSpec
+    runner: Runner
+    # The same on buffers, so that a cache need not leave the device. It may use up an input that has `from`.
+    on_device: Callable[[list[Buffer]], list[Buffer]]
 
-    return run
+    def __call__(self, arrays: Arguments) -> list[np.ndarray]:
+        results = self.on_device([self.place(x, spec) for x, spec in zip(arrays, self.spec.inputs, strict=True)])
+        return [self.fetch(y, spec) for y, spec in zip(results, self.spec.outputs, strict=True)]
+
+    def place(self, array: Any, spec: Tensor) -> Buffer:
+        return self.runner.place(np.array(array, dtype=numpy_type(spec.dtype), order="C"))
+
+    def fetch(self, buffer: Buffer, spec: Tensor) -> np.ndarray:
+        array = self.runner.fetch(buffer)
+        # A runtime without unsigned types gives the same bytes as signed.
+        return array.view(np.uint8) if (spec.dtype, array.dtype) == ("uint8", np.int8) else array
+
+
+def open_program(
+    folder: Path,
+    lowered: Lowered,
+    program: ProgramSpec,
+    runner: Runner | None = None,
+    placed: dict[str, Buffer] | None = None,
+) -> OpenProgram:
+    """Programs that are opened with one `placed` share their external weights on the device."""
+    runner, placed = runner or runner_of(lowered.target), {} if placed is None else placed
+    names = program.weights.names if program.weights else []
+    if program.weights:
+        with safe_open(folder / program.weights.file, "np") as stored:
+            placed |= {name: runner.place(stored.get_tensor(name)) for name in names if name not in placed}
+    weights, run = [placed[name] for name in names], runner.load(folder, lowered, program)
+    return OpenProgram(program, runner, lambda buffers: run(buffers + weights))
 
 
 def as_lowered(lowered: Lowered) -> Lowered:
@@ -137,22 +171,37 @@ def _xla(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
 
         def run(arrays: Arguments) -> list[np.ndarray]:
             with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
-                results = executable.execute([jax.device_put(x, cpu.local_devices()[0]) for x in arrays])
-                return [np.asarray(y) for y in results]
+                results = executable.execute(arrays)
+                return jax.block_until_ready(results[:1]) + results[1:]  # so that a failure shows here
 
         return run
 
     return _compiling(compile, program)
 
 
-def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
+def _to_xla(array: np.ndarray) -> Buffer:
+    import jax
+
+    return jax.device_put(array, jax.local_devices(backend="cpu")[0])
+
+
+def _iree_packages() -> tuple[Any, Any]:
     try:
         from iree import compiler, runtime
     except ImportError as error:
         raise InputError(
-            f"a {lowered.target} program runs on IREE, which is not installed. "
-            "Get it with `pip install 'hf2mlir[iree]'`."
+            "this program runs on IREE, which is not installed. Get it with `pip install 'hf2mlir[iree]'`."
         ) from error
+    return compiler, runtime
+
+
+def _to_iree(array: np.ndarray) -> Buffer:
+    runtime = _iree_packages()[1]
+    return runtime.asdevicearray(runtime.get_device("local-sync"), array)
+
+
+def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
+    compiler, runtime = _iree_packages()
     file, options = folder / program.mlir, {"target_backends": ["llvm-cpu"], "extra_args": IREE_FLAGS}
 
     def compile(refining: Sequence[str]) -> Runtime:
@@ -168,8 +217,7 @@ def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
         def run(arrays: Arguments) -> list[np.ndarray]:
             with _failing_as("IREE cannot run the program", RuntimeError, ValueError):
                 results = module.main(*arrays)
-            specs = zip(results if isinstance(results, tuple) else [results], program.outputs, strict=True)
-            return [np.array(y.to_host()).view(numpy_type(spec.dtype)) for y, spec in specs]
+            return list(results) if isinstance(results, tuple) else [results]
 
         return run
 
@@ -177,5 +225,5 @@ def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
 
 
 REFERENCE_MODEL = Runner("Arm's TOSA reference model", _reference_model, ("tosa",), 4e8)
-XLA = Runner("XLA (CPU)", _xla, ("stablehlo",))
-IREE = Runner("IREE (llvm-cpu)", _iree)
+XLA = Runner("XLA (CPU)", _xla, ("stablehlo",), place=_to_xla)
+IREE = Runner("IREE (llvm-cpu)", _iree, place=_to_iree, fetch=lambda buffer: np.array(buffer.to_host()))
