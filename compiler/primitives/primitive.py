@@ -35,6 +35,8 @@ class Primitive(StrEnum):
 
     # The forms that StableHLO's builders rewrite to.
     BOUND, SORT, SCATTER_ROWS, CONVOLUTION, QUANTIZE, DEQUANTIZE = auto(), auto(), auto(), auto(), auto(), auto()
+    # BARRIER is an identity that no compiler folds through. PAIRED_SUM sums `a + b` over an axis, which it drops.
+    BARRIER, PAIRED_SUM = auto(), auto()
 
 
 P = Primitive

@@ -118,6 +118,8 @@ class Function:
     inputs: dict[str, Value]
     outputs: dict[str, Value]
     weights: dict[str, Value] = field(default_factory=dict)
+    # The output that each carried input takes from the call before.
+    carried: dict[str, str] = field(default_factory=dict)
 
 
 def in_order(outputs: Iterable[Value]) -> list[Value]:

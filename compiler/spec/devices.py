@@ -1,0 +1,64 @@
+"""The NPUs that the key `npu` names, and what Vela, Arm's compiler for them, reports of a program."""
+
+from dataclasses import dataclass, replace
+
+from msgspec import Struct
+
+
+@dataclass(frozen=True)
+class Device:
+    """Its limits are those of `vela --supported-ops-report`."""
+
+    name: str
+    macs: int  # 8-bit multiply-accumulates in a cycle
+    # The system in Vela's `Arm/vela.ini` that cycles are estimated for.
+    system: str
+    # Primitives that it has no op for, and those that it has for int8 alone.
+    lacks: frozenset[str] = frozenset()
+    int8_only: frozenset[str] = frozenset()
+    has_bools: bool = True
+    reduces_int32_extremes: bool = True
+    casts_down_from_int32: bool = True
+    # Without it, Vela multiplies two activations one row at a time.
+    has_matmul_unit: bool = True
+
+
+_U55 = Device(
+    "ethos-u55",
+    0,
+    "Ethos_U55_High_End_Embedded",
+    lacks=frozenset({"gather", "scatter", "select", "eq", "gt", "ge", "and", "or", "xor", "not", "div", "shr"}),
+    int8_only=frozenset({"table", "matmul"}),
+    has_bools=False,
+    reduces_int32_extremes=False,
+    casts_down_from_int32=False,
+    has_matmul_unit=False,
+)
+_U65 = replace(_U55, name="ethos-u65", system="Ethos_U65_High_End")
+_U85 = Device("ethos-u85", 0, "Ethos_U85_SYS_DRAM_Mid")
+_SIZES = {_U55: (32, 64, 128, 256), _U65: (256, 512), _U85: (128, 256, 512, 1024, 2048)}
+DEVICES = {
+    f"{family.name}-{macs}": replace(family, name=f"{family.name}-{macs}", macs=macs)
+    for family, sizes in _SIZES.items()
+    for macs in sizes
+}
+MEMORY_MODE = "Shared_Sram"
+
+
+class ModuleCycles(Struct, frozen=True):
+    module: str
+    cycles: int
+
+
+class NpuProgram(Struct, frozen=True):
+    """Vela's output and estimates. `flash_bytes` is the read-only memory for weights and commands."""
+
+    file: str
+    device: str
+    system_config: str
+    memory_mode: str
+    cycles: int
+    milliseconds: float
+    sram_bytes: int
+    flash_bytes: int
+    costliest: list[ModuleCycles]
