@@ -2,6 +2,7 @@
 
 from msgspec import UNSET, Struct, UnsetType
 
+from compiler.spec.data_files import DataFile
 from compiler.spec.quality import DataSource, Judgement
 
 
@@ -28,6 +29,7 @@ class LayerReport(Struct):
 class QuantizationReport(Judgement, kw_only=True):
     recipe: str
     calibration: DataSource | None = None
+    data: tuple[DataFile, ...] = ()
     quantized_share: QuantizedShare | UnsetType = UNSET
     # Of an integer-only program: each float output's distance from the model's.
     sqnr_to_model_db: dict[str, float | None] | UnsetType = UNSET
