@@ -1,12 +1,13 @@
 """Calibration and evaluation data, and the measure of quality on it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
 from compiler.graph.program import Inputs, Outputs
+from compiler.spec.data_files import DataFile
 from compiler.spec.quality import DataSource, Quality
 
 
@@ -39,3 +40,4 @@ class Data:
     metric: Metric
     calibration_source: DataSource
     evaluation_source: DataSource
+    files: list[DataFile] = field(default_factory=list)
