@@ -46,5 +46,5 @@ ifeq ($(shell uname -s),Linux)
 	  || $(BIN)/pip install --quiet --retries 1 --no-deps --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' \
 	  || echo "No CPU build of torch was found, so PyPI's is used."
 endif
-	$(BIN)/pip install --quiet --editable '.[iree,dev]'
+	$(BIN)/pip install --quiet --editable '.[iree,npu,dev]'
 	touch $@

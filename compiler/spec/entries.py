@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from compiler.errors import InputError
 from compiler.spec import origins, values
-from compiler.spec.recipes import NONE, RECIPES
+from compiler.spec.recipes import INTEGER, NONE, RECIPES
 from compiler.spec.targets import DEFAULT_TARGETS, TARGETS
 from compiler.spec.variant import KEYS, Shapes, Variant
 
@@ -77,7 +77,7 @@ def expand(entry: Entry, defaults: Entry | None = None) -> Expansion:
     if not keys.get("name"):
         with values.located("the default name does not do, so add the key 'name'"):
             keys["name"] = origins.name(origin.default_name)
-    return _combinations(keys)
+    return _combinations(keys, entry)
 
 
 def variant_for_call(target: str, quantize: str, entry_keys: Mapping[str, Any]) -> Variant:
@@ -97,10 +97,11 @@ def variant_for_call(target: str, quantize: str, entry_keys: Mapping[str, Any]) 
             raise InputError(f"a model in memory has no preprocessing, so {key!r} must be an .npz file")
     keys["targets"] = (values.one_of(target, TARGETS, "target"),)
     keys["quantize"] = (values.one_of(quantize, RECIPES, "recipe"),)
-    return _combinations(keys).variants[0]
+    return _combinations(keys, keys).variants[0]
 
 
-def _combinations(keys: Entry) -> Expansion:
+def _combinations(keys: Entry, own_keys: Entry) -> Expansion:
+    """`own_keys` are those that do not come from `defaults`, which reach entries of every kind."""
     # An empty `dynamic_axes` says something: that no size is symbolic.
     flat = {key: value for key, value in keys.items() if value is not None and (value != {} or key == "dynamic_axes")}
     targets, recipes = flat.pop("targets", DEFAULT_TARGETS), flat.pop("quantize", (NONE.name,))
@@ -111,12 +112,15 @@ def _combinations(keys: Entry) -> Expansion:
     own = {name: {k: v for k, v in section.items() if v is not None} for name, section in sections.items()}
     common = Variant.of(**flat, **own["kv_cache"] if "kv_cache" in own["kv_cache"] else {})
     _check_shapes(common.shapes)
+    if own_keys.get("npu") and not any(RECIPES[recipe].integer_only for recipe in recipes):
+        raise InputError(f"key 'npu': an NPU runs only integers, so set `quantize` to {INTEGER.name}")
 
     expansion = Expansion([], [])
     for recipe in recipes:
         max_loss = keys.get("max_loss", RECIPES[recipe].max_loss) if RECIPES[recipe].quantizes else None
+        npu = keys.get("npu") if RECIPES[recipe].integer_only else None
         for target in targets:
-            variant = common.but(quantize=recipe, target=target, max_loss=max_loss, **own.get(target, {}))
+            variant = common.but(quantize=recipe, target=target, max_loss=max_loss, npu=npu, **own.get(target, {}))
             if reason := _why_impossible(variant):
                 expansion.notes.append(f"{recipe} on {target} is skipped: {reason}")
             else:
@@ -139,6 +143,8 @@ def _why_impossible(variant: Variant) -> str | None:
     target = TARGETS[variant.target.name]
     if RECIPES[variant.recipe.name].integer_only and not target.integer_only:
         return "integer-only programs exist for TOSA alone; use int8-static there"
+    if variant.recipe.npu and variant.target.weights == "external":
+        return "Vela compiles the weights into the program; remove `weights: external`"
     if variant.shapes.is_symbolic and not target.symbolic_sizes:
         return "only StableHLO has dynamic sizes; give a list of sizes to get buckets, one program for each"
     return None

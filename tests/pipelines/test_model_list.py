@@ -131,6 +131,13 @@ def test_dynamic_axes_are_for_stablehlo_and_survive_a_manifest(load):
     assert Variant.from_given(variant.given()) == variant
 
 
+def test_an_npu_reaches_only_the_integer_recipe(load):
+    variants = load("models: [{id: a/b, targets: tosa, quantize: [none, int8-integer], npu: Ethos_U55_128}]").variants
+    assert [variant.recipe.npu for variant in variants] == [None, "ethos-u55-128"]
+    with pytest.raises(InputError, match="set `quantize` to int8-integer"):
+        load("models: [{id: a/b, npu: ethos-u55-128}]")
+
+
 def test_local_paths_are_relative_to_the_list(load):
     (load.folder / "runs/best").mkdir(parents=True)
     variants = load("defaults: {targets: tosa}\nmodels: [runs/best, ./absent, net.pt2, /models/far]").variants
