@@ -40,7 +40,7 @@ def task_data(
     maker = _BatchMaker(checkpoint, feed, probe, outputs)
     given = [path and maker.read(path, variant.data) for path in (variant.data.calibration, variant.data.evaluation)]
     limit = max(1, MAX_SAMPLE_BYTES // sum(tensor[0].nbytes for tensor in probe.example))
-    calibration, evaluation, _ = choose_samples(given[0], given[1], _sample_key, limit)
+    calibration, evaluation, files = choose_samples(given[0], given[1], _sample_key, limit)
 
     real_text = list(feed.sources) == ["text"] and checkpoint.preprocessors.tokenizer is not None
     pairs = checkpoint.task == "question-answering" or (checkpoint.task == "text-classification" and maker.classes == 1)
@@ -54,6 +54,7 @@ def task_data(
         maker.metric(),
         calibration_source="user" if calibration else fallback,
         evaluation_source="user" if evaluation else fallback,
+        files=files,
     )
 
 
