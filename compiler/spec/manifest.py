@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
+from compiler.spec.devices import NpuProgram
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.quantization import QuantizationReport
 from compiler.spec.targets import LinalgSection, StablehloSection, TosaSection
@@ -87,6 +88,7 @@ class ProgramSpec(_Part, frozen=True, kw_only=True):
     symbols: dict[str, Bounds] = {}
     bytes: int
     weights: ExternalWeights | None = None
+    npu: NpuProgram | None = None
     samples: list[str]
 
 
