@@ -128,6 +128,8 @@ class Builder(LayoutBuilder, Dispatcher):
             return self.node(x.kind, [self.cast(x.source, dtype)], x.shape, dtype, **x.attributes)
         if dtype == torch.bool:
             return ~self.equal(self.cast(x, accumulator_type(x.dtype)), 0)
+        if dtype == torch.float8_e4m3fn:  # PyTorch saturates, where the targets give NaN
+            x = self.clamp(self.cast(x, torch.float32), torch.finfo(dtype).min, torch.finfo(dtype).max)
         return self.elementwise(P.CAST, [x], dtype)
 
     def round_to(self, x: Value, dtype: torch.dtype) -> Value:

@@ -18,6 +18,7 @@ from compiler.primitives.value import Value
 
 _MAX_CONCAT = 64
 _HALVES = (torch.float16, torch.bfloat16)
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class TosaBuilder(ComparingBuilder):
@@ -49,9 +50,10 @@ class TosaBuilder(ComparingBuilder):
         dtype = value.dtype
         if x.dtype == torch.uint8:  # TOSA's integers are signless, and its casts read them as signed
             return self.cast(self.node(P.CAST_SIGNED, [x], x.shape, torch.int32) & 255, dtype)
-        if x.dtype == torch.bool and dtype.is_floating_point:
+        if x.dtype == torch.bool and dtype.is_floating_point and dtype not in _FLOAT8:
             return self.select(x, 1, 0, dtype)
-        if x.dtype in _HALVES and dtype != torch.float32:
+        is_narrow = x.dtype in _HALVES or x.dtype in _FLOAT8 or dtype in _FLOAT8
+        if is_narrow and torch.float32 not in (x.dtype, dtype):
             return self.elementwise(P.CAST, [self.cast(x, torch.float32)], dtype)
         if x.is_float and not dtype.is_floating_point:
             return self.cast(self.round_to(self._truncate(x), torch.int32), dtype)

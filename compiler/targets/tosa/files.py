@@ -22,6 +22,7 @@ from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
 
 VERSION, LEVEL = "1.0", "8k"
+_FLOAT_EXTENSIONS = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "fp8e4m3", torch.float8_e5m2: "fp8e5m2"}
 
 
 def requirements(functions: Sequence[Function], variant: Variant) -> TosaSection:
@@ -40,7 +41,7 @@ def requirements(functions: Sequence[Function], variant: Variant) -> TosaSection
 def _extensions_of(value: Value) -> list[str]:
     if value.kind in (P.TABLE, P.CLAMP, P.POOL2D) and value.source.dtype == torch.int16:
         return ["int16"]
-    return ["bf16"] if value.dtype == torch.bfloat16 else []
+    return [_FLOAT_EXTENSIONS[value.dtype]] if value.dtype in _FLOAT_EXTENSIONS else []
 
 
 def write(function: Function, name: str, folder: Path, section: TosaSection) -> ProgramFiles:
