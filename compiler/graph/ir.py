@@ -130,6 +130,15 @@ class Graph:
         self.nodes = kept[::-1]
 
 
+def fixed_refs(graph: Graph) -> set[Ref]:
+    """Results that depend on constants alone, such as dequantized weights."""
+    fixed: set[Ref] = set()
+    for node in graph.nodes:
+        if all(operand.data is not None or operand in fixed for operand in node.operands):
+            fixed.update(node.results)
+    return fixed
+
+
 def map_refs(function: Callable[[Ref], Any], tree: Any) -> Any:
     return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, Ref) else leaf, tree)
 

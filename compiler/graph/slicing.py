@@ -5,16 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from compiler.graph.interpreter import call, run
-from compiler.graph.ir import Graph, Node, Ref
-
-
-def fixed_refs(graph: Graph) -> set[Ref]:
-    """Results that depend on constants alone, such as dequantized weights."""
-    fixed: set[Ref] = set()
-    for node in graph.nodes:
-        if all(operand.data is not None or operand in fixed for operand in node.operands):
-            fixed.update(node.results)
-    return fixed
+from compiler.graph.ir import Graph, Node, Ref, fixed_refs
 
 
 def subgraph(graph: Graph, chosen: Sequence[Node]) -> Graph:

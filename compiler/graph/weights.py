@@ -5,12 +5,13 @@ weights alone give new weights, and compute nothing. Any other op loads its oper
 """
 
 import hashlib
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Hashable, Iterator, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
@@ -19,23 +20,36 @@ from safetensors.torch import load_file
 from compiler.graph.torch_internals import Op, aten, mutates
 from compiler.graph.trees import leaves, map_leaves
 
+_SMALL = 1024
+_CHUNK = 1 << 17  # elements, so that a few such tensors fit in a core's cache
 _MOVES = (aten.cat, aten.stack, aten.flip, aten.index_select, aten.repeat, aten.constant_pad_nd, aten._to_copy)
+
+
+class Source(Protocol):
+    """Where a weight's values come from."""
+
+    @property
+    def id(self) -> str: ...
+
+    def read(self) -> torch.Tensor:
+        """The values, in row-major order."""
 
 
 @dataclass(frozen=True, eq=False)
 class Stored:
-    """A tensor of a safetensors file."""
+    """A tensor of a checkpoint's file, or of one that the compiler wrote."""
 
     file: Path
     name: str
     mapped: torch.Tensor
+    is_own: bool = False
 
     @property
     def id(self) -> str:
         return f"{self.file}:{self.name}"
 
     def read(self) -> torch.Tensor:
-        return self.mapped
+        return self.mapped.contiguous()
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +73,7 @@ class Computed:
 class _Memory:
     """What the views of one weight share. Once an op has written to it, it is `written`, and no longer lazy."""
 
-    source: Stored | Computed
+    source: Source
     written: torch.Tensor | None = None
 
 
@@ -74,7 +88,7 @@ class Weight(torch.Tensor):
         return weight
 
     @classmethod
-    def of(cls, source: Stored | Computed, dtype: torch.dtype, shape: Sequence[int], *layout: Any) -> Self:
+    def of(cls, source: Source, dtype: torch.dtype, shape: Sequence[int], *layout: Any) -> Self:
         """`layout` is the strides and the offset, for a view that is not the whole source."""
         whole = torch.empty(tuple(shape), dtype=dtype, device="meta")
         return cls(_Memory(source), _shapes_only(whole).as_strided(tuple(shape), *layout) if layout else whole)
@@ -116,7 +130,7 @@ class Weight(torch.Tensor):
         if tensors and all(map(is_lazy, tensors)):
             if op is aten._to_copy.default and _is_plain_cast(first, kwargs):
                 return cls(copy(first.memory), _shapes_only(first, kwargs.get("dtype")))
-            is_pointwise = torch.Tag.pointwise in op.tags and op.overloadpacket is not aten.frexp
+            is_pointwise = torch.Tag.pointwise in op.tags and op.overloadpacket not in (aten.equal, aten.frexp)
             if is_pointwise or op.overloadpacket in _MOVES or op is aten.view.dtype:
                 return deferred(op, *args, **kwargs)
         if op is aten.embedding.default and isinstance(first, Weight):  # only the rows that are used are widened
@@ -124,12 +138,16 @@ class Weight(torch.Tensor):
         return op(*loaded(args), **loaded(kwargs))
 
 
-def mapped_weights(file: Path) -> dict[str, Weight]:
-    """The tensors of a safetensors file, none of which is read."""
-    return {
-        name: Weight.of(Stored(file.absolute(), name, mapped), mapped.dtype, mapped.shape)
-        for name, mapped in load_file(file).items()
-    }
+def mapped_weights(file: Path, is_own: bool = False) -> dict[str, Weight]:
+    """The tensors of a safetensors file, or of a PyTorch one in the zip format, none of which is read."""
+    is_pickle = file.suffix == ".bin"
+    tensors = torch.load(file, "cpu", weights_only=True, mmap=True) if is_pickle else load_file(file)
+    return {name: Weight.of(Stored(file.absolute(), name, x, is_own), x.dtype, x.shape) for name, x in tensors.items()}
+
+
+def is_worth_streaming(shape: Sequence[int]) -> bool:
+    """Biases and the like are small, and simpler to work on in memory."""
+    return len(shape) > 1 and math.prod(shape) > _SMALL
 
 
 def deferred(op: Op, *args: Any, **kwargs: Any) -> Weight:
@@ -148,6 +166,12 @@ def deferred(op: Op, *args: Any, **kwargs: Any) -> Weight:
 def loaded(tree: Any) -> Any:
     """A tensor, or nested containers of them, with each weight's values in its place."""
     return map_leaves(lambda leaf: leaf.load() if isinstance(leaf, Weight) else leaf, tree)
+
+
+def row_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The tensor, a few rows at a time. A weight is widened only that much at once."""
+    whole = tensor._in_source_type() if isinstance(tensor, Weight) else tensor
+    return (rows.to(tensor.dtype) for rows in whole.split(max(_CHUNK // math.prod(whole.shape[1:]), 1)))
 
 
 def is_lazy(tensor: object) -> bool:

@@ -4,18 +4,20 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from weakref import WeakKeyDictionary
 
 import torch
 
 from compiler.errors import InputError
 from compiler.graph.batch_norms import is_plain_convolution, without_batch_norms
-from compiler.graph.ir import Graph, Node, Ref
-from compiler.graph.slicing import fixed_refs
+from compiler.graph.ir import Graph, Node, Ref, fixed_refs
 from compiler.graph.torch_internals import aten
-from compiler.graph.weights import identity
+from compiler.graph.weights import identity, row_chunks
 
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.matmul.default)
 _BANK_USERS = (*_PRODUCTS, aten.index.Tensor, aten.index_select.default, aten.convolution.default)
+# Remembered, since finding out reads the whole weight.
+_is_finite: WeakKeyDictionary[Ref, bool] = WeakKeyDictionary()
 
 
 @dataclass(eq=False)
@@ -32,6 +34,8 @@ class Site:
     kind: str
     node: Node
     weight_at: int | None
+    # By what factor smoothing must cut the layer's loss, where it costs more than is usual for its kind.
+    smoothing_gain: float | None = None
 
     @property
     def name(self) -> str:
@@ -73,8 +77,12 @@ class Site:
         """Where the channels are, in this layer's input or output."""
         return len(tensor.shape) - (self.weight.dim() - 1 if self.kind == "conv" else 1)
 
+    def rows(self) -> int:
+        """How many tokens or pixels one call gives it."""
+        return torch.Size(self.output.shape).numel() // len(self.weight)
+
     def multiplications(self) -> int:
-        return torch.Size(self.output.shape).numel() * self.weight[0].numel() if self.multiplies else 0
+        return torch.Size(self.output.shape).numel() * self.weight.shape[1:].numel() if self.multiplies else 0
 
 
 def prepared(graph: Graph) -> Graph:
@@ -124,12 +132,15 @@ def _matches(module: str, pattern: str) -> bool:
 
 
 def _is_weight(ref: object, ranks: Sequence[int]) -> bool:
-    data = getattr(ref, "data", None)
-    if data is None or data.dtype != torch.float32 or data.dim() not in ranks or not data.numel():
+    if not isinstance(ref, Ref) or (data := ref.data) is None:
         return False
-    return all(stride or size == 1 for size, stride in zip(data.shape, data.stride(), strict=True)) and bool(
-        data.sum().isfinite()
-    )
+    if data.dtype != torch.float32 or data.dim() not in ranks or not data.numel():
+        return False
+    if not all(stride or size == 1 for size, stride in zip(data.shape, data.stride(), strict=True)):
+        return False
+    if ref not in _is_finite:
+        _is_finite[ref] = all(rows.sum().isfinite() for rows in row_chunks(data))
+    return _is_finite[ref]
 
 
 def _classify(node: Node, fixed: set[Ref]) -> tuple[str, int | None] | None:

@@ -3,10 +3,9 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
 import torch
 
-from compiler.graph.storage import TensorStore
+from compiler.graph.storage import load_value, save_value
 from compiler.quantize.integer_plan import IntegerPlan
 from compiler.spec.quantization import QuantizationReport
 from compiler.spec.recipes import Scheme
@@ -14,7 +13,10 @@ from compiler.spec.recipes import Scheme
 
 @dataclass(eq=False)
 class RoundedWeight:
-    """Output channels (or an embedding's rows) are along the first axis. With groups, it is flattened to a matrix."""
+    """Output channels (or an embedding's rows) are along the first axis.
+
+    int4 is flattened to a matrix and packed: a group's first half is in the low nibbles, and its second in the high.
+    """
 
     scheme: Scheme
     values: torch.Tensor
@@ -47,11 +49,8 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
 
     def save(self, folder: Path) -> None:
-        store = TensorStore()
-        (folder / "plan.json").write_bytes(msgspec.json.encode(self, enc_hook=store.add))
-        store.save(folder / "plan.safetensors")
+        save_value(self, folder / "plan.json")
 
     @staticmethod
     def load(folder: Path) -> "Plan":
-        store, text = TensorStore.load(folder / "plan.safetensors"), (folder / "plan.json").read_bytes()
-        return msgspec.json.decode(text, type=Plan, dec_hook=lambda _, reference: store.get(*reference))
+        return load_value(folder / "plan.json", Plan)

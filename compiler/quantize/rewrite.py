@@ -11,7 +11,7 @@ from compiler.graph.torch_internals import Op, aten, quantized
 from compiler.graph.weights import identity
 from compiler.quantize.layers import Site, find_sites, prepared
 from compiler.quantize.plan import Layer, Plan, RoundedWeight
-from compiler.quantize.rounding import HALF_TYPES, checksum, rounded
+from compiler.quantize.rounding import HALF_TYPES, checksum, rounded, unpacked
 from compiler.quantize.smoothing_fold import absorb_factors
 
 _INT8 = (-128, 127, torch.int8)
@@ -26,11 +26,20 @@ def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
             f"the quantization plan has layers that no program has: {', '.join(lost[:5])}. The model runs other ops "
             "at other shapes: convert each shape as an entry of its own."
         )
-    return {name: absorb_factors(with_plan(plan, graph)) for name, graph in graphs.items()}
+    return {name: shipped(plan, graph) for name, graph in graphs.items()}
+
+
+def shipped(plan: Plan, graph: Graph) -> Graph:
+    """The quantized copy of a prepared graph that programs are made from."""
+    return absorb_factors(*_rewritten(plan, graph))
 
 
 def with_plan(plan: Plan, graph: Graph) -> Graph:
-    """A quantized copy of a prepared graph. Each layer's output keeps its Ref."""
+    """The same before smoothing is folded away, so that each layer's output keeps its Ref and its meaning."""
+    return _rewritten(plan, graph)[0]
+
+
+def _rewritten(plan: Plan, graph: Graph) -> tuple[Graph, list[Node]]:
     graph = graph.copy()
     sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}
     rewriter = _Rewriter(plan)
@@ -41,13 +50,14 @@ def with_plan(plan: Plan, graph: Graph) -> Graph:
         else:
             rewriter.nodes.append(node)
     graph.nodes = rewriter.nodes
-    return graph
+    return graph, rewriter.smoothings
 
 
 class _Rewriter:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.origin = plan, Origin()
         self.nodes: list[Node] = []
+        self.smoothings: list[Node] = []
         self._made: dict[Any, Ref] = {}
 
     def emit(
@@ -80,7 +90,7 @@ class _Rewriter:
 
     def weight(self, original: Ref, weight: RoundedWeight) -> Ref:
         if weight not in self._made:
-            values = Ref.constant(weight.values, original.name)
+            values = Ref.constant(unpacked(weight), original.name)
             if weight.scales is None:
                 floats = self.cast(values, torch.float32)
             elif weight.zeros is None:
@@ -107,6 +117,7 @@ class _Rewriter:
             if key not in self._made:
                 factors = (1 / smoothing).reshape(-1, *[1] * (len(x.shape) - 1 - site.channel_axis(x)))
                 self._made[key] = self.emit(aten.mul.Tensor, x, Ref.constant(factors, "smoothing"), like=x)
+                self.smoothings.append(self.nodes[-1])
             x = self._made[key]
         key = (x, site.kind, layer.activations, layer.scale, layer.zero_point)
         if key not in self._made:

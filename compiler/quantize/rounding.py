@@ -1,10 +1,13 @@
 """Round a weight to the form in which it is stored."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
 from compiler.errors import UnsupportedError
+from compiler.graph.weights import loaded, row_chunks
+from compiler.quantize.gptq import Compensation
 from compiler.quantize.plan import RoundedWeight
 from compiler.spec.recipes import (
     BF16,
@@ -21,15 +24,13 @@ from compiler.spec.recipes import (
 HALF_TYPES = {Dtype.FP16: torch.float16, Dtype.BF16: torch.bfloat16}
 _GROUP_SIZES = (32, 24, 16, 40, 48, 20, 28, 36, 12, 8)
 _CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
-_BLOCK = 128
-_DAMPING = 0.02
-_CHUNK = 1 << 22
 
 
 def require_supported(recipe: Recipe) -> Scheme:
     """The scheme of the recipe's weights."""
     weights = recipe.weights
-    if weights is None or weights not in (FP16, BF16, INT8_CHANNELS, replace(INT4_GROUPS, group=weights.group or 1)):
+    even = max((weights and weights.group) or 0, 2) // 2 * 2
+    if weights is None or weights not in (FP16, BF16, INT8_CHANNELS, replace(INT4_GROUPS, group=even)):
         raise UnsupportedError(f"the recipe {recipe.name} has weights that nothing rounds to: {weights}")
     if recipe.activations not in (None, FP16, BF16, INT8_DYNAMIC, INT8_STATIC):
         raise UnsupportedError(f"the recipe {recipe.name} has activations that nothing rounds to: {recipe.activations}")
@@ -50,44 +51,49 @@ def rounded(
     scheme: Scheme,
     smoothing: torch.Tensor | None = None,
     importance: torch.Tensor | None = None,
-    hessian: torch.Tensor | None = None,
+    compensation: Sequence[Compensation] = (),
 ) -> RoundedWeight:
-    """`importance` weighs each input channel's error, and `hessian` is the inputs' Gram matrix, both unsmoothed."""
+    """`importance` weighs each input channel's error, before smoothing."""
+    chunks = (smoothed(rows, smoothing).flatten(1) for rows in row_chunks(matrix))
     if scheme.is_cast:
         limit = torch.finfo(dtype := HALF_TYPES[scheme.dtype]).max
-        return RoundedWeight(scheme, matrix.clamp(-limit, limit).to(dtype).contiguous(), checksum=checksum(matrix))
-    rows = smoothed(matrix, smoothing).flatten(1)
-    if (size := group_size(rows.shape[1], scheme)) is None:
-        peaks = rows.abs().amax(1)
-        scales = torch.where(peaks > 0, peaks, peaks.max().clamp(min=1e-8)).div(127).clamp(min=1e-20)
-        values = (rows / scales[:, None]).round_().to(torch.int8).contiguous().reshape(matrix.shape)
-        return RoundedWeight(INT8_CHANNELS, values, scales, None, smoothing, checksum(matrix))
+        values = torch.cat([rows.clamp(-limit, limit).to(dtype) for rows in chunks])
+        return RoundedWeight(scheme, values.reshape(matrix.shape), checksum=checksum(matrix))
+    columns = matrix.shape[1:].numel()
+    if (size := group_size(columns, scheme)) is None:
+        values, peaks = map(torch.cat, zip(*map(_to_int8, chunks), strict=True))
+        scales = _int8_scales(torch.where(peaks > 0, peaks, peaks.max().clamp(min=1e-8)))
+        return RoundedWeight(INT8_CHANNELS, values.reshape(matrix.shape), scales, None, smoothing, checksum(matrix))
 
-    divisors = torch.ones(matrix.shape[1]) if smoothing is None else smoothing
-    weights = (
-        torch.ones_like(divisors) if importance is None else importance + 0.01 * importance.mean() + 1e-20
-    ) / divisors.square()
-    weights = weights.repeat_interleave(rows.shape[1] // len(weights)).reshape(-1, size)
-    chunks = rows.reshape(len(rows), -1, size).split(max(_CHUNK // rows.shape[1], 1))
-    scales, zeros = map(torch.cat, zip(*(_group_grids(chunk, weights) for chunk in chunks), strict=True))
-    steps, offsets = (part.repeat_interleave(size, 1) for part in (scales, zeros))
-    if hessian is None:
-        values = _nearest(rows, steps, offsets)
-    else:
-        values = _compensating(rows, steps, offsets, hessian / divisors / divisors[:, None])
-    parts = values.to(torch.int8).contiguous(), scales.half(), zeros.to(torch.int8)
-    return RoundedWeight(replace(scheme, group=size), *parts, smoothing, checksum(matrix))
+    weights = torch.ones(matrix.shape[1]) if importance is None else importance + 0.01 * importance.mean() + 1e-20
+    weights = weights if smoothing is None else weights / smoothing.square()
+    weights = weights.repeat_interleave(columns // len(weights)).reshape(-1, size)
+    values, scales, zeros = map(torch.cat, zip(*(_to_int4(rows, weights) for rows in chunks), strict=True))
+    for part in compensation:
+        span = slice(part.first, part.first + len(part.order))
+        unrounded = smoothed(loaded(matrix[:, span]), None if smoothing is None else smoothing[span])
+        values[:, span] = part.rounded(unrounded, scales, zeros, size)
+    halves = values.reshape(len(values), -1, 2, size // 2)
+    packed = ((halves[:, :, 0] & 15) | (halves[:, :, 1] << 4)).flatten(1)
+    return RoundedWeight(replace(scheme, group=size), packed, scales.half(), zeros, smoothing, checksum(matrix))
+
+
+def unpacked(weight: RoundedWeight) -> torch.Tensor:
+    """The values, one to an element."""
+    if weight.scheme.group is None:
+        return weight.values
+    pairs = weight.values.reshape(len(weight.values), -1, weight.scheme.group // 2)
+    return torch.stack([pairs << 4 >> 4, pairs >> 4], 2).flatten(1)
 
 
 def restored(weight: RoundedWeight) -> torch.Tensor:
     """The float matrix that a stored weight stands for, flattened to [outputs, rest], smoothing included."""
-    values = weight.values.flatten(1).float()
-    if weight.scales is None:
-        return values
-    if weight.zeros is None:
-        return values.mul_(weight.scales[:, None])
-    groups = values.reshape(*weight.scales.shape, -1)
-    return groups.sub_(weight.zeros[..., None]).mul_(weight.scales.float()[..., None]).flatten(1)
+    values, scales, zeros = loaded((unpacked(weight).flatten(1), weight.scales, weight.zeros))
+    if scales is None:
+        return values.float()
+    if zeros is None:
+        return values.float().mul_(scales[:, None])
+    return values.float().reshape(*scales.shape, -1).sub_(zeros[..., None]).mul_(scales.float()[..., None]).flatten(1)
 
 
 def checksum(matrix: torch.Tensor) -> list[float]:
@@ -95,42 +101,29 @@ def checksum(matrix: torch.Tensor) -> list[float]:
     return [*matrix.shape, *matrix[:: max(len(matrix) // 8, 1)].flatten(1)[:, -1].tolist()]
 
 
-def _nearest(values: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor) -> torch.Tensor:
-    return (values / steps).round_().add_(zeros).clamp_(-8, 7)
+def _int8_scales(peaks: torch.Tensor) -> torch.Tensor:
+    return (peaks / 127).clamp(min=1e-20)
 
 
-def _group_grids(groups: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each group, the scale and zero point with the least weighted error among a few clippings."""
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
-    scales, zeros, errors = [], [], []
-    for ratio in _CLIP_RATIOS:
-        scale = ((high - low) * ratio / 15).clamp(1e-7, 6e4).half().float()
-        zero = (-8 - (low * ratio / scale).round()).clamp(-8, 7)
-        error = _nearest(groups, scale[..., None], zero[..., None]).sub_(zero[..., None]).mul_(scale[..., None])
-        scales.append(scale)
-        zeros.append(zero)
-        errors.append(error.sub_(groups).square_().mul_(weights).sum(-1))
-    best = torch.stack(errors, -1).argmin(-1, keepdim=True)
-    return torch.stack(scales, -1).gather(-1, best)[..., 0], torch.stack(zeros, -1).gather(-1, best)[..., 0]
+def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    peaks = rows.abs().amax(1)
+    return (rows / _int8_scales(peaks)[:, None]).round_().to(torch.int8), peaks
 
 
-def _compensating(rows: torch.Tensor, steps: torch.Tensor, zeros: torch.Tensor, hessian: torch.Tensor) -> torch.Tensor:
-    """GPTQ (Frantar et al., 2022): round a column at a time, and let the later columns make up for its error."""
-    order = hessian.diagonal().argsort(descending=True, stable=True)
-    hessian = hessian[order][:, order].double()
-    hessian.diagonal().add_(_DAMPING * (hessian.diagonal() + hessian.diagonal().median()) + 1e-12)
-    factor, failed = torch.linalg.cholesky_ex(hessian)
-    if failed:
-        return _nearest(rows, steps, zeros)
-    spread = torch.linalg.cholesky(torch.cholesky_inverse(factor), upper=True).float()
-    spread = spread / spread.diagonal()[:, None]
-    columns, steps, zeros = (part.t()[order].contiguous() for part in (rows, steps, zeros))
-    values, errors = torch.empty_like(columns), torch.empty_like(columns[:_BLOCK])
-    for first in range(0, len(columns), _BLOCK):
-        end = min(first + _BLOCK, len(columns))
-        for at in range(first, end):
-            column = columns[at] - spread[first:at, at] @ errors[: at - first]
-            values[at] = _nearest(column, steps[at], zeros[at])
-            errors[at - first] = column - (values[at] - zeros[at]) * steps[at]
-        columns[end:].addmm_(spread[first:end, end:].t(), errors[: end - first], alpha=-1)
-    return values[order.argsort()].t()
+def _to_int4(rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Values, scales and zero points: for each group, those with the least weighted error among a few clippings."""
+    # Groups lie along the last axis, since PyTorch is slow on short rows.
+    groups, weights = rows.reshape(len(rows), *weights.shape).movedim(-1, 0).contiguous(), weights.t()[:, None]
+    weights = weights.expand_as(groups).contiguous()
+    low, high = groups.amin(0).clamp(max=0), groups.amax(0).clamp(min=0)
+    ratios = torch.tensor(_CLIP_RATIOS)[:, None, None]
+    scales = ((high - low) * ratios / 15).clamp(1e-7, 6e4).half().float()
+    zeros = (-8 - (low * ratios / scales).round()).clamp(-8, 7)
+    errors, steps, nearest = torch.empty_like(scales), torch.empty_like(groups), torch.empty_like(groups)
+    for scale, least, most, error in zip(scales, -8 - zeros, 7 - zeros, errors, strict=True):
+        torch.round(torch.div(groups, scale, out=steps), out=nearest).clamp_(least, most)
+        torch.sum(nearest.sub_(steps).square_().mul_(weights), 0, out=error)
+    best = (errors * scales.square()).min(0, keepdim=True).indices
+    scale, zero = scales.gather(0, best)[0], zeros.gather(0, best)[0]
+    values = torch.div(groups, scale, out=steps).round_().add_(zero).clamp_(-8, 7).to(torch.int8)
+    return values.movedim(0, -1).flatten(1), scale, zero.to(torch.int8)

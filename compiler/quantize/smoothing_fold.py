@@ -1,5 +1,7 @@
 """Fold smoothing's multiplications into the constants of the ops before them."""
 
+from collections.abc import Sequence
+
 import torch
 
 from compiler.graph.batch_norms import CONVOLUTIONS
@@ -17,7 +19,8 @@ _TRANSPARENT = (
 _NORMS = (aten.layer_norm.default, aten.native_layer_norm.default)
 
 
-def absorb_factors(graph: Graph) -> Graph:
+def absorb_factors(graph: Graph, smoothings: Sequence[Node]) -> Graph:
+    """`smoothings` are the multiplications that a plan added, each by a positive factor for each channel."""
     producers, users, replacements = graph.producers(), graph.users(), {}
     outputs = set(graph.outputs.values())
 
@@ -56,9 +59,8 @@ def absorb_factors(graph: Graph) -> Graph:
             )
         return False
 
-    for node in graph.nodes:
-        is_smoothing = node.op is aten.mul.Tensor and getattr(node.args[1], "name", "") == "smoothing"
-        if is_smoothing and absorb(node.args[0], node.args[1].data):
+    for node in smoothings:
+        if absorb(node.args[0], node.args[1].data):
             replacements[node.results[0]] = node.args[0]
     graph.substitute(replacements)
     graph.prune()

@@ -1,11 +1,20 @@
-"""What calibration learns of each layer: the values that it sees, and how much an error in each matters.
+"""Calibration, a block of the graph at a time, so that memory does not grow with a model's depth.
 
-One backward pass for each batch gives the second of these for all layers at once. The pass starts from random noise
-whose covariance is the curvature of the loss (of the KL divergence, for logits), so that a squared gradient times a
-squared error is, on average, that error's share of the loss.
+One backward pass for each batch tells how much an error in each value matters, for all layers at once. The pass starts
+from random noise whose covariance is the curvature of the loss (of the KL divergence, for logits), so that a squared
+gradient times a squared error is, on average, that error's share of the loss.
+
+A forward pass first stores what crosses from block to block. The blocks then go from last to first: each runs again,
+takes its outputs' gradients from the block after it, and fits its layers. All of that is kept in files, from which a
+calibration that was killed goes on.
 """
 
+import hashlib
+import logging
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,155 +22,210 @@ import torch
 from compiler import progress
 from compiler.data.batches import Batch, Metric
 from compiler.data.metrics import Correlation, Cosine
-from compiler.graph.interpreter import call, run
-from compiler.graph.ir import Graph, Kwargs, Node
+from compiler.graph import blocks
+from compiler.graph.interpreter import call, run, run_each
+from compiler.graph.ir import Graph, Kwargs, Node, Ref
 from compiler.graph.program import Outputs
-from compiler.quantize import histogram
-from compiler.quantize.layers import Site
+from compiler.graph.storage import load_value, save_value
+from compiler.graph.weights import content_id, loaded
+from compiler.quantize import gptq, histogram
+from compiler.quantize.layers import Site, sharing_weights
+from compiler.quantize.rounding import checksum, require_supported
+from compiler.recipes.fitting import Fit, fit_family, is_compensated
+from compiler.recipes.smoothing import families
+from compiler.recipes.statistics import Statistics, add_to_hessians
+from compiler.spec.recipes import Recipe
 
+log = logging.getLogger("compiler")
+
+_BLOCK_BYTES = 256 << 20
 _TOKENS_KEPT = 256
-_MAX_ROWS = 2048  # per batch and layer, of an image's pixels
-_HESSIAN_BYTES = 3 << 30
-# Every real value gets this share of the mean weight, so that what calibration happened not to need is not destroyed.
-_WEIGHT_FLOOR = 0.02
-# A value is a surprise by as much as it exceeds this many times what its channel had reached before.
-_EXPECTED_GROWTH = 2
+
+# The tensors between two blocks, for each batch.
+Edge = list[list[torch.Tensor]]
 
 
-class Statistics:
-    """Sums over the real tokens of all batches. Channels are the layer's input channels, or an embedding's columns."""
+@dataclass
+class Calibration:
+    fits: dict[str, Fit] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
 
-    def __init__(self, site: Site, with_histogram: bool, with_hessian: bool) -> None:
-        outputs, channels = site.matrix.shape[0], site.matrix.shape[1] * site.groups
-        self.low, self.high = torch.zeros(channels), torch.zeros(channels)
-        # An error in weight [n, k] costs output_weights[n] * second_moment[k] * error^2.
-        self.output_weights = torch.zeros(outputs)
-        self._sums, self._squares, self._mass = torch.zeros(channels), torch.zeros(channels), 0.0
-        # An error in an input of channel k costs input_weights[k] * error^2. The histogram splits that by value.
-        self.input_weights = torch.zeros(channels)
-        self.histogram = torch.zeros(channels, histogram.BINS) if with_histogram else None
-        # Channels that fire for few inputs, such as one for each class, are mostly dark in calibration. The surprises
-        # of its later batches say what any channel may yet hold, as a histogram for one channel.
-        self.surprises = torch.zeros(1, histogram.BINS)
-        self.hessian = torch.zeros(channels, channels) if with_hessian else None
-        # Absolute values of some tokens, drawn by how much they matter.
-        self.tokens: list[torch.Tensor] = []
 
-    @property
-    def mean(self) -> torch.Tensor:
-        return self._sums / (self._mass or 1)
+@dataclass
+class _Carried:
+    """What a finished block hands to the one before it."""
 
-    @property
-    def second_moment(self) -> torch.Tensor:
-        return self._squares / (self._mass or 1)
+    gradients: list[list[torch.Tensor | None]]
+    # Of layers that wait for others of their family, such as a head that is tied to the embedding.
+    statistics: dict[str, Statistics] = field(default_factory=dict)
+    hessians: dict[str, list[torch.Tensor]] = field(default_factory=dict)
+    without_gradient: list[str] = field(default_factory=list)
+    error: str = ""
 
-    @property
-    def peak(self) -> torch.Tensor:
-        return torch.maximum(-self.low, self.high)
 
-    def reach(self, smoothing: torch.Tensor | None) -> tuple[float, float]:
-        """The lowest and highest values to expect after smoothing, if any channel may meet the largest surprise."""
-        divisors = 1.0 if smoothing is None else smoothing
-        lowest, highest = histogram.extremes(self.surprises[0])
-        low, high = self.low.clamp(max=lowest) / divisors, self.high.clamp(min=highest) / divisors
-        return float(low.min()), float(high.max())
+def calibrate(
+    graph: Graph, sites: Sequence[Site], batches: Sequence[Batch], metric: Metric, recipe: Recipe, folder: Path
+) -> Calibration:
+    sites = [site for site in sites if site.multiplies or site.kind == "embedding"]
+    return _Calibrator(graph, sites, batches, metric, recipe, folder).run() if sites else Calibration()
 
-    def add_lookup(self, indices: torch.Tensor, gradients: torch.Tensor) -> None:
-        weights = gradients.square()
-        # The rows that calibration uses say little about which rows later inputs will use.
-        self.output_weights.index_add_(0, indices, weights.sum(1) / 2).add_(
-            weights.sum() / 2 / len(self.output_weights)
-        )
-        self._squares += weights.sum(0)
-        self._mass += float(weights.sum())
 
-    def add_product(
-        self,
-        x: torch.Tensor,
-        x_gradients: torch.Tensor,
-        output_weights: torch.Tensor,
-        tokens: int,
-        generator: torch.Generator,
-        is_late: bool,
+class _Calibrator:
+    def __init__(
+        self, graph: Graph, sites: list[Site], batches: Sequence[Batch], metric: Metric, recipe: Recipe, folder: Path
     ) -> None:
-        x, expected = x.nan_to_num(0, 0, 0), _EXPECTED_GROWTH * self.peak
-        self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))
-        self.output_weights += output_weights
-        share = max(len(x) / _MAX_ROWS, 1)
-        if share > 1:
-            chosen = torch.randperm(len(x), generator=generator)[:_MAX_ROWS]
-            x, x_gradients = x[chosen], x_gradients[chosen]
-        weights = x_gradients.square() * share
-        weights += _WEIGHT_FLOOR * weights.mean() + 1e-30
-        row_weights = weights.sum(1)
-        self.input_weights += weights.sum(0)
-        self._sums += row_weights @ x
-        self._squares += row_weights @ x.square()
-        self._mass += float(row_weights.sum())
-        self.tokens.append(x[torch.multinomial(row_weights, tokens, True, generator=generator)].abs())
-        if self.histogram is not None:
-            histogram.add(self.histogram, x, weights)
-            if is_late:
-                where = x.abs() > expected
-                excess = x[where] - x[where].sign() * expected.expand_as(x)[where]
-                # Half of the batches stand for all, and each channel gets an equal share.
-                histogram.add(self.surprises, excess[:, None], weights[where][:, None] * 2 / x.shape[1])
-        if self.hessian is not None:
-            # A few tokens have most of the weight, and would leave the matrix with too low a rank.
-            tempered = (row_weights / row_weights.mean()).sqrt()
-            self.hessian.addmm_((x * tempered[:, None]).t(), x)
+        self.batches, self.metric, self.recipe, self.scheme = batches, metric, recipe, require_supported(recipe)
+        self.sites, self.families = {site.node: site for site in sites}, families(sites)
+        # The key of its family's Hessians, for each layer that GPTQ rounds.
+        self.hessian_keys = {
+            site: family[0].key
+            for family in self.families
+            for users in sharing_weights(family).values()
+            for site in (users if is_compensated(users, self.scheme) else ())
+        }
+        self.blocks = blocks.split(graph, self._memory, _BLOCK_BYTES)
+        self.after_a_layer: set[Ref] = set()
+        for node in graph.nodes:
+            if node in self.sites or not self.after_a_layer.isdisjoint(node.operands):
+                self.after_a_layer.update(ref for ref in node.results if ref.dtype.is_floating_point)
+        layers = [(site.key, checksum(site.matrix)) for site in sites]
+        subject = recipe, len(graph.nodes), layers, [content_id(x) for batch in batches for x in batch.inputs]
+        self.folder = folder / hashlib.sha256(repr(subject).encode()).hexdigest()[:16]  # never another model's work
+        self.folder.mkdir(parents=True, exist_ok=True)
 
+    def run(self) -> Calibration:
+        count = len(self.blocks)
+        done = next((index for index in range(count) if self._file("carried", index).exists()), count)
+        if done < count:
+            log.info("calibration goes on after %d of %d blocks", count - done, count)
+        for index in progress.track(range(1, done), "running the blocks"):
+            if not self._file("inputs", index).exists():
+                outputs = run_each(self.blocks[index - 1], self._inputs(index - 1))
+                save_value([[x.clone() for x in each.values()] for each in outputs], self._file("inputs", index))
+        for index in progress.track(range(done)[::-1], "calibrating the blocks"):
+            self._finish_block(index)
+        fits: dict[str, Fit] = {}
+        for index in range(count):
+            fits |= load_value(self._file("fits", index), dict[str, Fit])
+        return Calibration(fits, self._warnings(fits, load_value(self._file("carried", 0), _Carried)))
 
-def gather_statistics(
-    graph: Graph,
-    sites: Sequence[Site],
-    batches: Sequence[Batch],
-    metric: Metric,
-    with_histograms: bool = False,
-    with_hessians: bool = False,
-) -> dict[str, Statistics]:
-    statistics, room = {}, _HESSIAN_BYTES if with_hessians else 0
-    for site in sites:
-        if site.multiplies or site.kind == "embedding":
-            size = 4 * site.matrix.shape[1] ** 2
-            has_hessian = site.kind == "linear" and size <= room
-            room -= size * has_hessian
-            statistics[site.key] = Statistics(site, with_histograms and site.multiplies, has_hessian)
-    by_node = {site.node: site for site in sites if site.key in statistics}
-    generator, tokens = torch.Generator().manual_seed(0), max(_TOKENS_KEPT // len(batches), 1)
-    for index, batch in enumerate(progress.track(batches, "calibrating")):
-        for site, x, x_gradient, y_gradient in _gradients(graph, by_node, batch, metric, generator):
-            y_rows = real_rows(y_gradient, site.channel_axis(y_gradient), batch) / len(batches) ** 0.5
+    def _memory(self, node: Node) -> int:
+        """Its results wait for the backward pass. A layer also has its weight and its statistics."""
+        size = sum(map(blocks.size_in_bytes, node.results))
+        if (site := self.sites.get(node)) and site.multiplies:
+            counts = _TOKENS_KEPT + histogram.BINS * self.recipe.needs_calibration
+            size += site.weight.nbytes + 4 * counts * site.matrix.shape[1] * site.groups
+        return size
+
+    def _file(self, kind: str, block: int) -> Path:
+        return self.folder / f"{kind}-{block}.json"
+
+    def _inputs(self, block: int) -> Edge:
+        if block == 0:
+            return [list(batch.inputs) for batch in self.batches]
+        return load_value(self._file("inputs", block), Edge, as_weights=False)
+
+    def _finish_block(self, index: int) -> None:
+        is_last = index == len(self.blocks) - 1
+        carried = _Carried([]) if is_last else load_value(self._file("carried", index + 1), _Carried, as_weights=False)
+        self._observe(index, carried)
+        fits = {}
+        for family in self.families:
+            if all(site.key in carried.statistics for site in family):
+                statistics = {site.key: carried.statistics.pop(site.key) for site in family}
+                hessians = carried.hessians.pop(family[0].key, [])
+                fits |= fit_family(family, statistics, hessians, self.scheme, self.recipe.activations)
+        save_value(fits, self._file("fits", index))
+        save_value(carried, self._file("carried", index))
+        for file in (*self.folder.glob(f"carried-{index + 1}.*"), *self.folder.glob(f"inputs-{index}.*")):
+            file.unlink()
+
+    def _observe(self, index: int, carried: _Carried) -> None:
+        """Add the block's layers to the statistics, and take the gradients from its outputs to its inputs."""
+        block, generator = self.blocks[index], torch.Generator().manual_seed(len(self.blocks) - 1 - index)
+        sites = [self.sites[node] for node in block.nodes if node in self.sites]
+        for site in sites:
+            carried.statistics[site.key] = Statistics.empty(site, self.recipe.needs_calibration)
+            if site in self.hessian_keys and self.hessian_keys[site] not in carried.hessians:
+                carried.hessians[self.hessian_keys[site]] = gptq.empty_hessians(site.matrix.shape[1])
+        block = block.copy()  # with its weights in memory, for all the batches
+        nodes = dict(zip(block.nodes, map(self.sites.get, self.blocks[index].nodes), strict=True))
+        block.substitute({s.node.args[1]: Ref.constant(loaded(s.weight)) for s in sites if s.multiplies})
+        later, carried.gradients = carried.gradients, []
+        for number, inputs in enumerate(self._inputs(index)):
+            refs = zip(block.inputs.values(), inputs, strict=True)
+            inputs = [x.detach().requires_grad_(ref in self.after_a_layer) for ref, x in refs]
+            outputs, seen = _forward(block, inputs, nodes)
+            with torch.enable_grad():
+                if later:
+                    pairs = zip(outputs.values(), later[number], strict=True)
+                    loss = sum(((y * dy).sum() for y, dy in pairs if dy is not None), torch.zeros(()))
+                else:
+                    loss = noise_product(outputs, self.batches[number], self.metric, generator)
+            gradients = _gradients(loss, [*inputs, *(tensor for _, *pair in seen for tensor in pair)], carried)
+            carried.gradients.append([gradients.get(x) for x in inputs])
+            self._add(seen, gradients, number, carried, generator)
+
+    def _add(
+        self,
+        seen: Sequence[tuple[Site, torch.Tensor, torch.Tensor]],
+        gradients: dict[torch.Tensor, torch.Tensor],
+        number: int,
+        carried: _Carried,
+        generator: torch.Generator,
+    ) -> None:
+        batch, count = self.batches[number], len(self.batches)
+
+        def gradient_rows(site: Site, tensor: torch.Tensor) -> torch.Tensor:
+            found = gradients.get(tensor)
+            if found is None:
+                found = torch.full(tensor.shape, 1 / (float(tensor.detach().float().norm()) or 1))
+            return (real_rows(found, site.channel_axis(found), batch) / count**0.5).nan_to_num_(0, 0, 0)
+
+        shared: dict[tuple[str, Ref], list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+        for site, x, y in seen:
+            statistics = carried.statistics[site.key]
+            if y not in gradients and site.name not in carried.without_gradient:
+                carried.without_gradient.append(site.name)
             if site.kind == "embedding":
-                statistics[site.key].add_lookup(real_rows(x[..., None], x.dim(), batch).flatten(), y_rows)
-            elif len(rows := real_rows(x, site.channel_axis(x), batch)):
-                x_rows = real_rows(x_gradient, site.channel_axis(x), batch) / len(batches) ** 0.5
-                is_late = 2 * index >= len(batches)
-                statistics[site.key].add_product(rows, x_rows, y_rows.square().sum(0), tokens, generator, is_late)
-    return statistics
+                statistics.add_lookup(real_rows(x[..., None], x.dim(), batch).flatten(), gradient_rows(site, y))
+            elif len(rows := real_rows(x.detach(), site.channel_axis(x), batch).nan_to_num(0, 0, 0)):
+                row_gradients = gradient_rows(site, x)
+                statistics.output_weights += gradient_rows(site, y).square_().sum(0)
+                statistics.add_product(
+                    rows, row_gradients, max(_TOKENS_KEPT // count, 1), generator, 2 * number >= count
+                )
+                if site in self.hessian_keys:
+                    shared[self.hessian_keys[site], site.input].append((rows, row_gradients.square().sum(1)))
+        for (key, _), uses in shared.items():  # query, key and value cost one product, not three
+            add_to_hessians(carried.hessians[key], uses[0][0], torch.stack([weights for _, weights in uses]).sum(0))
+
+    def _warnings(self, fits: dict[str, Fit], carried: _Carried) -> list[str]:
+        warnings = []
+        if carried.without_gradient:
+            cause = f"the backward pass failed ({carried.error})" if carried.error else "no float output has a gradient"
+            warnings.append(
+                f"calibration could not tell which values matter in {_some(carried.without_gradient)}, because {cause} "
+                "there. All count alike, so ranges, smoothing and the search may be worse than they could be"
+            )
+        if missed := [site.name for site in self.sites.values() if fits[site.key].missed_gptq]:
+            warnings.append(f"GPTQ failed on the inputs of {_some(missed)}, whose weights were rounded to nearest")
+        return warnings
 
 
-def real_rows(tensor: torch.Tensor, channel_axis: int, batch: Batch) -> torch.Tensor:
-    """[tokens, channels], without padding where the tensor's shape shows which rows that is."""
-    tensor = tensor.movedim(channel_axis, -1)
-    for mask in reversed(batch.masks):
-        if tensor.shape[:-1] == mask.shape or (tensor.dim() == 2 and len(tensor) == mask.numel()):
-            return tensor.reshape(-1, tensor.shape[-1])[mask.flatten()]
-    rows = getattr(batch, "rows", None)
-    if rows is not None and tensor.dim() > 1 and len(tensor) == len(batch.inputs[0]):
-        tensor = tensor[:rows]
-    return tensor.reshape(-1, tensor.shape[-1])
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more layers" if len(names) > 3 else "")
 
 
-def _gradients(
-    graph: Graph, sites: dict[Node, Site], batch: Batch, metric: Metric, generator: torch.Generator
-) -> list[tuple[Site, torch.Tensor, Any, torch.Tensor]]:
-    """Each site with its input, and the gradients of its input and output. Ones stand in where there are none."""
-    seen: list[tuple[Site, torch.Tensor, torch.Tensor]] = []
+def _forward(
+    block: Graph, inputs: Sequence[torch.Tensor], sites: dict[Node, Site | None]
+) -> tuple[Outputs, list[tuple[Site, torch.Tensor, torch.Tensor]]]:
+    """The block's outputs, and each layer's input and output."""
+    seen = []
 
     def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
         with torch.enable_grad():
-            if (site := sites.get(node)) is None:
+            if (site := sites[node]) is None:
                 return call(node, args, kwargs)
             if site.kind == "embedding":
                 x, y = args[1], call(node, args, kwargs)[0].requires_grad_()
@@ -171,25 +235,37 @@ def _gradients(
             seen.append((site, x, y))
             return [y]
 
-    outputs = run(graph, batch.inputs, execute)
-    tensors = [tensor for _, x, y in seen for tensor in (x, y) if tensor.requires_grad]
+    return run(block, inputs, execute), seen
+
+
+def _gradients(
+    loss: torch.Tensor, tensors: Sequence[torch.Tensor], carried: _Carried
+) -> dict[torch.Tensor, torch.Tensor]:
+    tensors = [tensor for tensor in tensors if tensor.requires_grad]
+    if not loss.requires_grad:
+        return {}
     try:
-        with torch.enable_grad():
-            found = torch.autograd.grad(_noise_product(outputs, batch, metric, generator), tensors, allow_unused=True)
-        gradients = {id(tensor): gradient for tensor, gradient in zip(tensors, found, strict=True)}
-    except RuntimeError:  # integer outputs, or an op without a derivative
-        gradients = {}
-
-    def gradient(tensor: torch.Tensor) -> torch.Tensor:
-        known = gradients.get(id(tensor))
-        if known is None:
-            return torch.full(tensor.shape, 1 / (float(tensor.detach().float().norm()) or 1))
-        return known.nan_to_num(0, 0, 0)
-
-    return [(site, x.detach(), gradient(x), gradient(y)) for site, x, y in seen]
+        found = torch.autograd.grad(loss, tensors, allow_unused=True)
+    except RuntimeError as error:  # an op without a derivative
+        carried.error = carried.error or str(error).strip().partition("\n")[0]
+        return {}
+    return {tensor: gradient for tensor, gradient in zip(tensors, found, strict=True) if gradient is not None}
 
 
-def _noise_product(outputs: Outputs, batch: Batch, metric: Metric, generator: torch.Generator) -> torch.Tensor:
+def real_rows(tensor: torch.Tensor, channel_axis: int, batch: Batch) -> torch.Tensor:
+    """[tokens, channels], without padding where the tensor's shape shows which rows that is."""
+    tensor = tensor.movedim(channel_axis, -1)
+    for mask in reversed(batch.masks):
+        if tensor.shape[:-1] == mask.shape or (tensor.dim() == 2 and len(tensor) == mask.numel()):
+            flat = tensor.reshape(-1, tensor.shape[-1])
+            return flat if mask.all() else flat.index_select(0, mask.flatten().nonzero()[:, 0])
+    rows = getattr(batch, "rows", None)
+    if rows is not None and tensor.dim() > 1 and len(tensor) == len(batch.inputs[0]):
+        tensor = tensor[:rows]
+    return tensor.reshape(-1, tensor.shape[-1])
+
+
+def noise_product(outputs: Outputs, batch: Batch, metric: Metric, generator: torch.Generator) -> torch.Tensor:
     total = torch.zeros(())
     for name, output in outputs.items():
         if not output.requires_grad:

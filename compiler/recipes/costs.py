@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 import torch
 
+from compiler.graph.weights import loaded
 from compiler.quantize import histogram
 from compiler.quantize.layers import Site
 from compiler.quantize.rounding import HALF_TYPES, group_size, smoothed
-from compiler.recipes.calibration import Statistics
+from compiler.recipes.statistics import Statistics
 from compiler.spec.recipes import Scheme
 
 _ROWS_SAMPLED = 512
@@ -23,32 +24,33 @@ def corrects_bias(site: Site, statistics: Statistics) -> bool:
     return bool(statistics.mean.square().sum() > _MEAN_SHARE * statistics.second_moment.sum())
 
 
-def weight_cost(site: Site, statistics: Statistics, scheme: Scheme, smoothing: torch.Tensor | None) -> float:
-    stride = max(len(site.matrix) // _ROWS_SAMPLED, 1) if site.groups == 1 else 1
-    matrix = smoothed(site.matrix[::stride], smoothing)
-    rows = matrix.flatten(1)
-    row_weights = statistics.output_weights[: len(rows) * stride]
-    row_weights = (
-        torch.nn.functional.pad(row_weights, (0, len(rows) * stride - len(row_weights))).view(-1, stride).sum(1)
-    )
+class WeightSample:
+    """Some rows of a layer's weight, which stand for all in estimating what rounding it costs."""
 
-    moments = statistics.second_moment
-    if corrects_bias(site, statistics):
-        moments = (moments - statistics.mean.square()).clamp(min=0)
-    moments = (moments if smoothing is None else moments / smoothing.square()).reshape(site.groups, -1)
-    moments = moments.repeat_interleave(rows.shape[1] // moments.shape[1], 1)
-    moments = moments.repeat_interleave(len(rows) // site.groups, 0) if site.groups > 1 else moments
+    def __init__(self, site: Site, statistics: Statistics) -> None:
+        self.groups, outputs = site.groups, len(site.matrix)
+        stride = max(outputs // _ROWS_SAMPLED, 1) if site.groups == 1 else 1
+        self.matrix = loaded(site.matrix[::stride]).contiguous()
+        padding = (0, len(self.matrix) * stride - outputs)
+        self.row_weights = torch.nn.functional.pad(statistics.output_weights, padding).view(-1, stride).sum(1)
+        self.moments = statistics.second_moment
+        if corrects_bias(site, statistics):
+            self.moments = (self.moments - statistics.mean.square()).clamp(min=0)
 
-    if scheme.is_cast:
-        errors = (rows - rows.to(HALF_TYPES[scheme.dtype]).float()).square().clamp(max=1e20)
-        return float(row_weights @ (errors * moments).sum(1))
-    size = group_size(rows.shape[1], scheme)
-    if size is None:
-        steps, moments = rows.abs().amax(1, keepdim=True) / 127, moments.sum(1, keepdim=True)
-    else:
-        groups = rows.reshape(len(rows), -1, size)
-        steps, moments = (groups.amax(-1) - groups.amin(-1)) / 15, moments.reshape(len(moments), -1, size).sum(-1)
-    return float(row_weights @ (steps.square() / 12 * moments).sum(1))
+    def cost(self, scheme: Scheme, smoothing: torch.Tensor | None) -> float:
+        rows = smoothed(self.matrix, smoothing).flatten(1)
+        moments = (self.moments if smoothing is None else self.moments / smoothing.square()).reshape(self.groups, -1)
+        moments = moments.repeat_interleave(rows.shape[1] // moments.shape[1], 1)
+        moments = moments.repeat_interleave(len(rows) // self.groups, 0) if self.groups > 1 else moments
+        if scheme.is_cast:
+            errors = (rows - rows.to(HALF_TYPES[scheme.dtype]).float()).square().clamp(max=1e20)
+            return float(self.row_weights @ (errors * moments).sum(1))
+        if (size := group_size(rows.shape[1], scheme)) is None:
+            steps, moments = rows.abs().amax(1, keepdim=True) / 127, moments.sum(1, keepdim=True)
+        else:
+            groups = rows.reshape(len(rows), -1, size)
+            steps, moments = (groups.amax(-1) - groups.amin(-1)) / 15, moments.reshape(len(moments), -1, size).sum(-1)
+        return float(self.row_weights @ (steps.square() / 12 * moments).sum(1))
 
 
 def static_range(statistics: Sequence[Statistics], smoothing: torch.Tensor | None) -> tuple[float, float, list[float]]:

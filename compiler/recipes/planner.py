@@ -1,5 +1,9 @@
 """Make and apply the plan of any recipe."""
 
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+
 from compiler.frontend.subject import Subject
 from compiler.graph.ir import Graph
 from compiler.quantize import rewrite
@@ -11,9 +15,12 @@ from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 
 
-def make_plan(graph: Graph, subject: Subject, variant: Variant) -> Plan:
+def make_plan(graph: Graph, subject: Subject, variant: Variant, resume: Path | None = None) -> Plan:
+    """Work in progress is kept in the folder `resume`, from which a later call goes on."""
     planner = IntegerPlanner if RECIPES[variant.recipe.name].integer_only else Planner
-    return planner(graph, subject.data(), variant).plan()
+    with tempfile.TemporaryDirectory(prefix="hf2mlir-") if resume is None else nullcontext(resume) as folder:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        return planner(graph, subject.data(), variant, Path(folder)).plan()
 
 
 def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:

@@ -1,21 +1,27 @@
 """From a float graph and data to a plan: calibrate, search, and measure on data that neither saw."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from msgspec import structs
 
+from compiler import progress
 from compiler.data.batches import Batch, Data
 from compiler.errors import InputError
 from compiler.graph import op_sets
+from compiler.graph.interpreter import run_each
 from compiler.graph.ir import Graph
+from compiler.graph.program import Outputs
 from compiler.quantize.layers import Site, find_sites, prepared, without_kept
 from compiler.quantize.plan import Plan
-from compiler.quantize.rewrite import with_plan
+from compiler.quantize.rewrite import shipped, with_plan
 from compiler.recipes import quality
-from compiler.recipes.calibration import Statistics, gather_statistics
+from compiler.recipes.calibration import Calibration, calibrate
 from compiler.recipes.drafting import Drafter, Step
+from compiler.recipes.layer_agreement import layer_agreement
 from compiler.recipes.search import Goal, search, within_shares
 from compiler.spec.quantization import LayerReport, QuantizationReport, QuantizedShare, RaisedLayer
 from compiler.spec.recipes import RECIPES, Dtype
@@ -25,15 +31,22 @@ from compiler.spec.variant import Variant
 _CALIBRATION_WORK = 1.2e12
 _SEARCH_WORK = 2.5e11
 _BUILT_IN_WORK = 4e11
+_QUICK_WORK = 1e11
 _MAX_CALIBRATION_BATCHES = 256
 _MAX_SEARCH_BATCHES = 32
+_LEAST_BATCHES, _LEAST_GPTQ_BATCHES = 6, 16
+# Tokens or pixels, in every layer, that are enough to fit its scales, and to see that no search is needed.
+_CALIBRATION_ROWS, _FIRST_LOOK_ROWS = 1000, 350
 
 
 class Planner:
-    """Plans one recipe for one graph. A kind of recipe that works another way overrides the public methods."""
+    """Plans one recipe for one graph. A kind of recipe that works another way overrides the public methods.
 
-    def __init__(self, graph: Graph, data: Data, variant: Variant) -> None:
-        self.data, self.variant = data, variant
+    `folder` holds what would not fit in memory, and what a run that was killed had finished.
+    """
+
+    def __init__(self, graph: Graph, data: Data, variant: Variant, folder: Path) -> None:
+        self.data, self.variant, self.folder = data, variant, folder
         self.recipe, self.budget = RECIPES[variant.recipe.name], variant.recipe.max_loss
         self.graph = self.prepared(graph)
         self.all_sites = find_sites(self.graph)
@@ -47,6 +60,7 @@ class Planner:
         raised = self._search(self.budget) if self.searches and self.budget is not None else []
         plan = self.draft(raised)
         plan.report = self.report(plan, raised)
+        plan.warnings += self._calibration.warnings if self.drafter.fits else []
         if self.data.evaluation_source == "synthetic":
             plan.warnings.append(
                 "quality was not measured on real data: give `calibration` or `evaluation` to judge it"
@@ -80,13 +94,18 @@ class Planner:
     def drafter(self) -> Drafter:
         calibrates = self.recipe.needs_calibration or self.data.calibration_source == "user" or self.searches
         is_cast = self.recipe.weights is None or self.recipe.weights.is_cast
-        return Drafter(self.recipe, self.sites, self._statistics if calibrates and self.sites and not is_cast else {})
+        return Drafter(
+            self.recipe, self.sites, self._calibration.fits if calibrates and not is_cast else {}, self.folder
+        )
 
     def draft(self, raised: Sequence[Step]) -> Plan:
         return self.drafter.plan(raised)
 
-    def model(self, plan: Plan) -> quality.Model:
-        return quality.runnable(with_plan(plan, self.graph))
+    def outputs(self, plan: Plan, batches: Sequence[Batch]) -> Iterable[Outputs]:
+        """What the graph that ships gives."""
+        if hasattr(self, "model"):
+            return map(self.model(plan), [batch.inputs for batch in batches])
+        return run_each(shipped(plan, self.graph), [batch.inputs for batch in batches])
 
     def steps(self) -> tuple[list[Step], float]:
         """What can be raised, and the estimated loss if nothing is."""
@@ -117,7 +136,7 @@ class Planner:
 
     def report(self, plan: Plan, raised: Sequence[Step]) -> QuantizationReport:
         sites, raised_sites = list(self.all_sites.values()), {site for step in raised for site in step.sites}
-        agreement = quality.layer_agreement(self.graph, with_plan(plan, self.graph), sites, self._evaluation()[0])
+        agreement = layer_agreement(self.graph, with_plan(plan, self.graph), sites, self._evaluation()[0])
         report = self.basic_report(plan, raised, [site for site in sites if site.weight_at is not None], agreement)
         products = [site for site in sites if site.multiplies]
         as_asked = [site for site in products if site.key in plan.layers and site not in raised_sites]
@@ -130,7 +149,11 @@ class Planner:
     def basic_report(
         self, plan: Plan, raised: Sequence[Step], listed: Sequence[Site], agreement: dict[str, float | None]
     ) -> QuantizationReport:
-        measured = quality.measure(quality.runnable(self.graph), self.model(plan), self._evaluation(), self.data)
+        batches = self._evaluation()
+        models: list = [iter(self._references(batches)), iter(self.outputs(plan, batches))]
+        if hasattr(quality, "runnable"):
+            models = [lambda _, each=each: next(each) for each in models]
+        measured = quality.measure(models[0], models[1], batches, self.data)
         steps, total = self.steps()
         total, shares = total or 1, defaultdict[str, float](float)
         reasons = defaultdict(list, {key: [reason] for key, reason in self.required.items()})
@@ -144,7 +167,7 @@ class Planner:
         return QuantizationReport(
             recipe=plan.recipe,
             **structs.asdict(quality.judge(measured, self.data, self.budget, self.advice())),
-            calibration=self.data.calibration_source if self.drafter.statistics else None,
+            calibration=self.data.calibration_source if self.drafter.fits else None,
             raised=tuple(
                 RaisedLayer(self.all_sites[key].name, self.precision(plan, key), "; ".join(why))
                 for key, why in reasons.items()
@@ -156,44 +179,64 @@ class Planner:
         )
 
     @cached_property
-    def _statistics(self) -> dict[str, Statistics]:
-        compensates = self.recipe.weights is not None and self.recipe.weights.dtype == Dtype.INT4
-        histograms = self.recipe.needs_calibration
-        return gather_statistics(self.graph, self.sites, self.fitting, self.data.metric, histograms, compensates)
+    def _calibration(self) -> Calibration:
+        return calibrate(self.graph, self.sites, self._fitting_sample(), self.data.metric, self.recipe, self.folder)
+
+    def _references(self, batches: Sequence[Batch]) -> Iterable[Outputs]:
+        return run_each(self.graph, [batch.inputs for batch in batches])
 
     def _search(self, budget: float) -> list[Step]:
-        metric, batches, original = self.data.metric, self.held_out, quality.runnable(self.graph)
-        references = [original(batch.inputs) for batch in batches]
-        summaries = list(map(metric.summarize, references, batches))
+        metric, batches, references = self.data.metric, self.held_out, list[Outputs]()
 
-        def loss_with(steps: Sequence[Step]) -> float:
-            """The metric itself is noisy on so few samples, and the divergence can miss what the metric sees."""
-            model, found, divergence = self.model(self.draft(steps)), [], 0.0
-            for batch, reference in zip(batches, references, strict=True):
-                outputs = model(batch.inputs)
-                found.append(metric.summarize(outputs, batch))
-                divergence += metric.divergence(reference, outputs, batch) / len(batches)
-            return max(divergence, metric.compare(summaries, found).loss)
+        def losses(steps: Sequence[Step], count: int) -> tuple[float, float]:
+            """The divergence can miss what the metric sees, and the metric is noisy on so few samples."""
+            plan, summaries, divergence = self.draft(steps), [], 0.0
+            references.extend(self._references(batches[len(references) : count]))
+            trial = zip(progress.track(batches[:count], "searching"), self.outputs(plan, batches[:count]), strict=True)
+            for (batch, outputs), reference in zip(trial, references, strict=True):
+                summaries.append([metric.summarize(each, batch) for each in (reference, outputs)])
+                divergence += metric.divergence(reference, outputs, batch) / count
+            return divergence, metric.compare(*zip(*summaries, strict=True)).loss
 
-        if (loss := loss_with([])) <= budget / 2:
+        if 2 * (few := self._batches_for(_FIRST_LOOK_ROWS, batches, 3)) <= len(batches):
+            divergence, loss = losses([], few)
+            if divergence <= budget / 4 and loss <= budget / 2:
+                return []
+        if (first := max(losses([], len(batches)))) <= budget / 2:
             return []
-        self.drafter.statistics = self._statistics
-        return search(*self.steps(), self.goals(budget), loss_with, loss)
+        self.drafter.fits = self._calibration.fits
+        return search(*self.steps(), self.goals(budget), lambda steps: max(losses(steps, len(batches))), first)
 
     def _split_calibration(self) -> tuple[list[Batch], list[Batch]]:
         """Batches to fit scales on, and others for the search to measure on, where there are enough for both."""
         batches, sites = self.data.calibration, self.sites or list(self.all_sites.values())
         work = _CALIBRATION_WORK if self.data.calibration_source == "user" else _BUILT_IN_WORK
         indices, apart = range(len(batches)), self.searches and len(batches) >= 8
-        held_out = quality.affordable(
-            (indices[3::4] if apart else indices)[:_MAX_SEARCH_BATCHES], sites, _SEARCH_WORK, 3
-        )
+        candidates = (indices[3::4] if apart else indices)[:_MAX_SEARCH_BATCHES]
+        held_out = quality.affordable(candidates, sites, _SEARCH_WORK, 3)
         others = [index for index in indices if not (apart and index in held_out)]
-        fitting = quality.affordable(others, sites, work, 6)[:_MAX_CALIBRATION_BATCHES]
+        least = _LEAST_GPTQ_BATCHES if self._uses_gptq else _LEAST_BATCHES
+        fitting = quality.affordable(others, sites, work, least)[:_MAX_CALIBRATION_BATCHES]
         return [batches[index] for index in fitting], [batches[index] for index in held_out]
 
+    @property
+    def _uses_gptq(self) -> bool:
+        return self.recipe.weights is not None and self.recipe.weights.group is not None
+
+    def _fitting_sample(self) -> Sequence[Batch]:
+        """Scales settle after a number of rows, while GPTQ gains from every one."""
+        enough = self._batches_for(_CALIBRATION_ROWS, self.fitting, _LEAST_BATCHES)
+        return self.fitting if self._uses_gptq else quality.affordable(self.fitting, self.sites, _QUICK_WORK, enough)
+
+    def _batches_for(self, rows: int, batches: Sequence[Batch], least: int) -> int:
+        """How many batches give every layer this many real rows. A classifier's head gets only one from each."""
+        shares = [min((float(mask.float().mean()) for mask in batch.masks), default=1.0) for batch in batches]
+        fewest = min((site.rows() for site in self.sites if site.multiplies), default=0) * sum(shares) / len(shares)
+        return max(math.ceil(rows / max(fewest, 1)), least)
+
     def _evaluation(self) -> Sequence[Batch]:
-        """All of the user's batches, and as many of the built-in ones as is quick."""
-        if self.data.evaluation_source == "user":
+        """All of the user's batches if there is a budget to judge by, and otherwise as many as is quick."""
+        if self.budget is not None and self.data.evaluation_source == "user":
             return self.data.evaluation
-        return quality.affordable(self.data.evaluation, list(self.all_sites.values()), _BUILT_IN_WORK, 8)
+        work, least = (_QUICK_WORK, 2) if self.budget is None else (_BUILT_IN_WORK, 8)
+        return quality.affordable(self.data.evaluation, list(self.all_sites.values()), work, least)

@@ -3,15 +3,15 @@
 The candidates are those of SmoothQuant (Xiao et al., 2022) and AWQ (Lin et al., 2023), at several strengths.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
-from compiler.graph.weights import identity
+from compiler.graph.weights import identity, row_chunks
 from compiler.quantize import histogram
 from compiler.quantize.layers import Site
 from compiler.recipes import costs
-from compiler.recipes.calibration import Statistics
+from compiler.recipes.statistics import Statistics
 from compiler.spec.recipes import Scheme
 
 # Smoothing may add a multiplication, which in a convolutional net also breaks a chain of integer layers.
@@ -41,19 +41,23 @@ def families(sites: Sequence[Site]) -> list[list[Site]]:
 
 
 def choose_smoothing(
-    family: Sequence[Site], statistics: dict[str, Statistics], scheme: Scheme, activations: Scheme | None
+    family: Sequence[Site],
+    statistics: Mapping[str, Statistics],
+    samples: Mapping[str, costs.WeightSample],
+    scheme: Scheme,
+    activations: Scheme | None,
 ) -> torch.Tensor | None:
     products = [site for site in family if site.multiplies]
     if not products or any(site.groups > 1 for site in products):
         return None
 
     def cost(smoothing: torch.Tensor | None) -> float:
-        total = sum(costs.weight_cost(site, statistics[site.key], scheme, smoothing) for site in family)
+        total = sum(samples[site.key].cost(scheme, smoothing) for site in family)
         for group in sharing_inputs(products):
             total += sum(costs.activation_costs(group, [statistics[s.key] for s in group], activations, smoothing))
         return total
 
-    best, least = None, cost(None) / _GAIN_NEEDED[products[0].kind]
+    best, least = None, cost(None) / max(site.smoothing_gain or _GAIN_NEEDED[site.kind] for site in products)
     for candidate in _candidates(products, statistics, activations is not None):
         factors = (candidate / candidate.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
         if (found := cost(factors)) < least:
@@ -62,7 +66,7 @@ def choose_smoothing(
 
 
 def _candidates(
-    sites: Sequence[Site], statistics: dict[str, Statistics], rounds_inputs: bool
+    sites: Sequence[Site], statistics: Mapping[str, Statistics], rounds_inputs: bool
 ) -> Iterator[torch.Tensor]:
     def floored(parts: list[torch.Tensor]) -> torch.Tensor:
         values = torch.stack(parts).amax(0)
@@ -70,7 +74,7 @@ def _candidates(
 
     peaks = floored([statistics[site.key].peak for site in sites])
     typical = floored([statistics[site.key].second_moment.sqrt() for site in sites])
-    weights = floored([site.matrix.abs().amax([0, *range(2, site.matrix.dim())]) for site in sites])
+    weights = floored([rows.abs().amax([0, *range(2, rows.dim())]) for s in sites for rows in row_chunks(s.matrix)])
     for strength in (0.25, 0.5):
         yield typical**strength
     yield (typical / weights).sqrt()

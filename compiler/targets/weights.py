@@ -1,17 +1,16 @@
 """Weights that are kept beside the programs, in one safetensors file, and passed in as arguments."""
 
-import hashlib
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 
 from compiler.graph.ir import numel
-from compiler.graph.weights import loaded, memory_of
+from compiler.graph.storage import write_tensors
+from compiler.graph.weights import content_id
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Function, Value, in_order
-from compiler.targets.mlir import as_words
 
 FILE_NAME = "weights.safetensors"
 EMBEDDED_LIMIT = 2**31
@@ -29,27 +28,35 @@ def weight_bytes(function: Function) -> int:
 
 
 def move_outside(functions: Sequence[Function], folder: Path) -> None:
-    """Make every weight an argument. One that several programs use is stored once."""
+    """Make every weight an argument."""
     taken = {name for function in functions for name in (*function.inputs, *function.outputs)}
-    names: dict[tuple[object, ...], str] = {}
-    tensors: dict[str, torch.Tensor] = {}
-    for function in functions:
-        for weight in weights_of(function):
-            assert weight.data is not None
-            words = as_words(loaded(weight.data))
-            key: tuple[object, ...] = (weight.shape, weight.dtype, hashlib.sha256(words.numpy().data).digest())
-            while names.get(key) in function.weights:  # equal by chance, and two arguments cannot share a name
-                key = (*key, 0)
+    weights = [weights_of(function) for function in functions]
+    wishes = [[(v.attributes["name"], v.data) for v in values if v.data is not None] for values in weights]
+    for function, values, names in zip(functions, weights, store_outside(wishes, taken, folder), strict=True):
+        function.weights = dict(zip(names, values, strict=True))
+
+
+def store_outside(
+    programs: Sequence[Sequence[tuple[str, torch.Tensor]]], taken: Collection[str], folder: Path
+) -> list[list[str]]:
+    """Write each program's weights, given with the names that they wish for, and give the names that they got.
+
+    A weight that several programs use is stored once.
+    """
+    taken, names, tensors = set(taken), dict[tuple[str, int], str](), {}
+    arguments: list[list[str]] = []
+    for weights in programs:
+        arguments.append([])
+        repeats = Counter[str]()  # two weights may be equal by chance, and two arguments cannot share a name
+        for name, tensor in weights:
+            key = (content := content_id(tensor)), repeats[content]
+            repeats[content] += 1
             if key not in names:
-                name = weight.attributes["name"] or "constant"
+                name = name or "constant"
                 while name in taken:
                     name = f"{name}.{len(taken)}"
                 taken.add(name)
-                names[key], tensors[name] = name, words.view(weight.dtype).reshape(weight.shape)
-            function.weights[names[key]] = weight
-    # safetensors refuses tensors that overlap in memory, which slices of one weight may.
-    seen: set[object] = set()
-    for name, tensor in tensors.items():
-        tensors[name] = tensor.clone() if memory_of(tensor) in seen else tensor
-        seen.add(memory_of(tensor))
-    save_file(tensors, folder / FILE_NAME)
+                names[key], tensors[name] = name, tensor
+            arguments[-1].append(names[key])
+    write_tensors(tensors, folder / FILE_NAME)
+    return arguments

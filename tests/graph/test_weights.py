@@ -42,7 +42,7 @@ def test_a_weight_stays_lazy_and_equals_the_tensor_also_after_the_disk(pair, tmp
     reference = store.add(weight)
     store.save(tmp_path / "store.safetensors")
     again = TensorStore.load(tmp_path / "store.safetensors").get(*reference)
-    assert is_lazy(weight) and again.id == weight.id
+    assert is_lazy(weight) and again.id == weight.id and torch.equal(again, weight)
     torch.testing.assert_close(weight.load(), plain, rtol=0, atol=0)
     torch.testing.assert_close(again.load(), plain, rtol=0, atol=0)
 

@@ -14,11 +14,12 @@ from compiler.errors import ConversionError
 from compiler.frontend.modules import subject_from_module
 from compiler.graph.interpreter import run
 from compiler.quantize import histogram
+from compiler.quantize.gptq import compensations
 from compiler.quantize.layers import find_sites, prepared
 from compiler.quantize.plan import Layer, Plan
 from compiler.quantize.rewrite import apply_plan, with_plan
-from compiler.quantize.rounding import restored, rounded
-from compiler.recipes.calibration import gather_statistics
+from compiler.quantize.rounding import restored, rounded, unpacked
+from compiler.recipes.calibration import calibrate
 from compiler.recipes.drafting import Drafter
 from compiler.runtime.agreement import sqnr
 from compiler.spec.recipes import INT4_GROUPS, INT8_CHANNELS, RECIPES
@@ -36,6 +37,12 @@ def planned(model, calibration, recipe, max_loss=None):
     return conversion.quantize(subject, variant), conversion.capture_program(subject.probe)
 
 
+def fit_of(graph, batches, metric, folder):
+    sites = list(find_sites(graph).values())
+    (fit,) = calibrate(graph, sites, batches, metric, RECIPES["fp16"], folder).fits.values()
+    return fit
+
+
 def decibels(graph, model, x):
     return sqnr(model(x).detach().numpy(), run(graph, [x])["output_0"].numpy())
 
@@ -51,10 +58,10 @@ def with_outlier_channels():
 
 
 @pytest.mark.parametrize("recipe", ["int8-dynamic", "int8-static"])
-def test_smoothing_removes_outliers_at_no_cost(recipe):
+def test_smoothing_removes_outliers_at_no_cost(recipe, tmp_path):
     model, x = with_outlier_channels(), torch.randn(64, 64)
     plan, graph = planned(model, calls(lambda: torch.randn(64, 64)), recipe)
-    plain = Drafter(RECIPES["int8-dynamic"], list(find_sites(prepared(graph)).values()), {}).plan()
+    plain = Drafter(RECIPES["int8-dynamic"], list(find_sites(prepared(graph)).values()), {}, tmp_path).plan()
     smooth = apply_plan(plan, {"main": graph})["main"]
     assert decibels(smooth, model, x) > decibels(with_plan(plain, prepared(graph)), model, x) + 12
     assert not any("aten.mul" in str(node.op) for node in smooth.nodes)
@@ -75,11 +82,12 @@ def test_compensating_beats_rounding_to_nearest():
     weight, x = torch.randn(48, 320), torch.randn(2000, 40) @ torch.randn(40, 320) + torch.randn(2000, 320)
 
     def error(stored):
-        assert stored.values.min() >= -8 and stored.values.max() <= 7
+        assert unpacked(stored).min() >= -8 and unpacked(stored).max() <= 7
         return (x[1500:] @ (restored(stored) - weight).t()).square().mean()
 
     assert (
-        error(rounded(weight, INT4_GROUPS, hessian=x[:1500].t() @ x[:1500])) < error(rounded(weight, INT4_GROUPS)) / 3
+        error(rounded(weight, INT4_GROUPS, compensation=compensations([x[:1500].t() @ x[:1500]], None)))
+        < error(rounded(weight, INT4_GROUPS)) / 3
     )
 
 
@@ -95,14 +103,13 @@ def test_range_clips_an_outlier_only_if_it_does_not_matter():
     assert high(1e-6) < 10 and high(1.0) == 200
 
 
-def test_padding_is_left_out_of_the_statistics():
+def test_padding_is_left_out_of_the_statistics(tmp_path):
     x = torch.randn(1, 6, 4)
     x[:, 4:] = 1000
     subject = subject_from_module(nn.Linear(4, 4), x, None, Variant())
     graph = prepared(conversion.capture_program(subject.probe))
     batch = Batch((x,), (torch.arange(6)[None] < 4,))
-    (found,) = gather_statistics(graph, list(find_sites(graph).values()), [batch], subject.data().metric).values()
-    torch.testing.assert_close(found.peak, x[0, :4].abs().amax(0))
+    assert max(map(abs, fit_of(graph, [batch], subject.data().metric, tmp_path).reach)) == x[0, :4].abs().max()
 
 
 def test_channels_that_calibration_never_lit_are_not_clipped(tmp_path):
@@ -119,7 +126,7 @@ def test_channels_that_calibration_never_lit_are_not_clipped(tmp_path):
     assert torch.cosine_similarity(torch.tensor(found), head(x)).item() > 0.995
 
 
-def test_a_classifier_weighs_the_samples_that_it_is_sure_of_too():
+def test_a_classifier_weighs_the_samples_that_it_is_sure_of_too(tmp_path):
     head = nn.Linear(2, 2, bias=False)
     head.weight.data = torch.eye(2)
     graph = prepared(conversion.capture_program(subject_from_module(head, torch.ones(1, 2), None, Variant()).probe))
@@ -127,8 +134,7 @@ def test_a_classifier_weighs_the_samples_that_it_is_sure_of_too():
 
     def weight(margin):
         batches = [Batch((torch.tensor([[margin, 0.0]]),), ())] * 200
-        (found,) = gather_statistics(graph, list(find_sites(graph).values()), batches, Agreement()).values()
-        return float(found.input_weights.sum())
+        return fit_of(graph, batches, Agreement(), tmp_path).activation_cost / margin**2
 
     assert weight(9.0) == pytest.approx(weight(0.1), rel=0.25)
 

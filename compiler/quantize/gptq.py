@@ -1,0 +1,64 @@
+"""GPTQ (Frantar et al., 2022): round a column at a time, and let the later columns make up for its error.
+
+This is its LDL form (Chee et al., 2023), which needs one Cholesky factor and no inverse.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+# A wider layer is split into spans that compensate on their own, so memory and time grow only linearly with width.
+_MAX_SPAN = 4096
+_DAMPING = 0.02
+
+
+def empty_hessians(channels: int) -> list[torch.Tensor]:
+    """Room for the Gram matrix of each span of a layer's inputs."""
+    spans = torch.arange(channels).tensor_split(-(-channels // _MAX_SPAN))
+    return [torch.zeros(len(span), len(span)) for span in spans]
+
+
+@dataclass
+class Compensation:
+    """For the span of columns that starts at `first`."""
+
+    first: int
+    order: torch.Tensor
+    feedback: torch.Tensor  # [k, j]: how much of the error of the j-th column in `order` is added to the k-th
+
+    def rounded(self, span: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, group: int) -> torch.Tensor:
+        """int4 values for the span. `scales` and `zeros` are those of the whole matrix."""
+        errors = span.t()[self.order]  # each row holds its weights until it is rounded, and then its error
+        wanted, groups = errors.clone(), ((self.order + self.first) // group).tolist()
+        steps, offsets = scales.t().contiguous().unbind(), zeros.t().float().contiguous().unbind()
+
+        def solve(start: int, end: int) -> None:
+            if end - start == 1:
+                step, zero = steps[groups[start]], offsets[groups[start]]
+                values = wanted[start].div_(step).round_().add_(zero).clamp_(-8, 7)
+                errors[start].addcmul_(values - zero, step, value=-1)
+            else:
+                solve(start, middle := (start + end) // 2)
+                wanted[middle:end].addmm_(self.feedback[middle:end, start:middle], errors[start:middle])
+                solve(middle, end)
+
+        solve(0, len(wanted))
+        return wanted.to(torch.int8)[self.order.argsort()].t()
+
+
+def compensations(hessians: Sequence[torch.Tensor], smoothing: torch.Tensor | None) -> list[Compensation]:
+    """Empty if a matrix cannot be factored, as when the inputs overflow."""
+    found, first = [], 0
+    for hessian in hessians:
+        divisors = torch.ones(len(hessian)) if smoothing is None else smoothing[first : first + len(hessian)]
+        # The columns with the largest inputs are rounded first, and come last in the factor.
+        backwards = (hessian.diagonal() / divisors.square()).argsort(descending=True, stable=True).flip(0)
+        matrix = hessian[backwards][:, backwards].div_(divisors[backwards]).div_(divisors[backwards, None])
+        matrix.diagonal().add_(_DAMPING * (matrix.diagonal() + matrix.diagonal().median()) + 1e-12)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if failed or not factor.sum().isfinite():
+            return []
+        found.append(Compensation(first, backwards.flip(0), factor.div_(factor.diagonal().clone()).t().flip(0, 1)))
+        first += len(hessian)
+    return found

@@ -1,0 +1,68 @@
+"""From the statistics of a family of layers to the little that drafting plans needs of each."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from compiler.quantize import gptq, histogram
+from compiler.quantize.layers import Site, sharing_weights
+from compiler.quantize.plan import RoundedWeight
+from compiler.quantize.rounding import group_size, rounded
+from compiler.recipes import costs
+from compiler.recipes.smoothing import choose_smoothing, sharing_inputs
+from compiler.recipes.statistics import Statistics
+from compiler.spec.recipes import Scheme
+
+
+@dataclass
+class Fit:
+    """The costs are the losses that rounding the layer's weight and its input are expected to add."""
+
+    smoothing: torch.Tensor | None = None
+    weight_cost: float = 0.0
+    activation_cost: float = 0.0
+    reach: tuple[float, float] = (0.0, 0.0)  # the lowest and highest input to expect, after smoothing
+    grid: tuple[float, int] = (1.0, 0)  # the scale and zero point of a static input
+    mean: torch.Tensor | None = None  # of the input, if the bias is to be corrected for it
+    weight: RoundedWeight | None = None  # with its first user
+    missed_gptq: bool = False
+
+
+def is_compensated(users: Sequence[Site], scheme: Scheme) -> bool:
+    """Compensation shifts error to where a product does not see it, but a lookup of the same weight would."""
+    return all(site.kind == "linear" for site in users) and group_size(users[0].matrix.shape[1], scheme) is not None
+
+
+def fit_family(
+    family: Sequence[Site],
+    statistics: Mapping[str, Statistics],
+    hessians: Sequence[torch.Tensor],
+    scheme: Scheme,
+    activations: Scheme | None,
+) -> dict[str, Fit]:
+    samples = {site.key: costs.WeightSample(site, statistics[site.key]) for site in family}
+    smoothing = None if scheme.is_cast else choose_smoothing(family, statistics, samples, scheme, activations)
+    fits = {}
+    for site in family:
+        found = statistics[site.key]
+        fit = fits[site.key] = Fit(smoothing, samples[site.key].cost(scheme, smoothing), reach=found.reach(smoothing))
+        fit.mean = found.mean if costs.corrects_bias(site, found) else None
+    for group in sharing_inputs(family):
+        shared = [statistics[site.key] for site in group]
+        for site, cost in zip(group, costs.activation_costs(group, shared, activations, smoothing), strict=True):
+            fits[site.key].activation_cost = cost
+        if activations and activations.is_static:
+            grid = histogram.scale_and_zero_point(*costs.static_range(shared, smoothing)[:2])
+            for site in group:
+                fits[site.key].grid = grid
+    if scheme.is_cast:
+        return fits
+
+    compensation = gptq.compensations(hessians, smoothing)
+    for owner, users in sharing_weights(family).items():
+        moments = [statistics[site.key].second_moment for site in users if site.multiplies and site.groups == 1]
+        importance, compensates = torch.stack(moments).sum(0) if moments else None, is_compensated(users, scheme)
+        fits[owner].weight = rounded(users[0].matrix, scheme, smoothing, importance, compensation * compensates)
+        fits[owner].missed_gptq = compensates and not compensation
+    return fits
