@@ -60,6 +60,7 @@ class Planner:
         raised = self._search(self.budget) if self.searches and self.budget is not None else []
         plan = self.draft(raised)
         plan.report = self.report(plan, raised)
+        plan.warnings += [warning for file in self.data.files for warning in file.warnings]
         plan.warnings += self._calibration.warnings if self.drafter.fits else []
         if self.data.evaluation_source == "synthetic":
             plan.warnings.append(
@@ -168,6 +169,7 @@ class Planner:
             recipe=plan.recipe,
             **structs.asdict(quality.judge(measured, self.data, self.budget, self.advice())),
             calibration=self.data.calibration_source if self.drafter.fits else None,
+            data=tuple(self.data.files),
             raised=tuple(
                 RaisedLayer(self.all_sites[key].name, self.precision(plan, key), "; ".join(why))
                 for key, why in reasons.items()
