@@ -40,13 +40,14 @@ register_target(
 register_target(Target("linalg", "compiler.targets.linalg.backend:LINALG", f"{_RUNNERS}:IREE"))
 
 
-class TosaSection(Struct, frozen=True):
+class TosaSection(Struct, frozen=True, omit_defaults=True):
     """Exactly what the programs need of a device."""
 
     version: str
     profiles: list[str]
     level: str
     extensions: list[str]
+    npu: str | None = None
 
 
 class StablehloSection(Struct, frozen=True):

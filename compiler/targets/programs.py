@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict
 
 from msgspec.structs import asdict
 
@@ -12,6 +12,7 @@ from compiler.errors import UnsupportedError
 from compiler.graph.batch_norms import without_batch_norms
 from compiler.graph.ir import Graph, Ref, numel
 from compiler.primitives.value import Function, Value
+from compiler.spec.devices import NpuProgram
 from compiler.spec.manifest import Bounds, ExternalWeights, Input, Json, Lowered, OpCount, Output, ProgramSpec
 from compiler.spec.targets import TARGETS
 from compiler.spec.variant import Variant
@@ -24,6 +25,7 @@ class ProgramFiles(TypedDict):
     file: str
     mlir: str
     ops: list[OpCount]
+    npu: NotRequired[NpuProgram]
 
 
 class Backend(Protocol):
