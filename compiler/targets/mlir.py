@@ -17,6 +17,8 @@ ELEMENT_TYPES = {
     torch.uint8: "ui8",
     torch.int16: "i16",
     torch.int32: "i32",
+    torch.float8_e4m3fn: "f8E4M3FN",
+    torch.float8_e5m2: "f8E5M2",
     torch.float16: "f16",
     torch.bfloat16: "bf16",
     torch.float32: "f32",
