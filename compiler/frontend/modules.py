@@ -13,6 +13,7 @@ import torch
 from compiler.data import jitter, metrics
 from compiler.data import tensors as tensor_data
 from compiler.data.batches import Data, Metric
+from compiler.data.sampling import MAX_EVALUATION_SAMPLES, Given, choose_samples
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend import shapes
 from compiler.frontend.experts import use_dense_experts
@@ -163,22 +164,22 @@ def _family(module: FlatModule, call: Call, sizes: Mapping[str, Sizes]) -> shape
 def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[Any] | None) -> Data:
     tensors = tensor_data.TensorSamples(probe)
 
-    def from_file(path: Path | None) -> list | None:
+    def from_file(path: Path | None) -> Given | None:
         if path is not None and path.suffix.lower() != ".npz":
             raise InputError(
                 f"{path}: a module has no tokenizer or processor, so its samples must be an .npz file "
                 f"with the arrays {', '.join(call.names)}"
             )
-        return None if path is None else tensors.from_npz(path)
+        return None if path is None else tensors.read(path)
 
     if calibration is None:
         given = from_file(variant.data.calibration)
     else:
-        calls = itertools.islice(calibration, tensor_data.MAX_EVALUATION_SAMPLES)
-        given = [sample for item in calls for sample in tensors.from_call(call.tensors_of(item), "calibration")]
-        if not given:
+        calls = itertools.islice(calibration, MAX_EVALUATION_SAMPLES)
+        given = Given([sample for item in calls for sample in tensors.from_call(call.tensors_of(item), "calibration")])
+        if not given.samples:
             raise InputError("calibration is empty. Give at least one tuple of arguments; an iterator works only once.")
-    chosen = tensor_data.choose_samples(given, from_file(variant.data.evaluation), tensor_data.tensor_key)
+    chosen = choose_samples(given, from_file(variant.data.evaluation), tensor_data.tensor_key)
 
     def synthetic(first_seed: int) -> list:
         seeds = range(first_seed, first_seed + _SYNTHETIC_SAMPLES)
@@ -191,6 +192,7 @@ def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[An
         metric=_metric(probe, [labels for _, labels in chosen[1] if labels is not None]),
         calibration_source="user" if chosen[0] else "synthetic",
         evaluation_source="user" if chosen[1] else "synthetic",
+        files=chosen[2],
     )
 
 
