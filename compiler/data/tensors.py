@@ -3,14 +3,12 @@
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from compiler.data.metrics import RowBatch
-from compiler.data.sampling import MAX_EVALUATION_SAMPLES, Given  # noqa: F401
-from compiler.data.sampling import choose_samples as _choose
+from compiler.data.sampling import Given
 from compiler.errors import InputError
 from compiler.graph.program import Inputs, Program
 from compiler.spec.data_files import DataFile
@@ -114,10 +112,6 @@ class TensorSamples:
         if example.is_floating_point() and bool(example.isfinite().all()) and not bool(converted.isfinite().all()):
             raise InputError(f"{source}: {name} holds NaN or infinity. Remove those samples.")
         return converted
-
-
-def choose_samples(calibration: list | None, evaluation: list | None, key: Any) -> tuple[list, list]:
-    return _choose(*(None if each is None else Given(each) for each in (calibration, evaluation)), key)[:2]
 
 
 def tensor_key(sample: tuple[Inputs, object]) -> object:
