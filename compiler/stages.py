@@ -50,7 +50,7 @@ def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproduce
 
 def bundle(exported: Path, lowered: Path, verified: Path, variant: Variant, source: Source, out: Path) -> None:
     described = _described(lowered)
-    files = ((p.file, p.mlir, f"{p.name}.mlir", (p.weights or p).file) for p in described.programs)
+    files = ((p.file, p.mlir, f"{p.name}.mlir", (p.weights or p).file, (p.npu or p).file) for p in described.programs)
     for name in set().union(*files):
         _link_or_copy(lowered / name, out / name)
     result = json.decode((verified / _VERIFIED).read_bytes(), type=Verified)
