@@ -2,6 +2,7 @@
 
 import difflib
 from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -30,9 +31,9 @@ def capture_program(program: Program) -> Graph:
     return graph
 
 
-def quantize(subject: Subject, variant: Variant) -> Plan | None:
+def quantize(subject: Subject, variant: Variant, resume: Path | None = None) -> Plan | None:
     quantizes = RECIPES[variant.recipe.name].quantizes
-    return make_plan(capture_program(subject.probe), subject, variant) if quantizes else None
+    return make_plan(capture_program(subject.probe), subject, variant, resume) if quantizes else None
 
 
 def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:

@@ -11,6 +11,7 @@ from msgspec import json
 
 from compiler import conversion
 from compiler.bundle.writing import complete_bundle
+from compiler.files import remove_tree
 from compiler.frontend.loading import load_subject
 from compiler.quantize.plan import Plan
 from compiler.spec.manifest import Lowered, Source
@@ -23,10 +24,13 @@ from compiler.verify.exported import Exported
 _LOWERED, _VERIFIED = "lowered.json", "verification.json"
 
 
-def quantize(snapshot: Path | None, variant: Variant, out: Path) -> None:
+def quantize(snapshot: Path | None, variant: Variant, out: Path, resume: Path | None = None) -> None:
+    """A call that is killed leaves its finished work in the folder `resume`, for the next to go on from."""
     subject = load_subject(snapshot, variant) if RECIPES[variant.recipe.name].quantizes else None
-    if subject and (plan := conversion.quantize(subject, variant)):
+    if subject and (plan := conversion.quantize(subject, variant, resume)):
         plan.save(out)
+    if resume:
+        remove_tree(resume)
 
 
 def export(snapshot: Path | None, variant: Variant, quantized: Path, out: Path) -> None:

@@ -1,39 +1,19 @@
 """Is the quantization good enough? Compare a quantized graph with float, in PyTorch."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
-import torch
 from msgspec import structs
 
 from compiler import progress
 from compiler.data.batches import Batch, Data
-from compiler.graph.interpreter import run
-from compiler.graph.ir import Graph, Ref
 from compiler.graph.program import Inputs, Outputs
-from compiler.graph.slicing import activations, fixed_refs
 from compiler.quantize.layers import Site
-from compiler.recipes.calibration import real_rows
-from compiler.runtime.agreement import reported, sqnr
 from compiler.spec.quality import Judgement, Quality
 
 Item = TypeVar("Item")
 Model = Callable[[Inputs], Outputs]
-
-
-def runnable(graph: Graph) -> Model:
-    """The graph as a function, with its weights dequantized once and not on every call."""
-    fixed = fixed_refs(graph)
-    used = list(
-        dict.fromkeys(x for node in graph.nodes if node.results[0] not in fixed for x in node.operands if x in fixed)
-    )
-    weights = Graph({}, {str(index): ref for index, ref in enumerate(used)}, graph.nodes)
-    weights.prune()
-    graph = graph.copy()
-    graph.substitute({ref: Ref.constant(data) for ref, data in zip(used, run(weights, []).values(), strict=True)})
-    graph.prune()
-    return lambda inputs: run(graph, inputs)
 
 
 def affordable(batches: Sequence[Item], sites: Sequence[Site], multiplications: float, least: int) -> Sequence[Item]:
@@ -42,23 +22,13 @@ def affordable(batches: Sequence[Item], sites: Sequence[Site], multiplications: 
     return batches if count >= len(batches) else [batches[index * len(batches) // count] for index in range(count)]
 
 
-def measure(original: Model, quantized: Model, batches: Sequence[Batch], data: Data) -> Quality:
+def measure(original: Iterable[Outputs], quantized: Iterable[Outputs], batches: Sequence[Batch], data: Data) -> Quality:
+    """From each model's outputs on the batches."""
     summaries: tuple[list[Any], list[Any]] = ([], [])
-    for batch in progress.track(batches, "measuring quality"):
-        for model, found in zip((original, quantized), summaries, strict=True):
-            found.append(data.metric.summarize(model(batch.inputs), batch))
+    for batch, *pair in zip(progress.track(batches, "measuring quality"), original, quantized, strict=True):
+        for outputs, found in zip(pair, summaries, strict=True):
+            found.append(data.metric.summarize(outputs, batch))
     return data.metric.compare(*summaries)
-
-
-def layer_agreement(original: Graph, quantized: Graph, sites: Sequence[Site], batch: Batch) -> dict[str, float | None]:
-    """The SQNR in dB at each layer's output on one batch, which includes the error of the layers before it."""
-    sites = [site for site in sites if site.weight_at is not None and site.kind != "bank"]
-    found = [activations(graph, batch.inputs, [site.output for site in sites]) for graph in (original, quantized)]
-    agreement = {}
-    for site, *pair in zip(sites, *found, strict=True):
-        rows = (real_rows(torch.atleast_1d(y), site.channel_axis(y), batch).numpy() for y in pair)
-        agreement[site.key] = reported(sqnr(*rows))
-    return agreement
 
 
 def judge(quality: Quality, data: Data, max_loss: float | None, advice: str) -> Judgement:
