@@ -1,6 +1,6 @@
 """The plan of an integer-only recipe: static scales for the layers, every tensor's range, and what to widen."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +12,7 @@ from compiler.errors import InputError
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.op_sets import QUANTIZE
+from compiler.graph.program import Outputs
 from compiler.lowering.integer.canonical import is_quantized, prepared, tensor_keys
 from compiler.lowering.integer.fixed import HEADROOM
 from compiler.lowering.integer.matmul import WIDENED
@@ -23,7 +24,6 @@ from compiler.recipes.drafting import Step
 from compiler.recipes.integer.float_distance import require_near_float, with_rounded_attention
 from compiler.recipes.integer.rewrite import simulate, with_plan
 from compiler.recipes.planning import Planner
-from compiler.recipes.quality import Model
 from compiler.recipes.search import Goal
 from compiler.spec.quantization import QuantizationReport
 
@@ -72,8 +72,9 @@ class IntegerPlanner(Planner):
                 plan.layers[site.key] = replace(plan.layers[site.key], activations=WIDENED, scale=scale, zero_point=0)
         return plan
 
-    def model(self, plan: Plan) -> Model:
-        return partial(simulate, with_plan(plan, self.graph))
+    def outputs(self, plan: Plan, batches: Sequence[Batch]) -> Iterable[Outputs]:
+        integer = with_plan(plan, self.graph)
+        return (simulate(integer, batch.inputs) for batch in batches)
 
     def steps(self) -> tuple[list[Step], float]:
         """Only activations are widened, so nothing saves the loss from the weights."""
