@@ -104,8 +104,6 @@ class Planner:
 
     def outputs(self, plan: Plan, batches: Sequence[Batch]) -> Iterable[Outputs]:
         """What the graph that ships gives."""
-        if hasattr(self, "model"):
-            return map(self.model(plan), [batch.inputs for batch in batches])
         return run_each(shipped(plan, self.graph), [batch.inputs for batch in batches])
 
     def steps(self) -> tuple[list[Step], float]:
@@ -151,10 +149,7 @@ class Planner:
         self, plan: Plan, raised: Sequence[Step], listed: Sequence[Site], agreement: dict[str, float | None]
     ) -> QuantizationReport:
         batches = self._evaluation()
-        models: list = [iter(self._references(batches)), iter(self.outputs(plan, batches))]
-        if hasattr(quality, "runnable"):
-            models = [lambda _, each=each: next(each) for each in models]
-        measured = quality.measure(models[0], models[1], batches, self.data)
+        measured = quality.measure(self._references(batches), self.outputs(plan, batches), batches, self.data)
         steps, total = self.steps()
         total, shares = total or 1, defaultdict[str, float](float)
         reasons = defaultdict(list, {key: [reason] for key, reason in self.required.items()})
