@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import logging
 import pickle
 import re
 from collections.abc import Mapping
@@ -13,14 +14,22 @@ from typing import Any
 import torch
 import transformers
 import yaml
+from transformers.pytorch_utils import Conv1D
 
 from compiler.data.preprocessing import Preprocessors, load_preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend import sentence_layers, tasks
+from compiler.frontend import streaming, tasks, timm_models
+from compiler.frontend.adapters import Adapter
 from compiler.frontend.hub import checkpoint_files
-from compiler.frontend.timm_backbones import replace_timm_backbone
-from compiler.frontend.transformers_internals import select_attention
+from compiler.frontend.hub.json_files import read_object, safetensors_header
+from compiler.frontend.hub.quantization_config import read_quantization_config
+from compiler.frontend.prequantized import checkpoints as prequantized
+from compiler.frontend.sentence_settings import SentencePipeline
+from compiler.frontend.transformers_internals import empty_model, select_attention
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
+
+logger = logging.getLogger("compiler")
 
 _SEED = 0
 _ATTENTION = ("sdpa", "eager")
@@ -32,14 +41,19 @@ class Checkpoint:
     task: str
     preprocessors: Preprocessors
     sentence_embedding: torch.nn.Module | None = None
+    max_tokens: int | None = None  # where the checkpoint's own library cuts a text, if before the model's limit
     missing_weights: list[str] = field(default_factory=list)
     licence: str | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
 def load_checkpoint(folder: Path, variant: Variant) -> Checkpoint:
-    checkpoint_files.refuse_packed_weights(folder, "the checkpoint")
+    """An adapter's `variant.source.base` must be a folder, unless the adapter itself names one."""
+    checkpoint_files.refuse_unsupported(folder, "the checkpoint", checkpoint_files.names_in(folder))
     try:
-        return _load(folder, variant)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(_SEED)
+            return _load(folder, variant)
     except (ConversionError, MemoryError):
         raise
     except Exception as error:  # transformers reports a bad checkpoint with many kinds of exception
@@ -47,8 +61,70 @@ def load_checkpoint(folder: Path, variant: Variant) -> Checkpoint:
 
 
 def _load(folder: Path, variant: Variant) -> Checkpoint:
-    source = {"local_files_only": True, "trust_remote_code": variant.source.trust_remote_code}
-    config = transformers.AutoConfig.from_pretrained(folder, **source)
+    source, warnings = variant.source, list[str]()
+    adapter, base = Adapter.read(folder), _base_folder(folder, variant)
+    files = checkpoint_files.model_folder(base)
+    pipeline = SentencePipeline(folder if (folder / "modules.json").is_file() else base)
+    config = _read_config(files, source.trust_remote_code)
+
+    architecture = (adapter and adapter.architecture) or next(iter(config.architectures or ()), None)
+    task = source.task or (adapter and adapter.task)
+    task = task or ("feature-extraction" if pipeline.pools else tasks.infer_task(config, architecture))
+    embeds = pipeline.pools and task == "feature-extraction"
+    embeds &= "sentence_embedding" in (variant.shapes.outputs or ["sentence_embedding"])
+    if embeds:
+        _override(config, pipeline.config_overrides(), "the checkpoint's config_kwargs")
+    if adapter is not None:
+        _override(config, adapter.head_settings(config), "the adapter")
+    _apply_entry(config, variant)
+
+    model_class = tasks.encoder_class(config) if embeds else tasks.model_class(config, task)
+    model, missing = _load_weights(model_class, files, config, variant, warnings)
+    preprocessors = load_preprocessors(files, source.trust_remote_code)
+    if adapter is not None:
+        missing -= _merge(adapter, model, base == folder, variant, warnings)
+        preprocessors = load_preprocessors(folder, source.trust_remote_code).completed_by(preprocessors)
+    if config.model_type == "timm_wrapper" and preprocessors.images and variant.shapes.image_size:
+        preprocessors.images = timm_models.resized(preprocessors.images, variant.shapes.image_size)
+
+    licence = ", ".join(dict.fromkeys(filter(None, map(_licence, (folder, base))))) or None
+    warnings += pipeline.left_out()
+    checkpoint = Checkpoint(model, task, preprocessors, None, None, sorted(missing), licence, warnings)
+    if embeds:
+        loaded = pipeline.load(preprocessors.tokenizer, warnings)
+        checkpoint.sentence_embedding, preprocessors.tokenizer, checkpoint.max_tokens = loaded
+    return checkpoint
+
+
+def _base_folder(folder: Path, variant: Variant) -> Path:
+    if (origin := checkpoint_files.base_of(folder, variant.source)) is None:
+        if variant.source.base is not None:
+            logger.warning("base has no effect: the checkpoint is not an adapter")
+        return folder
+    base = Path(origin.location)
+    if not (base.is_absolute() and base.is_dir()):
+        raise InputError(f"the adapter's base, {origin.location}, is not a folder. Check `base`.")
+    names = checkpoint_files.names_in(base)
+    if checkpoint_files.is_adapter(names) and base != folder:
+        raise UnsupportedError("the adapter's base is an adapter too. Merge that one with peft, and give it as `base`.")
+    checkpoint_files.refuse_unsupported(base, "the adapter's base", names)
+    return base
+
+
+def _read_config(folder: Path, trust_remote_code: bool) -> Any:
+    stated = read_object(folder / "config.json")
+    timm_models.require_timm(stated)
+    config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=trust_remote_code)
+    timm_models.require_timm(stated, config)
+    if timm_models.is_timm_checkpoint(stated):
+        timm_models.configure(config, stated)
+    # With these, transformers would load the weights through each format's own library.
+    for section in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
+        vars(section).pop("quantization_config", None)
+    return config
+
+
+def _apply_entry(config: Any, variant: Variant) -> None:
     overrides = dict(variant.source.config or {})
     wants_weights = overrides.get("output_attentions") or any(
         "attentions" in name for name in variant.shapes.outputs or ()
@@ -60,30 +136,50 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     select_attention(config, attention)
     _override(config, overrides, "config")
 
-    pooled = sentence_layers.has_pooling(folder)
-    architecture = next(iter(config.architectures or ()), None)
-    task = variant.source.task or ("feature-extraction" if pooled else tasks.infer_task(config, architecture))
-    pooled &= task == "feature-extraction" and "sentence_embedding" in (
-        variant.shapes.outputs or ["sentence_embedding"]
-    )
 
-    renamed = replace_timm_backbone(config)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(_SEED)
-        model, report = tasks.model_class(config, task).from_pretrained(
-            folder,
-            config=config,
-            dtype=torch.float32,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            weights_only=True,
-            **({"key_mapping": renamed} if renamed else {}),
-            **source,
+def _load_weights(
+    model_class: Any, folder: Path, config: Any, variant: Variant, warnings: list[str]
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that the checkpoint does not have for it."""
+    source = {"local_files_only": True, "trust_remote_code": variant.source.trust_remote_code}
+    quantization, metadata = read_quantization_config(folder), {}
+    for file in checkpoint_files.weight_files(folder):
+        metadata |= safetensors_header(file)[1] if file.suffix == ".safetensors" else {}
+    stored, tensors = streaming.open_tensors(folder) or {}, None
+    if quantization is None:
+        prequantized.refuse_quantized(stored, "is quantized, but no quantization_config says how")
+    else:
+        if RECIPES[variant.recipe.name].quantizes:
+            raise UnsupportedError(
+                f"the checkpoint is already quantized, with {quantization.method}. Convert it with `quantize: none`, "
+                f"which keeps its own numbers, or give its float original to {variant.recipe.name}."
+            )
+        layers = empty_model(model_class, config, variant.source.trust_remote_code).named_modules()
+        # A checkpoint's names may have another start than the model's.
+        transposed = {".".join(path.split(".")[-2:]) for path, layer in layers if isinstance(layer, Conv1D)}
+        tensors = prequantized.with_stand_ins(stored, quantization, metadata, transposed)
+    model, report = streaming.load_model(model_class, folder, config, tensors, ignore_mismatched_sizes=True, **source)
+    if quantization is not None:
+        warnings += [*quantization.warnings, *prequantized.install_weights(model, report["unexpected_keys"])]
+    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+def _merge(adapter: Adapter, model: Any, is_beside: bool, variant: Variant, warnings: list[str]) -> set[str]:
+    """The names of the weights that the adapter brings whole."""
+    replaced, unplaced = adapter.merge_into(model)
+    if is_beside:
+        warnings.append(
+            "The folder holds weights and an adapter, and the adapter was merged into them. "
+            "If they include it already, remove its files."
         )
-        sentence_embedding = sentence_layers.load_pooling(folder) if pooled else None
-    missing = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
-    preprocessors = load_preprocessors(folder, variant.source.trust_remote_code)
-    return Checkpoint(model, task, preprocessors, sentence_embedding, missing, _licence(folder))
+    if unplaced:
+        problem = f"{type(model).__name__} has no place for the adapter's tensor {unplaced[0]}"
+        problem += f" and {len(unplaced) - 1} more" * (len(unplaced) > 1)
+        # Another head or fewer layers may be what was asked for.
+        if not (variant.source.task or variant.source.config) or len(unplaced) == adapter.size:
+            raise InputError(f"{problem}. Check `base`, and give the `task` that it was trained for.")
+        warnings.append(f"{problem}, so they are left out.")
+    return replaced
 
 
 def _override(config: Any, overrides: Mapping[str, Any], where: str) -> None:
@@ -118,7 +214,7 @@ def _typed_like(current: Any, value: Any) -> Any:
 
 def _explained(error: Exception, folder: Path, variant: Variant) -> ConversionError:
     text = " ".join(str(error).split())
-    has_code = any("auto_map" in checkpoint_files.read_json(file) for file in folder.glob("*config.json"))
+    has_code = any("auto_map" in read_object(file) for file in folder.glob("*config.json"))
     if isinstance(error, ValueError) and has_code and not variant.source.trust_remote_code:
         return InputError("the checkpoint needs its own Python code. Read it, then set `trust_remote_code: true`.")
     if isinstance(error, pickle.UnpicklingError):

@@ -16,6 +16,7 @@ from compiler.frontend.checkpoint import Checkpoint, save_labels
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.feed import Feed, TaskModule, candidate_feeds
 from compiler.frontend.generation.cached_programs import cached_programs, refuse_cache_conflicts
+from compiler.frontend.prequantized.weights import quantized_count
 from compiler.frontend.replica import eval_replica
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.subject import Subject
@@ -59,7 +60,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
         task=task,
         architecture=type(model).__name__,
         license=checkpoint.licence,
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=sum(parameter.numel() for parameter in model.parameters()) + quantized_count(model),
         seeded_weights=seeded,
         notes=notes,
         pad_token_id=pad_id if feed.token_names else None,
@@ -90,13 +91,26 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     if variant.shapes.kv_cache is not None:
         programs, facts.generation = cached_programs(checkpoint, feed, probe, variant, notes)
 
+    if checkpoint.max_tokens and feed.token_names:
+        lengths = variant.shapes.lengths
+        _cut_texts(checkpoint, checkpoint.max_tokens, largest(SEQUENCE) if lengths == "dynamic" else max(lengths))
+
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)
         if TASKS[task].labelled:
             save_labels(model.config, folder)
 
     data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
-    return Subject(programs, probe, data, save_files, facts)
+    return Subject(programs, probe, data, save_files, facts, checkpoint.warnings)
+
+
+def _cut_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:
+    checkpoint.preprocessors.tokenizer.model_max_length = limit
+    if longest > limit:
+        checkpoint.warnings.append(
+            f"sentence-transformers cuts a text at its max_seq_length, {limit} tokens, and the program takes up to "
+            f"{longest}. For the same embeddings, truncate to {limit} tokens, the limit of the bundle's tokenizer."
+        )
 
 
 def _choose_pad_token(checkpoint: Checkpoint, notes: list[str]) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 from compiler.errors import InputError
+from compiler.frontend.sentence_layers import refusal
 from compiler.frontend.transformers_internals import architectures
 from compiler.spec.tasks import TASKS
 
@@ -54,3 +55,12 @@ def model_class(config: Any, task: str) -> Any:
         known = ", ".join(dict.fromkeys(its_task for its_task, _, _ in classes)) or "none"
         raise InputError(f"transformers has no {task} model of type {config.model_type!r}. Its tasks are: {known}")
     return getattr(transformers, min(matching, key=lambda match: match[0])[1])
+
+
+def encoder_class(config: Any) -> Any:
+    """The class whose tokens sentence-transformers pools: of an encoder-decoder, the encoder."""
+    if architectures(transformers.AutoModelForTextEncoding, config.model_type) and config.is_encoder_decoder:
+        return transformers.AutoModelForTextEncoding
+    if config.is_encoder_decoder:
+        raise refusal(f"pooling of the encoder of a {config.model_type} model")
+    return model_class(config, "feature-extraction")

@@ -11,12 +11,13 @@ from compiler.primitives.value import Value
 
 _NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
 _HELD = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.float16, torch.bfloat16, torch.float32)
+_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 INT32 = torch.iinfo(torch.int32)
 
 
 def stored_type(dtype: torch.dtype) -> torch.dtype:
     dtype = _NARROWED.get(dtype, dtype)
-    if dtype not in _HELD:
+    if dtype not in (*_HELD, *_FLOAT8):
         raise Refusal(f"programs have no {str(dtype).removeprefix('torch.')} tensors")
     return dtype
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import numel
+from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import shapes
 from compiler.lowering.quantized_values import Integers, dequantized, integers_of, moved, note, requantized
@@ -99,6 +100,8 @@ def dequantize_groups(b: Builder, x: Value, scales: Value, zero_points: Value | 
         values = (b.cast(packed, torch.int32) << b.const(torch.tensor([[28], [24]], dtype=torch.int32))) >> 28
     else:
         values = b.cast(b.reshape(x, (rows, groups, 1, group_size)), torch.int32)
+    if groups == 1:  # a product can then take the integers themselves
+        return dequantize_per_channel(b, b.cast(b.reshape(values, x.shape), torch.int8), scales, zero_points, 0)
     if zero_points is not None:
         values = values - b.reshape(b.cast(zero_points, torch.int32), (rows, groups, 1, 1))
     return b.reshape(
@@ -125,6 +128,21 @@ def tensor_scale(b: Builder, x: Value, low: int, high: int, eps: float, dtype: t
 def symmetric_scale(b: Builder, x: Value, low: int, high: int, eps: float, dtype: torch.dtype) -> tuple[Value, Value]:
     scale = b.maximum(b.reduce("max", b.abs(x), range(x.rank)) / ((high - low) / 2), eps)
     return scale, b.scalar(UNSIGNED_OFFSET if dtype == torch.uint8 else 0, torch.int32)
+
+
+@rule(aten._int_mm.default, moves=True)
+def int8_matmul(b: Builder, x: Value, y: Value) -> Value:
+    return b.matmul(*(b.cast(z, torch.int8 if x.dtype == y.dtype == torch.int8 else torch.int32) for z in (x, y)))
+
+
+@rule(aten._scaled_mm.default)
+def scaled_matmul(b: Builder, x: Value, y: Value, x_scale: Value, y_scale: Value, bias: Value | None, *_: Any) -> Value:
+    """Float8 operands, which float32 holds exactly. As on PyTorch's CPU, `scale_result` does nothing."""
+    if numel(x_scale.shape) not in (1, x.shape[0]) or numel(y_scale.shape) not in (1, y.shape[1]):
+        raise Refusal("its scales are for blocks, not for the tensor or for each row and column")
+    x_scale, y_scale = b.reshape(x_scale, (numel(x_scale.shape), 1)), b.reshape(y_scale, (1, numel(y_scale.shape)))
+    product = b.matmul(x, y) * x_scale * y_scale
+    return product if bias is None else product + bias
 
 
 @fusion(*shapes.COPIES, *shapes.RESHAPES)

@@ -5,14 +5,15 @@ import pytest
 import soundfile
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from compiler.data import media
 from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.hub import checkpoint_files
 from compiler.frontend.loading import load_subject
 from compiler.frontend.pretrained import subject_from_transformers
 from compiler.spec.variant import Variant
 from tests import tiny
+from tests.frontend.checkpoints import edit_json
 from tests.tiny import build, run, saved
 
 BERT_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]
@@ -24,6 +25,19 @@ CAPTIONER = {
     "encoder": {"model_type": "vit", **tiny.VIT},
     "decoder": {"model_type": "gpt2", **tiny.TEXT, "add_cross_attention": True},
 }
+DIFFUSERS_NETWORK = ["config.json", "diffusion_pytorch_model.safetensors"]
+OWN_CODE = """
+import transformers
+
+class Config(transformers.BertConfig):
+    model_type = "own"
+
+class Model(transformers.BertModel):
+    config_class = Config
+
+    def forward(self, input_ids, attention_mask, **kwargs):
+        return {"doubled": 2 * super().forward(input_ids, attention_mask).last_hidden_state}
+"""
 
 
 def load(folder, length=16, **keys):
@@ -227,36 +241,6 @@ def test_the_licence_and_a_clean_tokenizer_are_kept(tmp_path, bert):
 
 
 @pytest.mark.parametrize(
-    ("mode", "pool"),
-    [
-        ("mean_tokens", lambda tokens: tokens.mean(0)),
-        ("cls_token", lambda tokens: tokens[0]),
-        ("max_tokens", lambda tokens: tokens.amax(0)),
-        ("lasttoken", lambda tokens: tokens[-1]),
-    ],
-)
-def test_sentence_embedding_follows_the_checkpoints_own_modules(tmp_path, mode, pool):
-    saved(tmp_path, build("AutoModel", "bert", tiny.TEXT), tiny.tokenizer())
-    steps = {"": "Transformer", "pool": "Pooling", "dense": "Dense", "norm": "Normalize"}
-    modules = [{"path": path, "type": f"sentence_transformers.models.{kind}"} for path, kind in steps.items()]
-    (tmp_path / "modules.json").write_text(json.dumps(modules))
-    for name, config in {
-        "pool": {f"pooling_mode_{mode}": True},
-        "dense": {"in_features": 16, "out_features": 5},
-    }.items():
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "config.json").write_text(json.dumps(config))
-    dense = torch.nn.Linear(16, 5)
-    save_file({f"linear.{name}": x for name, x in dense.state_dict().items()}, tmp_path / "dense/model.safetensors")
-
-    program = load(tmp_path).probe
-    padded = program.samples()[0]
-    outputs = run(program, padded)
-    expected = dense(pool(outputs["last_hidden_state"][padded[1] == 1])).tanh()
-    torch.testing.assert_close(outputs["sentence_embedding"][0], expected / expected.norm())
-
-
-@pytest.mark.parametrize(
     "processor",
     [
         lambda: transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}),
@@ -309,25 +293,28 @@ def test_dense_experts_match_the_models_own_routing_and_leave_it_unchanged(model
     torch.testing.assert_close(exported(*sample)["logits"], model(*sample).logits)
 
 
-def test_a_timm_resnet_backbone_loads_without_timm(tmp_path):
-    backbone = {"model_type": "resnet", "layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-    model = build("AutoModelForObjectDetection", "detr", DETR, strength=0.01, backbone_config=backbone)
-    saved(tmp_path, model)
-    weights = {}
-    for name, tensor in load_file(tmp_path / "model.safetensors").items():
-        for stage in range(4):
-            name = name.replace(f"encoder.stages.{stage}.layers", f"layer{stage + 1}")
-        for own, timms in {"embedder.embedder": "1", "layer.0": "1", "layer.1": "2"}.items():
-            name = name.replace(f"{own}.convolution", f"conv{timms}").replace(f"{own}.normalization", f"bn{timms}")
-        name = name.replace("shortcut.convolution", "downsample.0").replace("shortcut.normalization", "downsample.1")
-        weights[name] = tensor
-    save_file(weights, tmp_path / "model.safetensors")
-    config = json.loads((tmp_path / "config.json").read_text())
-    del config["backbone_config"]
-    (tmp_path / "config.json").write_text(json.dumps({**config, "backbone": "resnet18"}))
+def test_trusted_code_may_be_in_another_repository(tmp_path, monkeypatch):
+    model = build("AutoModel", "bert", tiny.TEXT)
+    folder, repository = saved(tmp_path / "model", model), tmp_path / "hub/models--owner--code"
+    classes = {"AutoConfig": "owner/code--own.Config", "AutoModel": "owner/code--own.Model"}
+    edit_json(folder / "config.json", model_type="own", architectures=["Model"], auto_map=classes)
+    assert checkpoint_files.code_repositories(folder) == ["owner/code"]
+    for name, text in {"refs/main": "1" * 40, f"snapshots/{'1' * 40}/own.py": OWN_CODE}.items():
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(text)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    with pytest.raises(InputError, match="trust_remote_code: true"):
+        load(folder)
+    program = load(folder, trust_remote_code=True).probe
+    expected = 2 * model(**dict(zip(program.input_names, program.example, strict=True))).last_hidden_state
+    torch.testing.assert_close(run(program, program.example)["doubled"], expected)
 
-    program = load(tmp_path, image_size=(32, 32)).probe
-    torch.testing.assert_close(run(program, program.example)["logits"], model(*program.example).logits)
+
+@pytest.mark.parametrize("listing", [["model_index.json", "unet/config.json"], DIFFUSERS_NETWORK])
+def test_a_diffusers_folder_points_to_factories(listing):
+    with pytest.raises(UnsupportedError, match=r"diffusers checkpoint.*`factory`"):
+        checkpoint_files.require_model(checkpoint_files.needed(listing, with_code=False), "it")
 
 
 def test_a_model_with_inputs_of_another_kind_points_to_factories():

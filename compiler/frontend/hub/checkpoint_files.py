@@ -1,14 +1,18 @@
 """Which of a repository's files a model needs, and what they tell before any weight is read."""
 
-import json
 import math
 import re
-import struct
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
-from typing import Any
+
+from msgspec import Struct
 
 from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.hub.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
+from compiler.frontend.hub.json_files import read_json, read_object, safetensors_header
+from compiler.frontend.hub.quantization_config import read_quantization_config
+from compiler.spec.origins import _HUB_ID, Origin
+from compiler.spec.variant import Source
 
 # In transformers' order of preference.
 _WEIGHT_FILES = (
@@ -23,8 +27,16 @@ _DESCRIPTION = re.compile(
 _NOT_A_DESCRIPTION = re.compile(r"\..*|.*\.index(\..*)?\.json|trainer_state\.json|.*results\.json")
 # sentence-transformers keeps each module of its modules.json in a folder such as 1_Pooling.
 MODULE_FOLDER = re.compile(r"\d+_\w+")
-_FORMAT_NAMES = {"gptq": "GPTQ", "awq": "AWQ"}
-_MAX_HEADER_BYTES = 100 << 20
+_DIFFUSERS_FILES = re.compile(r"model_index\.json|diffusion_pytorch_model\..*")
+# The float values that one stored element stands for, at four bits each.
+_PACKED = {"I32": (("qweight", "weight_packed"), 8), "U8": (("weight", "weight_packed", "_blocks"), 2)}
+
+
+class SentenceModule(Struct, frozen=True):
+    """An entry of a sentence-transformers checkpoint's modules.json."""
+
+    type: str
+    path: str = ""
 
 
 def needed(listing: Iterable[str], with_code: bool) -> list[str]:
@@ -39,7 +51,10 @@ def needed(listing: Iterable[str], with_code: bool) -> list[str]:
         and (_DESCRIPTION.fullmatch(path.name) or (with_code and path.suffix == ".py"))
     }
     for folder in folders:
-        chosen.update([folder / name for name in _WEIGHT_FILES if folder / name in paths][:1])
+        for choices in (_WEIGHT_FILES, ADAPTER_WEIGHTS):
+            chosen.update([folder / name for name in choices if folder / name in paths][:1])
+    if not any(path.name in _WEIGHT_FILES for path in chosen):  # for `require_model` to tell what this is
+        chosen.update(path for path in paths if _DIFFUSERS_FILES.fullmatch(str(path)))
     return sorted(map(str, chosen))
 
 
@@ -51,7 +66,7 @@ def shards(folder: Path, names: Iterable[str]) -> list[str]:
     found: set[str] = set()
     for name in names:
         if name.endswith(".index.json"):
-            weight_map = read_json(folder / name).get("weight_map")
+            weight_map = read_object(folder / name).get("weight_map")
             if not isinstance(weight_map, dict):
                 raise InputError(f"{name} has no weight_map; save the checkpoint again")
             found.update(str(PurePosixPath(name).parent / str(shard)) for shard in weight_map.values())
@@ -65,47 +80,101 @@ def listing_of(folder: Path) -> list[str]:
     return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
 
 
+def names_in(folder: Path) -> list[str]:
+    return needed(listing_of(folder), with_code=False)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Those of the folder's own model, in the format that transformers prefers."""
+    first = [name for name in _WEIGHT_FILES if (folder / name).is_file()][:1]
+    return [folder / name for name in shards(folder, first) or first]
+
+
+def is_adapter(names: Iterable[str]) -> bool:
+    return ADAPTER_CONFIG in names
+
+
 def require_model(names: list[str], label: str) -> None:
-    if not any(PurePosixPath(name).name == "config.json" for name in names):
+    bare = {PurePosixPath(name).name for name in names}
+    if is_adapter(names):
+        if bare.isdisjoint(ADAPTER_WEIGHTS):
+            raise InputError(f"{label} has an {ADAPTER_CONFIG}, but not the adapter's weights, {ADAPTER_WEIGHTS[0]}")
+    elif bare.isdisjoint(_WEIGHT_FILES) and any(map(_DIFFUSERS_FILES.fullmatch, names)):
+        raise UnsupportedError(
+            f"{label} is a diffusers checkpoint, which `id` does not load; write a `factory` that returns one of its "
+            "networks, such as the UNet or the VAE, with example inputs"
+        )
+    elif "config.json" not in bare:
         raise InputError(f"{label} has no config.json, so it is not a transformers checkpoint; load it in a factory")
-    if not any(PurePosixPath(name).name in _WEIGHT_FILES for name in names):
+    elif bare.isdisjoint(_WEIGHT_FILES):
         raise InputError(f"{label} has no PyTorch weights; expected one of {', '.join(_WEIGHT_FILES)}")
 
 
+def refuse_unsupported(folder: Path, label: str, names: Iterable[str]) -> None:
+    """What the small files and the list of names show to be unreadable, so that no weight is fetched in vain."""
+    read_adapter_config(folder, label)
+    quantization = read_quantization_config(model_folder(folder), label)
+    if quantization and any(PurePosixPath(name).name.startswith("pytorch_model") for name in names):
+        raise UnsupportedError(
+            f"{label} is quantized with {quantization.method} and stored as a pickle, which is not loaded; "
+            "save it as safetensors"
+        )
+
+
 def refuse_packed_weights(folder: Path, label: str) -> None:
-    """Refuses the formats that only their own libraries can unpack."""
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    for section in (config, *config.values()):
-        packing = section.get("quantization_config") if isinstance(section, dict) else None
-        if isinstance(packing, dict) and packing:
-            is_bitsandbytes = packing.get("load_in_4bit") or packing.get("load_in_8bit")
-            method = str(packing.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed format"))
-            raise UnsupportedError(
-                f"{label} is quantized with {_FORMAT_NAMES.get(method.lower(), method)}, which is not supported; "
-                "convert the float checkpoint that it was made from, with `quantize: int4-weight` or `int8-weight`"
-            )
+    refuse_unsupported(folder, label, ())
+
+
+def sentence_modules(folder: Path) -> list[SentenceModule]:
+    modules = read_json(folder / "modules.json", list[SentenceModule]) if (folder / "modules.json").is_file() else []
+    for path in (Path(module.path) for module in modules):
+        if path.is_absolute() or ".." in path.parts:
+            raise InputError(f"modules.json names {path}, which is outside the checkpoint's folder")
+    return modules
+
+
+def model_folder(folder: Path) -> Path:
+    """Where the config is. Older sentence-transformers checkpoints have it in their first module's folder."""
+    inner = next((folder / module.path for module in sentence_modules(folder)), folder)
+    return inner if (inner / "config.json").is_file() else folder
+
+
+def base_of(folder: Path, source: Source) -> Origin | None:
+    """The checkpoint that the adapter in `folder` applies to. None if there is no adapter, or it is beside its base."""
+    adapter = read_adapter_config(folder)
+    if adapter is not None and source.base is not None:
+        return Origin(source.base, "")
+    if adapter is None or any((folder / name).exists() for name in _WEIGHT_FILES):
+        return None
+    named, remedy = adapter.base_model_name_or_path, "give the checkpoint that it was trained on as `base`"
+    if not named:
+        raise InputError(f"the adapter names no base model; {remedy}")
+    # A path was relative to where the adapter was trained, which is usually around it. An upload's means nothing here.
+    for start in () if source.is_on_hub else (folder.parent, folder):
+        if (start / named).is_dir() and (start / named).resolve() != folder.resolve():
+            return Origin(str((start / named).resolve()), "")
+    if not _HUB_ID.fullmatch(named):
+        raise InputError(f"the adapter's base, {named}, is a folder that is not here; {remedy}")
+    return Origin(named, "", adapter.revision)
+
+
+def code_repositories(folder: Path) -> list[str]:
+    """The other repositories whose Python files the checkpoint names, as "owner/name--module.Class"."""
+    classes: list[object] = []
+    for file in model_folder(folder).glob("*config.json"):
+        named = read_object(file).get("auto_map") or {}
+        for value in named.values() if isinstance(named, dict) else [named]:
+            classes += value if isinstance(value, list) else [value]
+    found = {name.partition("--")[0] for name in classes if isinstance(name, str) and "--" in name}
+    return sorted(filter(_HUB_ID.fullmatch, found))
 
 
 def float32_bytes(file: Path) -> int:
     """What a weights file takes once loaded; its own size, when it does not say."""
-    try:
-        with file.open("rb") as stream:
-            (length,) = struct.unpack("<Q", stream.read(8))
-            header = json.loads(stream.read(length)) if length < _MAX_HEADER_BYTES else None
-        if header:
-            return 4 * sum(math.prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")
-    except (ValueError, struct.error, KeyError, TypeError, AttributeError):
-        pass
-    return file.stat().st_size
-
-
-def read_json(file: Path, kind: type = dict) -> Any:
-    try:
-        content = json.loads(file.read_bytes())
-    except ValueError as error:
-        raise InputError(f"the checkpoint's {file.name} is not valid JSON ({error}); repair it") from None
-    if not isinstance(content, kind):
-        raise InputError(
-            f"the checkpoint's {file.name} must hold a JSON {'object' if kind is dict else 'list'}; repair it"
-        )
-    return content
+    if file.suffix != ".safetensors":
+        return file.stat().st_size
+    total = 0
+    for name, tensor in safetensors_header(file)[0].items():
+        endings, count = _PACKED.get(tensor.dtype, ((), 1))
+        total += 4 * math.prod(tensor.shape) * (count if name.endswith(endings) else 1)
+    return total

@@ -1,7 +1,7 @@
 """Modules that fake quantization: `torch.ao`'s `FakeQuantize`, and the `TensorQuantizer` of TensorRT's toolkit."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ def is_fake_quantize(module: torch.nn.Module) -> bool:
     return all(hasattr(module, name) for name in fields)
 
 
-def freeze_observers(modules: dict[str, Any]) -> None:
+def freeze_observers(modules: Mapping[str, Any]) -> None:
     """An observer that is on moves its scale with every call, which a program cannot do."""
     observing = {path: module for path, module in modules.items() if module.observer_enabled.any()}
     for path, module in observing.items():

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError
-from compiler.frontend.prequantized import packed, quantizers
+from compiler.frontend.prequantized import packed, quantizers, torchao_tensors
 from compiler.frontend.prequantized.emulation import Emulation
+from compiler.frontend.prequantized.weights import install
 from compiler.frontend.replica import eval_replica
 from compiler.graph.ir import leaves
 from compiler.graph.program import Inputs, Program
@@ -22,17 +23,31 @@ def traceable(program: Program) -> Program:
     modules = dict(program.module.named_modules())
     fakes = {module_path(path): module for path, module in modules.items() if quantizers.is_fake_quantize(module)}
     eager = any(map(packed.is_eager_quantized, modules.values()))
-    if not (fakes or eager or any(map(quantizers.has_amax, modules.values()))):
+    subclassed = any(map(torchao_tensors.is_torchao_tensor, program.module.parameters()))
+    if not (fakes or eager or subclassed or any(map(quantizers.has_amax, modules.values()))):
         return program
     if any(tensor.is_quantized for tensor in program.example):
         raise UnsupportedError("an input is a quantized tensor. Begin the model with a QuantStub, and pass floats.")
     quantizers.freeze_observers(fakes)
     copy = eval_replica(program.module)
     _replace_quantizers(copy, program.example)
+    _replace_subclasses(copy)
     if eager:
         _unpack(copy)
         _emulate(copy)
     return replace(program, module=copy)
+
+
+def _replace_subclasses(model: Module) -> None:
+    for path, module in list(model.named_modules()):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if torchao_tensors.is_torchao_tensor(parameter):
+                label = module_path(f"{path}.{name}")
+                if not install(module, name, torchao_tensors.from_memory(parameter, label), parameter.dtype):
+                    raise UnsupportedError(
+                        f"{label} has torchao quantize its input, which is only supported in a plain nn.Linear, "
+                        f"not in a {type(module).__name__}. Give that module a weight-only config."
+                    )
 
 
 def _replace_quantizers(model: Module, example: Inputs) -> None:

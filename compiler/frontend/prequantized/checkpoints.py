@@ -1,0 +1,159 @@
+"""Loading a checkpoint that was published quantized.
+
+transformers renames, ties and stacks tensors as it loads them. So it is given a float stand-in for each quantized
+weight, which computes nothing. Wherever a stand-in ends up in the model, the quantized weight then takes its place.
+"""
+
+import itertools
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.hub.quantization_config import QuantizationConfig
+from compiler.frontend.prequantized import torchao_tensors
+from compiler.frontend.prequantized.formats import FORMATS, Layer
+from compiler.frontend.prequantized.weights import QuantizedWeight, install
+from compiler.graph.trees import leaves, map_leaves
+from compiler.graph.weights import Computed, Weight, is_lazy, loaded
+
+Tensor = torch.Tensor
+
+_QUANTIZER_PART = re.compile(r".*[._](scales?|scale_inv|zero_point|qweight|qzeros|qdata|packed|g_idx|absmax|SCB)")
+
+
+@dataclass(frozen=True, eq=False)
+class _StandIn:
+    """The source of a `Weight` that stands for a quantized one."""
+
+    id: str
+    weight: QuantizedWeight
+
+    def read(self) -> Tensor:
+        return loaded(self.weight.dequantized()).contiguous()
+
+
+def with_stand_ins(
+    stored: Mapping[str, Tensor], config: QuantizationConfig, metadata: Mapping[str, str], transposed: Collection[str]
+) -> dict[str, Tensor]:
+    """The tensors as the float checkpoint has them. `transposed` names the layers that hold [input, output] weights."""
+    tensors, found = dict(stored), False
+    for name, weight, is_transposed in _quantized_weights(tensors, config, metadata):
+        stand_in = Weight.of(_StandIn(name, weight), torch.float32, weight.shape)
+        is_transposed |= any(f".{name}".endswith(f".{layer}.weight") for layer in transposed)
+        tensors[name], found = stand_in.transpose(-1, -2) if is_transposed else stand_in, True
+    refuse_quantized(tensors, f"its quantization_config ({config.method}) does not account for")
+    if not found:
+        first = next((name for name, tensor in tensors.items() if tensor.dim() == 2 and "embed" not in name), "none")
+        raise InputError(
+            f"the quantization_config says {config.method}, but no tensor is in that format: {first}, for one, is a "
+            "plain matrix. If the weights were dequantized, delete quantization_config from config.json."
+        )
+    return tensors
+
+
+def _quantized_weights(
+    tensors: dict[str, Tensor], config: QuantizationConfig, metadata: Mapping[str, str]
+) -> Iterator[tuple[str, QuantizedWeight, bool]]:
+    if config.method == "torchao":
+        for found in filter(None, [re.fullmatch(r"(.*\.)_(\w+)_qdata", name) for name in tensors]):
+            name, layer = found[1] + found[2], Layer(found[0].removesuffix("qdata"), tensors, config)
+            yield name, torchao_tensors.from_file(layer, name, metadata), False
+        return
+    layout = FORMATS[config.method]
+    markers = {found[1]: found[0] for name in tensors if (found := re.fullmatch(layout.marker, name))}
+    for prefix, marker in markers.items():
+        layer = Layer(prefix, tensors, config)
+        if (schemes := config.schemes_of(prefix.removesuffix("."))) is None:
+            raise layer.disagreement(marker.removeprefix(prefix), "belongs to a layer that is said to be in float")
+        yield prefix + layout.weight, layout.read(layer, schemes), layout.transposed
+
+
+def refuse_quantized(tensors: Mapping[str, Tensor], reason: str) -> None:
+    """transformers would cast such a weight to float without its scale, or fill it with random values."""
+    for name, tensor in tensors.items():
+        is_narrow = name.endswith(".weight") and tensor.dim() > 1 and tensor.dtype.itemsize == 1
+        if is_narrow or name.endswith((".qweight", ".weight_packed", "_qdata")):
+            raise InputError(
+                f"the checkpoint has the {str(tensor.dtype).removeprefix('torch.')} tensor {name}, which {reason}. "
+                "Restore config.json and the weights as they were published."
+            )
+
+
+def install_weights(model: torch.nn.Module, unused: Collection[str]) -> list[str]:
+    """Replaces the stand-ins, and gives warnings. `unused` are the checkpoint's tensors that the model did not take."""
+    if stray := sorted(filter(_QUANTIZER_PART.fullmatch, unused)):
+        raise UnsupportedError(
+            f"the checkpoint has the tensor {stray[0]}, which is no part of a format that is supported. "
+            "Convert the float checkpoint that it was made from."
+        )
+    in_float = []
+    for path, module in list(model.named_modules()):
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parts := list(dict.fromkeys(_stand_ins(parameter))):
+                is_whole = parameter.is_contiguous() and parameter.shape == parts[0].weight.shape
+                is_plain = is_whole and _source(parameter) is parts[0]
+                takes_input = install(module, name, parts[0].weight if is_plain else _Assembled(parameter, parts))
+                if any(part.weight.input_factors is not None for part in parts) and not (is_plain and takes_input):
+                    raise UnsupportedError(f"{path} scales its input, which is only supported in a plain nn.Linear")
+                if any(part.weight.input_rounding for part in parts) and not (is_plain and takes_input):
+                    in_float.append(f"{path}.{name}")
+    if not in_float:
+        return []
+    return [
+        f"The checkpoint quantizes the inputs of {in_float[0]} and {len(in_float) - 1} more such weights, but they are "
+        "not in plain linear layers, so those inputs stay float32."
+    ]
+
+
+def _source(tensor: object) -> object:
+    return tensor.memory.source if isinstance(tensor, Weight) and is_lazy(tensor) else None
+
+
+def _stand_ins(tensor: object) -> Iterator[_StandIn]:
+    source = _source(tensor)
+    if isinstance(source, _StandIn):
+        yield source
+    elif isinstance(source, Computed):
+        for operand in leaves(source.args):
+            yield from _stand_ins(operand)
+
+
+class _Assembled(QuantizedWeight):
+    """A parameter that loading put together from quantized weights, as it stacks experts. It repeats those steps."""
+
+    def __init__(self, parameter: Tensor, parts: list[_StandIn]) -> None:
+        super().__init__(parameter.shape)
+        self._packed_parts = torch.nn.ModuleList(part.weight for part in parts)
+        self.replay = _replay(parameter, parts)
+
+    def as_stored(self) -> Tensor:
+        return self.replay(self._packed_parts)
+
+
+def _replay(value: Any, parts: list[_StandIn]) -> Callable[[Any], Any]:
+    """A function from the parts' quantized weights to the value."""
+    source = _source(value)
+    if next(_stand_ins(value), None) is None:
+        return lambda weights: value
+    layout = value.shape, value.stride(), value.storage_offset()
+    if isinstance(source, _StandIn):
+        index = parts.index(source)
+        return lambda weights: _view(weights[index].dequantized(), *layout)
+    assert isinstance(source, Computed)
+    operands = map_leaves(lambda operand: _replay(operand, parts), source.args)
+    return lambda weights: _view(source.op(*map_leaves(lambda make: make(weights), operands), **source.kwargs), *layout)
+
+
+def _view(whole: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:
+    """`as_strided` of the row-major values, by a reshape, slices and a transpose, which need no table of indices."""
+    axes = sorted((axis for axis, size in enumerate(shape) if size > 1), key=lambda axis: -strides[axis])
+    steps = [whole.numel(), *(strides[axis] for axis in axes), 1]
+    box = whole.reshape([outer // inner for outer, inner in itertools.pairwise(steps)])
+    for place, size in enumerate([*(shape[axis] for axis in axes), 1]):
+        if size != box.shape[place]:
+            box = box.narrow(place, offset // steps[place + 1] % box.shape[place], size)
+    return box.squeeze(-1).permute([axes.index(axis) for axis in sorted(axes)]).reshape(shape)

@@ -1,0 +1,130 @@
+"""What a sentence-transformers checkpoint says about its model and its text, beside the layers that follow it."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import normalizers
+
+from compiler.frontend.hub.checkpoint_files import sentence_modules
+from compiler.frontend.hub.json_files import JsonObject, read_object
+from compiler.frontend.sentence_layers import SentenceEmbedding, check_settings, refusal
+
+_PACKAGE = "sentence_transformers."
+_USUAL = {
+    "transformer_task": "feature-extraction",
+    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "module_output_name": "token_embeddings",
+}
+_ARGUMENTS = {"model_args": "model_kwargs", "tokenizer_args": "processor_kwargs", "config_args": "config_kwargs"}
+_TOKENIZER_SETTINGS = ("model_max_length", "padding_side", "truncation_side")
+# These choose a kernel or a precision, or apply only to calls other than a plain `encode`.
+_HARMLESS = ("unpad_inputs", "query_length", "document_length", "backend")
+_HARMLESS_ARGUMENTS = ("trust_remote_code", "dtype", "torch_dtype", "attn_implementation")
+_PROBES = ("What is the Capital of France?", " 42 rivers, and one sea.", "é")
+
+
+class SentencePipeline:
+    """The modules of `modules.json`. A checkpoint without that file has none."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        # Another package's class keeps its whole name, so that it is never taken for the library's own.
+        self.steps = [
+            (module.type.rpartition(".")[2] if module.type.startswith(_PACKAGE) else module.type, folder / module.path)
+            for module in sentence_modules(folder)
+        ]
+        self.pools = any(kind == "Pooling" for kind, _ in self.steps)
+
+    def left_out(self) -> list[str]:
+        """A warning, for a pipeline that does not end in one embedding, such as a sparse or a multi-vector one."""
+        later = ", ".join(kind for kind, _ in self.steps[1:])
+        warning = f"The program is the transformer alone: sentence-transformers would go on with {later}."
+        return [warning] if later and not self.pools else []
+
+    def settings(self) -> JsonObject:
+        """Those of the first module, under their present names."""
+        kind, folder = self.steps[0]
+        if kind != "Transformer":
+            raise refusal(f"layer {kind}")
+        file = min(folder.glob("sentence_*_config.json"), key=lambda file: "_bert_" not in file.name, default=None)
+        if file is None:
+            return {}
+        settings = {_ARGUMENTS.get(key, key): value for key, value in read_object(file).items()}
+        known = ("max_seq_length", "do_lower_case", *_ARGUMENTS.values(), *_HARMLESS)
+        check_settings(settings, file.name, *known, usual=_USUAL)
+        for key, honoured in {"model_kwargs": (), "processor_kwargs": _TOKENIZER_SETTINGS}.items():
+            for argument in (settings.get(key) or {}).keys() - {*honoured, *_HARMLESS_ARGUMENTS}:
+                raise refusal(f"setting {key}.{argument} of {file.name}")
+        return settings
+
+    def config_overrides(self) -> JsonObject:
+        stated = self.settings().get("config_kwargs") or {}
+        return {key: value for key, value in stated.items() if key not in _HARMLESS_ARGUMENTS}
+
+    def load(self, tokenizer: Any, warnings: list[str]) -> tuple[SentenceEmbedding, Any, int | None]:
+        """The layers, a tokenizer that treats text as `encode` does, and the number of tokens at which that cuts."""
+        settings, file = self.settings(), self.folder / "config_sentence_transformers.json"
+        general = read_object(file)
+        known = ("__version__", "prompts", "default_prompt_name", "truncate_dim", "similarity_fn_name", "requirements")
+        check_settings(general, file.name, *known, usual={"model_type": "SentenceTransformer"})
+        layers = SentenceEmbedding(self.steps[1:], general.get("truncate_dim"))
+        if tokenizer is None:
+            return layers, None, None
+        arguments = settings.get("processor_kwargs") or {}
+        for side in arguments.keys() & {"padding_side", "truncation_side"}:
+            setattr(tokenizer, side, arguments[side])
+        layers.pooling.pads_left = tokenizer.padding_side == "left"
+        if settings.get("do_lower_case") and not _lowers(tokenizer):
+            if (lowering := _normalizing(tokenizer, normalizers.Lowercase())) is None:
+                warnings.append(
+                    "The checkpoint sets do_lower_case, which its tokenizer cannot do: lower the text first."
+                )
+            tokenizer = lowering or tokenizer
+        prompts = general.get("prompts") or {}
+        if prompt := prompts.get(general.get("default_prompt_name")):
+            if not layers.pooling.includes_prompt:
+                ids = tokenizer(prompt).input_ids
+                layers.pooling.skipped_tokens = len(ids) - (ids[-1] in tokenizer.all_special_ids)
+            tokenizer = _prompting(tokenizer, prompt, warnings)
+        elif not layers.pooling.includes_prompt:
+            warnings.append(
+                "The checkpoint sets include_prompt: false, and has no default prompt. The program pools every token, "
+                "so a text with a prompt gets another embedding than in sentence-transformers."
+            )
+        return layers, tokenizer, arguments.get("model_max_length") or settings.get("max_seq_length")
+
+
+def _lowers(tokenizer: Any) -> bool:
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:
+        return bool(getattr(tokenizer, "do_lower_case", False))
+    return backend.normalizer is not None and backend.normalizer.normalize_str("A").islower()
+
+
+def _prompting(tokenizer: Any, prompt: str, warnings: list[str]) -> Any:
+    prompting = _normalizing(tokenizer, normalizers.Prepend(prompt))
+    words = [word for word in tokenizer.get_added_vocab() if word not in tokenizer.all_special_tokens]
+    texts = [*_PROBES, *(f"a {word}" for word in words[:8])]
+    if prompting and all(prompting(text).input_ids == tokenizer(prompt + text).input_ids for text in texts):
+        warnings.append(
+            f"The bundle's tokenizer starts each text with the checkpoint's default prompt, {prompt!r}, and repeats it "
+            "after any special token in the text. With another tokenizer, add the prompt yourself."
+        )
+        return prompting
+    warnings.append(f"Start each text with the checkpoint's default prompt, {prompt!r}: the tokenizer cannot add it.")
+    return tokenizer
+
+
+def _normalizing(tokenizer: Any, first: Any) -> Any:
+    """A copy that normalizes with `first` before its own steps, or None if it has no such steps.
+
+    The copy is of the generic class, because a model's own class would rebuild its steps when it is loaded again.
+    """
+    if (backend := copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))) is None:
+        return None
+    own = backend.normalizer
+    steps = [] if own is None else list(own) if isinstance(own, normalizers.Sequence) else [own]
+    backend.normalizer = normalizers.Sequence([first, *steps])
+    kept = {name: getattr(tokenizer, name) for name in (*_TOKENIZER_SETTINGS, "model_input_names")}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **kept)

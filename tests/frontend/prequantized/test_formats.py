@@ -1,0 +1,196 @@
+"""Quantized checkpoints without their libraries: the formats that transformers itself reads, and every refusal.
+
+The layouts of the others are checked against their own libraries in test_writers.py.
+"""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.hub import checkpoint_files
+from compiler.frontend.prequantized.checkpoints import _view
+from tests.frontend.checkpoints import assert_converts, converted, edit_json, float_checkpoint, load
+from tests.support import TARGETS
+
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
+Q = "model.layers.0.self_attn.q_proj"
+slow = pytest.mark.slow
+
+
+def rewritten(folder, quantize, **settings):
+    """`quantize` gives the tensors that take the place of a weight, by the endings of their names."""
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    for name in [name for name, x in tensors.items() if "layers" in name and x.dim() > 1]:
+        if (parts := quantize(name, tensors[name])) is not None:
+            del tensors[name]
+            tensors |= parts
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    edit_json(folder / "config.json", quantization_config=settings)
+    return folder
+
+
+def block_fp8(name, weight):
+    if ".gate." in name:
+        return None
+    scales = torch.rand(-(-len(weight) // 32), -(-weight.shape[1] // 32)) / 100
+    return {name: (10 * torch.randn_like(weight)).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+
+
+def mxfp4(name, weight):
+    if weight.dim() != 3:
+        return None
+    shape = len(weight), weight.shape[2], weight.shape[1] // 32
+    codes, exponents = torch.randint(256, (*shape, 16)), torch.randint(118, 123, shape)
+    return {f"{name}_blocks": codes.to(torch.uint8), f"{name}_scales": exponents.to(torch.uint8)}
+
+
+def gptq(name, weight):
+    (rows, columns), layer = weight.shape, name.removesuffix("weight")
+    words = {"qweight": (columns // 8, rows), "qzeros": (columns // 32, rows // 8)}
+    parts = {part: torch.randint(-(2**31), 2**31, shape, dtype=torch.int32) for part, shape in words.items()}
+    parts |= {"scales": torch.rand(columns // 32, rows).half() / 50, "g_idx": torch.randperm(columns).int() // 32}
+    return {layer + part: tensor for part, tensor in parts.items()}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return rewritten(float_checkpoint(tmp_path), gptq, quant_method="gptq", bits=4, group_size=32, desc_act=True)
+
+
+def dequantized_by_transformers(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).float()
+
+
+@pytest.mark.parametrize("target", [pytest.param("tosa", marks=slow), "stablehlo"])
+def test_block_fp8_with_experts_that_loading_stacks(tmp_path, target):
+    settings = {"quant_method": "fp8", "weight_block_size": [32, 32], "activation_scheme": "dynamic"}
+    folder = rewritten(float_checkpoint(tmp_path, "mixtral", **EXPERTS), block_fp8, **settings)
+    bundle = assert_converts(folder, dequantized_by_transformers(folder), target)
+    assert "activations stay float32" in bundle.manifest["warnings"][0]
+    assert_as_small(bundle, folder)
+
+
+@pytest.mark.parametrize("target", ["tosa", pytest.param("stablehlo", marks=slow)])
+def test_mxfp4(tmp_path, target):
+    folder = rewritten(float_checkpoint(tmp_path, "gpt_oss", **EXPERTS), mxfp4, quant_method="mxfp4")
+    assert_as_small(assert_converts(folder, dequantized_by_transformers(folder), target), folder)
+
+
+def assert_as_small(bundle, folder):
+    if bundle.manifest["target"] == "stablehlo":  # TOSA's names and shapes take as much room as such tiny weights
+        size = (bundle.path / bundle.manifest["programs"][0]["file"]).stat().st_size
+        assert size < 1.25 * (folder / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize("target", [pytest.param(target, marks=[slow] * (target == "tosa")) for target in TARGETS])
+def test_it_generates_with_a_cache(folder, target):
+    bundle = converted(folder, target, kv_cache=16)
+    assert bundle.status == "verified" and bundle.manifest["verification"]["generation"]["steps"]
+    assert bundle.manifest["model"]["parameters"] == load(float_checkpoint(folder / "again")).facts.parameters
+
+
+def test_another_task_finds_the_weights_under_its_own_names(folder):
+    whole, trunk = load(folder).probe, load(folder, task="feature-extraction").probe
+    with torch.no_grad():
+        logits = whole.module.model.lm_head(trunk.module(*whole.example)["last_hidden_state"])
+        torch.testing.assert_close(logits, whole.module(*whole.example)["logits"])
+
+
+def test_a_view_of_a_weight_needs_no_indices():
+    whole, generator = torch.arange(4 * 6 * 5).reshape(4, 6, 5), torch.Generator().manual_seed(0)
+    for _ in range(200):
+        view = whole.permute(*torch.randperm(3, generator=generator))
+        for axis, size in enumerate(view.shape):
+            start, stop = sorted(torch.randperm(size + 1, generator=generator)[:2].tolist())
+            view = view.narrow(axis, start, stop - start)
+        assert torch.equal(_view(whole, view.shape, view.stride(), view.storage_offset()), view)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"group_size": 64}, r"_proj\.scales has the shape \[\d, \d+\] where \[\d, \d+\] is expected"),
+        ({"bits": 8}, r"_proj\.scales has the shape"),
+        ({"quant_method": "awq"}, r"_proj\.scales has the shape"),
+        ({"quant_method": "fp8"}, r"tensor .*_proj\.qweight, which its quantization_config \(fp8\) does not"),
+        ({"dynamic": {"-:.*q_proj": {}}}, rf"{Q}\.q\w+ belongs to a layer that is said to be in float"),
+        (None, r"_proj\.qweight, which is quantized, but no quantization_config"),
+    ],
+)
+def test_a_config_that_disagrees_names_the_tensor(folder, settings, message):
+    stated = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=settings and stated | settings)
+    with pytest.raises(InputError, match=message):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({f"{Q}.scales": None}, rf"{Q}\.scales is missing"),
+        ({f"{Q}.qweight": None}, rf"{Q}\.qweight is missing"),
+        ({f"{Q}.qzeros": torch.zeros(2, 8)}, rf"{Q}\.qzeros is float32 where int32 is expected"),
+        ({f"{Q}.g_idx": torch.zeros(64).int()}, rf"{Q}\.g_idx does not make groups of 32"),
+        ({"model.layers.0.mlp.act.scales": torch.ones(96)}, r"mlp\.act\.scales, which is no part of a format"),
+    ],
+)
+def test_a_wrong_tensor_is_named(folder, changes, message):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: x.clone() for name, x in tensors.items() if x is not None}, folder / "model.safetensors")
+    with pytest.raises((InputError, UnsupportedError), match=message):
+        load(folder)
+
+
+def test_a_truncated_file_names_the_tensor(folder):
+    file = folder / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-1])
+    with pytest.raises(InputError, match=r"model\.safetensors is truncated.*v_proj\.scales; copy"):
+        load(folder)
+    file.write_bytes(file.read_bytes()[:100])
+    with pytest.raises(InputError, match=r"header of model\.safetensors"):
+        load(folder)
+
+
+def test_float_tensors_under_a_quantization_config(tmp_path):
+    with pytest.raises(InputError, match=r"says awq, but no tensor is in that format: \S+weight"):
+        load(rewritten(float_checkpoint(tmp_path), lambda *_: None, quant_method="awq"))
+
+
+def test_a_recipe_does_not_round_it_again(folder):
+    with pytest.raises(UnsupportedError, match="already quantized, with gptq"):
+        load(folder, quantize="int8-weight")
+
+
+def compressed(weights=None, **group):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 8, **(weights or {})}, **group}
+    return {"quant_method": "compressed-tensors", "format": "int-quantized", "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"quant_method": "hqq"}, "hqq"),
+        ({"bits": 4, "group_size": 64}, "an unnamed format"),
+        ({"quant_method": "gptq", "bits": 3}, "GPTQ at 3 bits"),
+        ({"quant_method": "gptq", "dynamic": {"+:.*": {"bits": 2}}}, "GPTQ at 2 bits"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
+        ({"load_in_8bit": True}, r"LLM\.int8"),
+        ({"quant_method": "torchao", "quant_type": {"default": {"_type": "Int4WeightOnlyConfig"}}}, "Int4WeightOnly"),
+        (compressed({"num_bits": 3}), "int3 weights"),
+        (compressed(input_activations={"num_bits": 4, "type": "float"}), "float4 activations"),
+        (compressed(output_activations={}), "output_activations"),
+        (compressed(format="marlin-24"), "marlin-24"),
+        (compressed() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
+        (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
+        ({"quant_method": "gptq"}, "stored as a pickle"),
+    ],
+)
+def test_other_variants_are_refused_from_the_config_alone(tmp_path, settings, named):
+    edit_json(tmp_path / "config.json", text_config={"quantization_config": settings})
+    with pytest.raises(UnsupportedError, match=named):
+        checkpoint_files.refuse_unsupported(tmp_path, "it", ["pytorch_model.bin"])

@@ -1,0 +1,150 @@
+"""LoRA adapters that peft wrote, against what peft computes."""
+
+import shutil
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.hub import checkpoint_files
+from compiler.spec.variant import Source
+from tests import tiny
+from tests.frontend.checkpoints import assert_computes, edit_json, float_checkpoint, load
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def trained(folder, model, config=None, **settings):
+    adapted = peft.get_peft_model(model, config or peft.LoraConfig(r=4, lora_alpha=6, **settings))
+    with torch.no_grad():
+        for parameter in adapted.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    adapted.save_pretrained(folder / "adapter")
+    return adapted
+
+
+def causal(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    return float_checkpoint(tmp_path_factory.mktemp("base"), tie_word_embeddings=True, attention_bias=True)
+
+
+@pytest.fixture
+def adapter(tmp_path, base):
+    trained(tmp_path, causal(base))
+    return tmp_path / "adapter"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": "all-linear", "use_rslora": True},
+        {"rank_pattern": {"q_proj": 2}, "alpha_pattern": {"^model.layers.0.self_attn.v_proj": 20}},
+        {"use_dora": True, "target_modules": ["k_proj", "embed_tokens"]},
+        {"target_modules": ["embed_tokens"]},
+        {"target_modules": ["lm_head"]},
+        {"modules_to_save": ["lm_head", "norm"]},
+        {"bias": "all", "lora_bias": True},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_it_is_merged_as_peft_computes_it(tmp_path, base, settings):
+    adapted = trained(tmp_path, causal(base), **settings)
+    subject = assert_computes(tmp_path / "adapter", adapted)
+    assert subject.facts.task == "text-generation" and not subject.warnings
+
+
+def test_gpt2s_transposed_layers_and_a_larger_vocabulary(tmp_path):
+    model = causal(float_checkpoint(tmp_path, "gpt2"))
+    model.resize_token_embeddings(tiny.VOCABULARY + 3, mean_resizing=False)
+    adapted = trained(tmp_path, model, target_modules=["c_attn", "c_proj"], fan_in_fan_out=True)
+    assert_computes(tmp_path / "adapter", adapted, captured=True)
+
+
+def test_convolutions(tmp_path):
+    sizes = {"embedding_size": 4, "hidden_sizes": [8], "depths": [1]}
+    tiny.saved(tmp_path, tiny.build("AutoModelForImageClassification", "resnet", sizes), tiny.image_processor())
+    model = transformers.AutoModelForImageClassification.from_pretrained(tmp_path)
+    adapted = trained(tmp_path, model, target_modules=["convolution"])
+    assert_computes(tmp_path / "adapter", adapted)
+
+
+def test_a_new_head_brings_its_task_and_its_classes(tmp_path, base):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=5, pad_token_id=3)
+    adapted = trained(tmp_path, model, task_type="SEQ_CLS")
+    subject = assert_computes(tmp_path / "adapter", adapted)
+    assert (subject.facts.task, subject.facts.seeded_weights) == ("text-classification", [])
+
+
+def test_an_adapter_beside_the_weights_is_merged_once_with_a_warning(tmp_path, base):
+    adapted = trained(tmp_path, causal(base))
+    shutil.copytree(base, tmp_path / "adapter", dirs_exist_ok=True)
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="someone/else")
+    (warning,) = assert_computes(tmp_path / "adapter", adapted).warnings
+    assert "was merged" in warning
+
+
+def test_base_overrides_the_one_that_the_adapter_names(tmp_path, base):
+    adapted = trained(tmp_path, causal(base))
+    edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="/gone/base")
+    with pytest.raises(InputError, match=r"/gone/base, is a folder that is not here.*`base`"):
+        load(tmp_path / "adapter")
+    assert_computes(tmp_path / "adapter", adapted, base=str(base))
+    with pytest.raises(InputError, match=r"q_proj by a matrix of \[64, 64\].*\[64, 32\]"):
+        load(tmp_path / "adapter", base=str(float_checkpoint(tmp_path, hidden_size=32)))
+    with pytest.raises(InputError, match=r"GPT2Model has no place for the adapter's tensor .*q_proj"):
+        load(tmp_path / "adapter", base=str(float_checkpoint(tmp_path / "other", "gpt2")))
+
+
+def test_an_uploaded_adapter_never_names_a_local_folder(adapter, base):
+    with pytest.raises(InputError, match="`base`"):
+        checkpoint_files.base_of(adapter, Source(id="owner/adapter"))
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="owner/base", revision="v2")
+    origin = checkpoint_files.base_of(adapter, Source(id="owner/adapter"))
+    assert (origin.location, origin.revision) == ("owner/base", "v2")
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"peft_type": "IA3"}, "kind IA3"),
+        ({"init_lora_weights": "pissa"}, "init_lora_weights: pissa"),
+        ({"layer_replication": [[0, 1], [0, 1]]}, "layer_replication"),
+        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+        ({"a_later_invention": True}, "a_later_invention"),
+    ],
+)
+def test_other_kinds_are_refused_by_name(adapter, settings, named):
+    edit_json(adapter / "adapter_config.json", **settings)
+    with pytest.raises(UnsupportedError, match=named):
+        checkpoint_files.refuse_unsupported(adapter, "it", [])
+
+
+def test_damage_names_the_tensor(adapter):
+    file = adapter / "adapter_model.safetensors"
+    edit_json(adapter / "adapter_config.json", r=8)
+    with pytest.raises(InputError, match=r"q_proj\.lora_A has rank 4"):
+        load(adapter)
+    save_file({name: x.clone() for name, x in load_file(file).items() if "q_proj.lora_B" not in name}, file)
+    with pytest.raises(InputError, match=r"lacks the tensor .*q_proj\.lora_B"):
+        load(adapter)
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(InputError, match=r"truncated.*v_proj\.lora_B"):
+        load(adapter)
+
+
+def test_a_quantized_base_keeps_its_integers(tmp_path, base):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    config = transformers.TorchAoConfig(Int8WeightOnlyConfig())
+    transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=config).save_pretrained(tmp_path)
+    adapted = trained(tmp_path, causal(tmp_path))
+    model = assert_computes(tmp_path / "adapter", adapted, captured=True).probe.module.model
+    assert torch.int8 in {x.dtype for x in model.model.layers[0].self_attn.q_proj.buffers()}
