@@ -21,6 +21,7 @@ from compiler.spec.model_facts import ModelFacts
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from compiler.verify import references
+from compiler.verify.duration import multiplications
 from compiler.verify.exported import Exported, Sample
 from compiler.verify.programs import verify as verify
 
@@ -56,8 +57,9 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
             samples[name] = references.quantized_samples(graph, samples[name])
     tolerances = {name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()}
     report, warnings = (plan.report, subject.warnings + plan.warnings) if plan else (None, subject.warnings)
+    work = {name: multiplications(graph) for name, graph in captured.items()}
     return Exported(
-        tolerances, subject.facts, report, warnings, graphs=graphs, samples=samples, save_files=subject.save_files
+        tolerances, subject.facts, report, warnings, work, graphs=graphs, samples=samples, save_files=subject.save_files
     )
 
 

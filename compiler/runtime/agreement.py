@@ -6,7 +6,7 @@ import numpy as np
 
 FLOAT_FLOOR_DB = 70.0
 # Values this large are masks. They would drown every real error, so they are only checked to be there.
-_MASK_MAGNITUDE = 1e30
+MASK_MAGNITUDE = 1e30
 
 
 def powers(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float]:
@@ -15,7 +15,7 @@ def powers(expected: np.ndarray, actual: np.ndarray) -> tuple[float, float]:
     expected, actual = np.ravel(expected), np.ravel(actual)
     for start in range(0, expected.size, 1 << 20):
         want, got = (part[start : start + (1 << 20)].astype(np.float64) for part in (expected, actual))
-        masked = np.abs(want) > _MASK_MAGNITUDE
+        masked = np.abs(want) > MASK_MAGNITUDE
         if masked.any():
             if not np.allclose(got[masked], want[masked], rtol=1e-2):
                 return 1.0, math.inf

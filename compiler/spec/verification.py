@@ -18,12 +18,36 @@ class GenerationAgreement(Struct):
     min_sqnr_db: float | None
 
 
+class LayerAgreement(Struct):
+    """Of the layer-by-layer check, in which PyTorch goes on from the program's own result after each rounding."""
+
+    roundings: int
+    samples: int
+    # The worst estimate for a value before its rounding. None where each one was rounded as PyTorch's would be.
+    min_sqnr_db: float | None
+    outputs_sqnr_db: float | None
+    # Whether the copy that shows its roundings gave the shipped program's outputs bit for bit.
+    same_outputs: bool
+
+
+class RuleAgreement(Struct):
+    """Of the check of an integer-only program's ops against PyTorch's, each on the same operands."""
+
+    ops: int
+    samples: int
+    # By op: the worst of its kind.
+    sqnr_db: dict[str, float | None]
+
+
 class Verification(Struct, omit_defaults=True):
     runtime: str
     min_sqnr_db: float | None
     # By program, then by output.
     programs: dict[str, dict[str, OutputAgreement]] = {}
     generation: GenerationAgreement | None = None
+    # By program, where they apply.
+    layers: dict[str, LayerAgreement] = {}
+    integer_rules: dict[str, RuleAgreement] = {}
 
 
 class Verified(Struct):

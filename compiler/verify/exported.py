@@ -16,9 +16,11 @@ from compiler.graph.program import Outputs
 from compiler.graph.refusals import Refusal
 from compiler.graph.storage import TensorStore, load_graphs, save_graphs
 from compiler.lowering.dtypes import narrow
+from compiler.runtime.runners import runner_of
 from compiler.spec.manifest import Lowered, ProgramSpec
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.quantization import QuantizationReport
+from compiler.spec.verification import RuleAgreement
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
@@ -62,6 +64,9 @@ class Description:
     model: ModelFacts
     quantization: QuantizationReport | None = None
     warnings: list[str] = field(default_factory=list)
+    # By program, in one call.
+    multiplications: dict[str, int] = field(default_factory=dict)
+    integer_rules: dict[str, RuleAgreement] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -69,6 +74,10 @@ class Exported(Description):
     graphs: dict[str, Graph]
     samples: dict[str, list[Sample]]
     save_files: Callable[[Path], object] = lambda folder: None
+
+    def seconds(self, program: str, target: str) -> float:
+        """An estimate for one call on the target's runtime."""
+        return self.multiplications.get(program, 0) / runner_of(target).multiplications_per_second
 
     def described(self, lowered: Lowered) -> Lowered:
         """What lowering says of each program, with its samples and the agreement to expect."""

@@ -1,5 +1,6 @@
 """Run a program on its samples, and compare every output with PyTorch's."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Sequence
 
@@ -8,13 +9,12 @@ import torch
 
 from compiler.errors import VerificationError
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, reported
-from compiler.runtime.runners import Runtime
+from compiler.runtime.runners import Arguments, Runtime
 from compiler.runtime.samples import replay
 from compiler.spec.manifest import ProgramSpec
 from compiler.spec.verification import GenerationAgreement, OutputAgreement
 from compiler.verify.exported import Sample, Tolerance, as_array
 
-_WEAK_FLOOR_DB = 10
 # Rounded activations let errors build up from one step to the next.
 _CHAIN_MARGIN_DB = 6.0
 
@@ -52,13 +52,26 @@ def check_program(
     return figures
 
 
+def digest(arrays: Arguments) -> bytes:
+    return b"".join(hashlib.sha256(np.ascontiguousarray(array).view(np.uint8)).digest() for array in arrays)
+
+
+def recorded(runtime: Runtime, digests: list[bytes]) -> Runtime:
+    """The runtime, adding a digest of each call's outputs to the list."""
+
+    def run(arrays: Arguments) -> list[np.ndarray]:
+        outputs = runtime(arrays)
+        digests.append(digest(outputs))
+        return outputs
+
+    return run
+
+
 def weak_checks(program: ProgramSpec, samples: Sequence[Sample]) -> Iterator[str]:
     for output in program.outputs:
         first, *others = (sample.expected[output.name] for sample in samples)
         if others and all(torch.equal(first, other) for other in others):
             yield f"no sample changed the output {output.name} of {program.name}, so its check is weak"
-        if output.min_sqnr_db is not None and output.min_sqnr_db < _WEAK_FLOOR_DB:
-            yield f"rounding alone moves the output {output.name} of {program.name} so much that its check is weak"
 
 
 def check_generation(calls: Sequence[tuple[ProgramSpec, Runtime, Sample]]) -> GenerationAgreement:

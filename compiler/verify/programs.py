@@ -1,50 +1,143 @@
 """Is the lowering right? Validate the files that ship, and run them on their target's own runtime."""
 
+import filecmp
 import logging
-from functools import lru_cache
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from compiler.errors import VerificationError
+from compiler.runtime.agreement import reported
 from compiler.runtime.runners import Runtime, open_program, runner_of
-from compiler.spec.manifest import Lowered
+from compiler.spec.manifest import Lowered, ProgramSpec
 from compiler.spec.variant import Variant
-from compiler.spec.verification import Verification, Verified
-from compiler.targets.programs import backend_of
+from compiler.spec.verification import LayerAgreement, Verification, Verified
+from compiler.targets.programs import backend_of, write_programs
 from compiler.verify.divergence import locate
 from compiler.verify.exported import Exported
-from compiler.verify.outputs import Mismatch, check_generation, check_program, weak_checks
+from compiler.verify.layers import Divergence, Followed, Tapped
+from compiler.verify.outputs import Mismatch, check_generation, check_program, digest, recorded, weak_checks
 
 log = logging.getLogger("compiler")
+
+# A program that takes longer than this on one sample is checked layer by layer on half of its samples.
+_QUICK_SECONDS = 0.5
+_CHANGED = "The files are not what lowering writes: they were changed since."
 
 
 def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, reproducer: Path) -> Verified:
     """Any miss raises. If one op is at fault, a program of it alone is saved in the new folder `reproducer`."""
-    programs = {program.name: program for program in exported.described(lowered).programs}
-    generates = exported.model.generation is not None
-
-    # Generation needs its programs together. Any other is dropped after use, since each holds the weights.
-    @lru_cache(maxsize=None if generates else 0)
-    def runtime(name: str) -> Runtime:
-        return open_program(folder, lowered, programs[name])
-
-    title, figures, warnings = runner_of(lowered.target).title, {}, list[str]()
-    for name, program in programs.items():
+    lowered = exported.described(lowered)
+    for program in lowered.programs:
         backend_of(lowered.target).validate(folder / program.mlir, getattr(lowered, lowered.target, None))
-        samples = exported.samples[name]
-        log.info("running %s on %s", name, title)
-        try:
-            figures[name] = check_program(program, runtime(name), samples, exported.tolerances[name])
-        except Mismatch as miss:
-            log.info("looking for the op that diverges")
-            place = locate(exported.graphs[name], samples[miss.sample], variant, reproducer)
-            raise VerificationError(f"{miss}.\n{place}") from None
-        warnings += weak_checks(program, samples)
-    found = (each.sqnr_db for outputs in figures.values() for each in outputs.values() if each.sqnr_db is not None)
-    verification = Verification(title, min(found, default=None), figures)
-    if generates:
-        *_, first, decode = programs
-        calls = [(first, exported.samples[first][0]), *((decode, sample) for sample in exported.samples[decode])]
-        verification.generation = check_generation([(programs[name], runtime(name), x) for name, x in calls])
+    verifier = _Verifier(exported, lowered, folder, variant, reproducer)
+    try:
+        verification = verifier.check_outputs()
+    except Mismatch as miss:
+        miss.__traceback__ = None  # which holds the runtimes, and so the weights
+        raise VerificationError(f"{miss}.\n{verifier.explain(miss)}") from None
+    for program in lowered.programs:
+        if (tapped := Tapped(exported.graphs[program.name])).roundings.nodes:
+            verification.layers[program.name] = verifier.check_layers(program, tapped)
+    verification.integer_rules = exported.integer_rules
+    warnings = [text for program in lowered.programs for text in weak_checks(program, exported.samples[program.name])]
     for warning in warnings:
         log.warning(warning)
     return Verified(verification, warnings)
+
+
+@dataclass
+class _Verifier:
+    exported: Exported
+    lowered: Lowered
+    folder: Path
+    variant: Variant
+    reproducer: Path
+    # Of the outputs that each shipped program gave on each sample.
+    digests: dict[str, list[bytes]] = field(default_factory=dict)
+
+    def check_outputs(self) -> Verification:
+        exported, title = self.exported, runner_of(self.lowered.target).title
+        programs = {program.name: program for program in self.lowered.programs}
+        generates = exported.model.generation is not None
+
+        # Generation needs its programs together. Any other is dropped after use, since each holds the weights.
+        @lru_cache(maxsize=None if generates else 0)
+        def runtime(name: str) -> Runtime:
+            return open_program(self.folder, self.lowered, programs[name])
+
+        figures = {}
+        for name, program in programs.items():
+            log.info("running %s on %s", name, title)
+            digests = self.digests[name] = []
+            figures[name] = check_program(
+                program, recorded(runtime(name), digests), exported.samples[name], exported.tolerances[name]
+            )
+        found = (each.sqnr_db for outputs in figures.values() for each in outputs.values() if each.sqnr_db is not None)
+        verification = Verification(title, min(found, default=None), figures)
+        if generates:
+            *_, first, decode = programs
+            calls = [(first, exported.samples[first][0]), *((decode, sample) for sample in exported.samples[decode])]
+            verification.generation = check_generation([(programs[name], runtime(name), x) for name, x in calls])
+        return verification
+
+    def check_layers(self, program: ProgramSpec, tapped: Tapped) -> LayerAgreement:
+        log.info("checking %s layer by layer", program.name)
+        count = len(program.samples)
+        # A symbolic program is compiled for each sample.
+        if program.symbols or self.exported.seconds(program.name, self.lowered.target) > _QUICK_SECONDS:
+            count = (count + 1) // 2
+        try:
+            followed, is_same = zip(*self._followed(program.name, tapped, range(count)), strict=True)
+        except Mismatch as miss:
+            raise VerificationError(str(miss)) from None
+        if not all(is_same) and not self._is_as_lowered:
+            raise VerificationError(
+                f"{program.name} gives other outputs than its graph when that is lowered again. {_CHANGED}"
+            )
+        return LayerAgreement(
+            roundings=len(tapped.roundings.nodes),
+            samples=count,
+            min_sqnr_db=reported(min(each.roundings for each in followed)),
+            outputs_sqnr_db=reported(min(each.outputs for each in followed)),
+            same_outputs=all(is_same),
+        )
+
+    def explain(self, miss: Mismatch) -> str:
+        log.info("looking for the op that diverges")
+        graph, sample = self.exported.graphs[miss.program], self.exported.samples[miss.program][miss.sample]
+        if not (tapped := Tapped(graph)).roundings.nodes:
+            return locate(graph, sample, self.variant, self.reproducer)
+        try:
+            list(self._followed(miss.program, tapped, [miss.sample]))
+        except Mismatch as layer:
+            return f"{layer.reason[0].upper()}{layer.reason[1:]}"
+        if not self._is_as_lowered:
+            return f"Each layer is right when the graph is lowered again. {_CHANGED}"
+        return (
+            "Each layer agrees with the captured graph. So the model does not do what was traced (it has state, "
+            "randomness or a branch on its inputs), or rounding moves this output more than was measured."
+        )
+
+    def _followed(self, name: str, tapped: Tapped, indices: Sequence[int]) -> Iterator[tuple[Followed, bool]]:
+        """For each of these samples, also whether the tapped program's own outputs are those of the shipped one."""
+        with tapped.opened(self.variant) as (_, run):
+            for index in indices:
+                sample = self.exported.samples[name][index]
+                observed = run(sample.inputs)
+                try:
+                    followed = tapped.follow(list(sample.inputs.values()), observed)
+                except Divergence as found:
+                    place = locate(tapped.original, sample, self.variant, self.reproducer, found.nodes)
+                    raise Mismatch(f"the first layer that diverges is {found}.\n{place}", name, index) from None
+                yield followed, digest([observed[output] for output in sample.expected]) == self.digests[name][index]
+
+    @cached_property
+    def _is_as_lowered(self) -> bool:
+        """A compiler may order a sum differently when the program has more outputs. Then only the files can tell."""
+        with tempfile.TemporaryDirectory() as scratch:
+            write_programs(self.exported.graphs, self.variant, Path(scratch))
+            names = {name for each in self.lowered.programs for name in (each.file, (each.weights or each).file)}
+            return len(filecmp.cmpfiles(self.folder, scratch, names, shallow=False)[0]) == len(names)

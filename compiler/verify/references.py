@@ -9,16 +9,14 @@ import torch
 
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
-from compiler.graph.ir import Graph, Node
-from compiler.graph.op_sets import PER_CHANNEL, QUANTIZE
+from compiler.graph.ir import Graph, Kwargs, Node
+from compiler.graph.op_sets import QUANTIZE
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.graph.slicing import fixed_refs
-from compiler.graph.torch_internals import aten, may_alias
 from compiler.primitives.simulation import program_inputs
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, shortfall
 from compiler.verify.exported import Sample, Tolerance, as_array
+from compiler.verify.roundings import quantization_step, rounding_nodes
 
-_HALVES = (torch.float16, torch.bfloat16)
 # Noise of this many steps, added before rounding, changes as much as the rounding itself does.
 _DITHER_STEPS = 0.1
 # The error of a few values varies much more from run to run than that of many.
@@ -59,7 +57,7 @@ def require_faithful(graph: Graph, sample: Sample) -> None:
 
 def quantized_samples(graph: Graph, eager: Sequence[Sample]) -> list[Sample]:
     """The same calls, expecting what the quantized graph gives."""
-    keeps_original, samples = bool(_rounding_nodes(graph)), []
+    keeps_original, samples = bool(rounding_nodes(graph)), []
     for sample in eager:
         inputs = program_inputs(graph, list(sample.inputs.values()))
         expected = run(graph, list(inputs.values()))
@@ -77,7 +75,7 @@ def tolerances(graph: Graph, samples: Sequence[Sample]) -> dict[str, Tolerance]:
     Rounding amplifies the last bit of a sum, so two correct programs differ by about as much as the rounding itself.
     That amount is measured, by running the graph with its roundings disturbed.
     """
-    rounding = _rounding_nodes(graph)
+    rounding = set(rounding_nodes(graph))
     if not rounding:
         return {
             n: Tolerance(FLOAT_FLOOR_DB if ref.dtype.is_floating_point else None) for n, ref in graph.outputs.items()
@@ -124,28 +122,14 @@ def _tolerance(
     return Tolerance(floor, round(min(distance, FLOAT_FLOOR_DB), 1) if math.isfinite(distance) else None)
 
 
-def _rounding_nodes(graph: Graph) -> set[Node]:
-    fixed = fixed_refs(graph)
-    return {n for n in graph.nodes if n.results[0] not in fixed and (n.op.overloadpacket in QUANTIZE or _halves(n))}
-
-
-def _halves(node: Node) -> bool:
-    if node.results[0].dtype not in _HALVES:
-        return False
-    moves = may_alias(node.op) or node.op.overloadpacket is aten.clone
-    return not moves or node.operands[0].dtype != node.results[0].dtype
-
-
 def _disturbed(
     graph: Graph, inputs: Sequence[torch.Tensor], rounding: set[Node], generator: torch.Generator
 ) -> Outputs:
-    def execute(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
+    def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
         if node not in rounding:
             return call(node, args, kwargs)
         if node.op.overloadpacket in QUANTIZE:
-            x, step = args[0], torch.as_tensor(args[1]).float()
-            if node.op.overloadpacket in PER_CHANNEL:
-                step = step.reshape([-1 if axis == args[3] % x.dim() else 1 for axis in range(x.dim())])
+            x, (step, _) = args[0], quantization_step(node, args)
             noise = torch.randn(x.shape, generator=generator) * step * _DITHER_STEPS
             return call(node, (x + noise.to(x.dtype), *args[1:]), kwargs)
         first, *rest = call(node, args, kwargs)

@@ -163,7 +163,7 @@ def margins_of_correct_programs(directions, seed):
     subject = subject_from_module(model, torch.randn(1, 512), None, variant)
     exported = conversion.export(subject, conversion.quantize(subject, variant))
     graph, (tolerance,) = exported.graphs["main"], exported.tolerances["main"].values()
-    rounding, generator = references._rounding_nodes(graph), torch.Generator().manual_seed(1)
+    rounding, generator = set(references.rounding_nodes(graph)), torch.Generator().manual_seed(1)
     for sample in exported.samples["main"] * 10:
         (actual,) = references._disturbed(graph, [*sample.inputs.values()], rounding, generator).values()
         (expected,) = sample.expected.values()

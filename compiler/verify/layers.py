@@ -1,0 +1,117 @@
+"""The layer-by-layer check of a program that rounds its activations, by teacher forcing.
+
+Rounding amplifies the last bit of a sum, so the outputs of two correct programs may be far apart. Here PyTorch goes on
+from the program's own result after each rounding. Nothing is amplified, and each layer is held to a float's tolerance.
+"""
+
+import math
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from compiler.errors import VerificationError
+from compiler.graph.interpreter import call, run
+from compiler.graph.ir import Graph, Kwargs, Node, Ref
+from compiler.graph.program import Outputs
+from compiler.graph.torch_internals import aten
+from compiler.runtime.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
+from compiler.runtime.runners import open_program
+from compiler.runtime.samples import Arrays, replay
+from compiler.spec.variant import Variant
+from compiler.targets.programs import write_programs
+from compiler.verify.exported import Sample, program_array
+from compiler.verify.roundings import Roundings
+
+
+class Divergence(VerificationError):
+    """`nodes` are the ops that lead to the first wrong tensor from those that were found right."""
+
+    def __init__(self, reason: str, nodes: Sequence[Node]) -> None:
+        super().__init__(f"{nodes[-1].origin}: {reason}" if nodes else reason)
+        self.reason, self.nodes = reason, nodes
+
+
+@dataclass
+class Followed:
+    """The worst agreement in dB, at the roundings and at the outputs."""
+
+    roundings: float = math.inf
+    outputs: float = math.inf
+
+
+class Tapped:
+    """`graph` is the given one, with the result of each rounding as a further output."""
+
+    def __init__(self, original: Graph) -> None:
+        self.original, self.graph, self.roundings = original, original.copy(), Roundings(original)
+        used = {*original.users(), *original.outputs.values()}
+        self.names = {ref: name for name, ref in original.outputs.items()}
+        for ref in (ref for node in self.roundings.nodes for ref in node.results):
+            if ref in used and ref not in self.names:
+                self.names[ref] = f"hf2mlir_rounding_{len(self.names)}"
+                self.graph.outputs[self.names[ref]] = self._storable(ref)
+
+    def _storable(self, ref: Ref) -> Ref:
+        if not ref.dtype.is_floating_point or ref.dtype.itemsize > 1:
+            return ref
+        wide = Ref(ref.shape, torch.float32)  # no program has an output of 8-bit floats
+        self.graph.nodes.append(Node(aten._to_copy.default, (ref,), {"dtype": wide.dtype}, [wide]))
+        return wide
+
+    @contextmanager
+    def opened(self, variant: Variant) -> Iterator[tuple[Path, Callable[[Outputs], Arrays]]]:
+        """Lower `graph`. Gives the folder of its files, and a function that runs them on a sample's inputs."""
+        with tempfile.TemporaryDirectory(prefix="hf2mlir-") as scratch:
+            lowered = write_programs({"main": self.graph}, variant, Path(scratch))
+            (program,) = lowered.programs
+            runtime = cache(lambda: open_program(Path(scratch), lowered, program))
+
+            def run_program(inputs: Outputs) -> Arrays:
+                (replayed,) = replay(runtime(), program, [Sample(inputs, {}).arrays()])
+                return replayed.outputs
+
+            yield Path(scratch), run_program
+
+    def follow(self, inputs: Sequence[torch.Tensor], observed: Arrays) -> Followed:
+        """`observed` are the outputs that a program of `graph` gave on these inputs. Raises at the first wrong one."""
+        worst = Followed()
+
+        def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
+            if node not in self.roundings.nodes:
+                return call(node, args, kwargs)
+            actual = [_tensor(observed[self.names[ref]]) if ref in self.names else None for ref in node.results]
+            for rounded in self.roundings.compared(node, args, kwargs, actual):
+                if not (found := rounded.sqnr()) >= FLOAT_FLOOR_DB:
+                    how = f"agrees with PyTorch to {found:.1f} dB, and needs {FLOAT_FLOOR_DB:g}"
+                    how = how if math.isfinite(found) else "holds NaN or infinity where PyTorch does not"
+                    raise self._divergence(f"the result of {node.op}, before it is rounded, {how}", node.results[0])
+                worst.roundings = min(worst.roundings, found)
+            pairs = zip(actual, node.results, strict=True)
+            return [torch.empty(0) if tensor is None else tensor.to(ref.dtype) for tensor, ref in pairs]
+
+        for name, tensor in run(self.original, inputs, execute).items():
+            expected = program_array(name, tensor)
+            if reason := shortfall(expected, observed[name], FLOAT_FLOOR_DB if tensor.is_floating_point() else None):
+                raise self._divergence(f"the output {name} {reason}", self.original.outputs[name])
+            worst.outputs = min(worst.outputs, sqnr(expected, observed[name]))
+        return worst
+
+    def _divergence(self, reason: str, wrong: Ref) -> Divergence:
+        wanted, nodes = {wrong}, []
+        for node in reversed(self.original.nodes):
+            if wrong in node.results or (wanted.intersection(node.results) and node not in self.roundings.nodes):
+                wanted.update(node.operands)
+                nodes.append(node)
+        return Divergence(reason, nodes[::-1])
+
+
+def _tensor(array: np.ndarray) -> torch.Tensor:
+    """A copy, since a runtime's arrays may be read-only. PyTorch does not know NumPy's add-on for bfloat16."""
+    return torch.from_numpy(array.astype(np.float32 if array.dtype.kind == "V" else array.dtype))
