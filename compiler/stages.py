@@ -57,7 +57,7 @@ def bundle(exported: Path, lowered: Path, verified: Path, variant: Variant, sour
     files = ((p.file, p.mlir, f"{p.name}.mlir", (p.weights or p).file, (p.npu or p).file) for p in described.programs)
     for name in set().union(*files):
         _link_or_copy(lowered / name, out / name)
-    result = json.decode((verified / _VERIFIED).read_bytes(), type=Verified)
+    result = json.decode((verified / _VERIFIED).read_bytes(), type=Verified | None)
     complete_bundle(out, Exported.load(exported), described, result, variant, source)
 
 

@@ -16,6 +16,7 @@ from compiler.spec.variant import Variant
 from compiler.spec.verification import LayerAgreement, Verification, Verified
 from compiler.targets.programs import backend_of, write_programs
 from compiler.verify.divergence import locate
+from compiler.verify.duration import readable_duration
 from compiler.verify.exported import Exported
 from compiler.verify.layers import Divergence, Followed, Tapped
 from compiler.verify.outputs import Mismatch, check_generation, check_program, digest, recorded, weak_checks
@@ -24,14 +25,22 @@ log = logging.getLogger("compiler")
 
 # A program that takes longer than this on one sample is checked layer by layer on half of its samples.
 _QUICK_SECONDS = 0.5
+# A longer verification is announced.
+_SLOW_SECONDS = 300
 _CHANGED = "The files are not what lowering writes: they were changed since."
 
 
-def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, reproducer: Path) -> Verified:
-    """Any miss raises. If one op is at fault, a program of it alone is saved in the new folder `reproducer`."""
+def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, reproducer: Path) -> Verified | None:
+    """Any miss raises. If one op is at fault, a program of it alone is saved in the new folder `reproducer`.
+
+    With `verify: false`, the programs are only validated, and the result is None.
+    """
     lowered = exported.described(lowered)
     for program in lowered.programs:
         backend_of(lowered.target).validate(folder / program.mlir, getattr(lowered, lowered.target, None))
+    if not variant.target.verify:
+        return None
+    _announce_duration(exported, lowered)
     verifier = _Verifier(exported, lowered, folder, variant, reproducer)
     try:
         verification = verifier.check_outputs()
@@ -46,6 +55,18 @@ def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant,
     for warning in warnings:
         log.warning(warning)
     return Verified(verification, warnings)
+
+
+def _announce_duration(exported: Exported, lowered: Lowered) -> None:
+    calls = {program.name: len(program.samples) for program in lowered.programs}
+    seconds = sum(exported.seconds(name, lowered.target) * count for name, count in calls.items())
+    if seconds > _SLOW_SECONDS:
+        log.warning(
+            "verifying on %s will take about %s on one core. `verify: false` skips that, and gives a bundle that is "
+            "legal but `unverified`.",
+            runner_of(lowered.target).title,
+            readable_duration(seconds),
+        )
 
 
 @dataclass

@@ -135,6 +135,6 @@ def _disturbed(
         first, *rest = call(node, args, kwargs)
         noise = (torch.rand(first.shape, generator=generator) - 0.5) * torch.finfo(first.dtype).eps
         changed = (first.float() * (1 + noise)).to(first.dtype)
-        return [torch.where(changed.isfinite(), changed, first), *rest]
+        return [torch.where(changed.float().isfinite(), changed, first), *rest]
 
     return run(graph, inputs, execute)

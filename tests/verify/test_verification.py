@@ -14,16 +14,20 @@ from hypothesis import strategies as st
 from torch import nn
 
 import compiler
-from compiler import conversion
+from compiler import conversion, stages
 from compiler.frontend.modules import subject_from_module
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.registry import RULES
 from compiler.primitives.primitive import Primitive
 from compiler.primitives.tosa.builder import TosaBuilder
 from compiler.runtime.agreement import shortfall, sqnr
+from compiler.runtime.runners import open_program
+from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
-from compiler.verify import references
+from compiler.verify import programs, references
+from tests import tiny
+from tests.runtime.bundles import bundle_of
 from tests.support import TARGETS, Function, disturbed
 
 
@@ -187,3 +191,40 @@ def test_a_pooled_output_leaves_the_floor_of_a_large_one_alone():
         return conversion.export(subject, conversion.quantize(subject, variant)).tolerances["main"]["tokens"]
 
     assert floor(lambda y: {"tokens": y, "pooled": y.mean(1)}) == floor(lambda y: {"tokens": y})
+
+
+def test_a_slow_verification_is_announced_and_can_be_left_out(net, tmp_path, monkeypatch, caplog):
+    variant = Variant.of(target="tosa")
+    exported = conversion.export(subject_from_module(*net, None, variant), None)
+    assert exported.multiplications == {"main": 8 * (32 * 64 + 64 * 80)}
+    exported.multiplications["main"] = 10**12
+    folders = [tmp_path / name for name in ("exported", "lowered", "verified", "bundle")]
+    for folder in folders:
+        folder.mkdir()
+    exported.save(folders[0])
+    stages.lower(folders[0], variant, folders[1])
+    stages.verify(*folders[:2], variant, folders[2], tmp_path / "reproducer")
+    assert "will take about 83 minutes on one core. `verify: false`" in caplog.text
+
+    monkeypatch.setattr(programs, "open_program", None)
+    stages.verify(*folders[:2], variant.but(verify=False), folders[2], tmp_path / "reproducer")
+    stages.bundle(*folders[:3], variant, Source(), folders[3])
+    assert compiler.load_bundle(folders[3]).status == "unverified"
+
+
+def test_a_cache_that_is_not_carried_on_fails(tmp_path, monkeypatch):
+    def forgetful(folder, lowered, program):
+        def run(arrays):
+            logits, *present = runtime(arrays)
+            calls.append(program.name)
+            # The samples themselves pass. Only the generation that follows them loses its cache.
+            return [logits, *(arrays[2:] if "decode" in calls[:-1] and program.name == "prefill" else present)]
+
+        runtime = open_program(folder, lowered, program)
+        return run
+
+    calls = []
+    monkeypatch.setattr(programs, "open_program", forgetful)
+    model = tiny.build("AutoModelForCausalLM", "gpt2", tiny.TEXT, strength=0.5)
+    with pytest.raises(compiler.VerificationError, match="generation step 1"):
+        bundle_of(model, None, tmp_path, target="tosa", sequence_length=(5,), kv_cache=18)
