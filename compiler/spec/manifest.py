@@ -100,6 +100,8 @@ class Source(Struct, frozen=True, omit_defaults=True):
     factory: str | None = None
     module: Annotated[str, Meta(description="The sub-module, in an extract")] | None = None
     options: Json | None = None
+    base: "Source | None" = None  # what an adapter was merged into
+    code: Annotated[dict[str, str], Meta(description="The commits of other repositories whose code ran")] = {}
     class_name: str | None = field(default=None, name="class")
 
 
