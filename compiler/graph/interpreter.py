@@ -19,6 +19,11 @@ Executor = Callable[[Node, tuple[Any, ...], Kwargs], Sequence[torch.Tensor]]
 
 
 def call(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
+    if "body" in kwargs:  # a loop: see control_flow.py
+        carried, captured = args
+        while carried[0]:
+            carried = list(run(kwargs["body"], [*carried, *captured]).values())
+        return carried
     result = node.op(*args, **kwargs)
     return [result] if isinstance(result, torch.Tensor) else [item for item in result if item is not None]
 

@@ -86,7 +86,7 @@ class Graph:
     inputs: dict[str, Ref]
     outputs: dict[str, Ref]
     nodes: list[Node]
-    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    bounds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # least, greatest, and perhaps a step
     annotations: dict[str, Annotation] = field(default_factory=dict)  # by an input's or output's name
 
     def annotation(self, name: str) -> Annotation:
