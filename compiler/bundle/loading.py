@@ -10,7 +10,8 @@ import numpy as np
 from compiler.errors import InputError
 from compiler.runtime.buckets import run_bucketed
 from compiler.runtime.generation import Generator
-from compiler.runtime.programs import Programs, checked_manifest, read_json
+from compiler.runtime.manifests import checked_manifest, read_json
+from compiler.runtime.programs import Programs
 from compiler.spec.manifest import Json
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
@@ -14,9 +14,10 @@ from compiler.bundle.publishing import new_bundle
 from compiler.errors import InputError, UnsupportedError, VerificationError
 from compiler.runtime import mlir
 from compiler.runtime.programs import Programs
-from compiler.runtime.runners import external_weights, open_program
-from compiler.runtime.samples import Arrays, replay, save_sample, stored_samples
+from compiler.runtime.runners import open_program
+from compiler.runtime.samples import Arrays, Replayed, replay, save_sample, stored_samples
 from compiler.runtime.stablehlo_passes import refining_passes
+from compiler.runtime.weights import external_weights
 from compiler.spec.manifest import ProgramSpec, Size
 from compiler.spec.verification import OutputAgreement
 
@@ -31,18 +32,17 @@ def specialize(bundle: Programs, out_dir: Path, sizes: Mapping[str, int]) -> Pat
     sizes = _checked_sizes(bundle.spec.programs, sizes)
     if out_dir.resolve().is_relative_to(bundle.path.resolve()):
         raise InputError("`out_dir` is the symbolic bundle, or inside it. Give another folder.")
+    bundle.require_intact(*(name for name in bundle.spec.files if name != "README.md"))  # or damage gets a new hash
     with new_bundle(out_dir) as folder:
         _copy_shared_files(bundle, folder)
-        programs, figures = [], {}
+        programs, figures, misses = [], {}, list[str]()
         for symbolic in bundle.spec.programs:
             programs.append(_refined(bundle, symbolic, sizes, folder))
-            figures[symbolic.name] = _add_samples(bundle, symbolic, programs[-1], folder)
+            figures[symbolic.name] = _add_samples(bundle, symbolic, programs[-1], folder, misses)
         manifest = bundle.spec.but(programs=programs, specialized=sizes)
-        if not all(figures.values()):
-            warning = (
-                "no stored PyTorch output can be cut to these sizes, so the static bundle is unverified. "
-                "Convert the model with fixed sizes to verify it."
-            )
+        if misses or not all(figures.values()):
+            reason = misses[0] if misses else "no stored PyTorch output can be cut to these sizes"
+            warning = f"{reason}, so the static bundle is unverified. Convert the model with fixed sizes to verify it."
             logger.warning(warning)
             manifest = manifest.but(status="unverified", verification=None, warnings=[*manifest.warnings, warning])
         elif manifest.verification:
@@ -63,9 +63,8 @@ def _checked_sizes(programs: list[ProgramSpec], given: Mapping[str, int]) -> dic
         example = ", ".join(f"{symbol}=1" for symbol in symbols)
         raise InputError(f"give one value for each symbolic size, as in specialize(out_dir, {example})")
     for symbol, size in sizes.items():
-        low, high = symbols[symbol].min, symbols[symbol].max
-        if isinstance(size, bool) or not isinstance(size, int | np.integer) or not low <= size <= high:
-            raise InputError(f"{symbol} must be a whole number from {low} to {high}, not {size!r}")
+        if isinstance(size, bool) or not isinstance(size, int | np.integer) or int(size) not in symbols[symbol]:
+            raise InputError(f"{symbol} must be a whole number from {symbols[symbol]}, not {size!r}")
     return {symbol: int(sizes[symbol]) for symbol in symbols}
 
 
@@ -84,7 +83,7 @@ def _refined(bundle: Programs, symbolic: ProgramSpec, sizes: Mapping[str, int], 
     inputs = [spec.but(shape=[sizes.get(str(size), size) for size in spec.shape]) for spec in symbolic.inputs]
     source, file = bundle.path / symbolic.file, folder / symbolic.file
     module = mlir.deserialize(source.read_bytes())
-    weights = [(list(weight.shape), weight.dtype.name) for weight in external_weights(bundle.path, symbolic)]
+    weights = [(list(weight.shape), weight.dtype.name) for weight in external_weights(bundle.path, symbolic).values()]
     try:
         mlir.run_passes(module, refining_passes([*((spec.shape, spec.dtype) for spec in inputs), *weights]))
     except mlir.ir.MLIRError as error:
@@ -101,31 +100,53 @@ def _refined(bundle: Programs, symbolic: ProgramSpec, sizes: Mapping[str, int], 
 
 
 def _add_samples(
-    bundle: Programs, symbolic: ProgramSpec, program: ProgramSpec, folder: Path
+    bundle: Programs, symbolic: ProgramSpec, program: ProgramSpec, folder: Path, misses: list[str]
 ) -> dict[str, OutputAgreement]:
-    """Stores the samples that still hold at the new sizes, and returns each output's figures on them.
+    """Runs every stored sample that can be cut to the new sizes, keeps a few, and gives each output's figures.
 
     The model is not at hand. But its rows are usually independent, and cutting off padding, or the end of a causal
-    sequence, changes nothing before the cut. Where that is not so the cut sample does not match, and is left out.
+    sequence, changes nothing before the cut. A sample is excused only where that is shown not to be so.
     """
     worst: dict[str, float] = {}
-    for call in replay(open_program(folder, bundle.spec, program), program, _cut_samples(bundle, symbolic, program)):
-        if call.miss():
+    runtime = open_program(folder, bundle.spec, program)
+    for place, whole in zip(symbolic.samples, stored_samples(bundle.path, symbolic), strict=True):
+        if (sample := _cut_sample(whole, symbolic, program)) is None:
             continue
-        program.samples.append(f"samples/{program.name}.{len(program.samples)}")
-        save_sample(folder / program.samples[-1], call.sample)
+        (call,) = replay(runtime, program, [sample])
+        if miss := call.miss():
+            if all(sample[name].shape == whole[name].shape for name in whole):
+                raise VerificationError(f"on {place}, which has these very sizes, {miss}. Convert the model again.")
+            if not _needs_what_is_cut(bundle, symbolic, program, whole, sample):
+                misses.append(f"on {place} cut to these sizes, {miss}")
+            continue
         worst = {name: min(worst.get(name, math.inf), found) for name, found in call.agreement().items()}
-        if len(program.samples) == _SAMPLES:
-            break
+        if len(program.samples) < _SAMPLES:
+            program.samples.append(f"samples/{program.name}.{len(program.samples)}")
+            save_sample(folder / program.samples[-1], sample)
     return {name: OutputAgreement(round(found, 1) if math.isfinite(found) else None) for name, found in worst.items()}
 
 
-def _cut_samples(bundle: Programs, symbolic: ProgramSpec, program: ProgramSpec) -> Iterator[Arrays]:
-    specs = list(zip((*symbolic.inputs, *symbolic.outputs), (*program.inputs, *program.outputs), strict=True))
-    for sample in stored_samples(bundle.path, symbolic):
-        cuts = {old.name: _cut(sample[old.name], old.shape, list(map(int, new.shape))) for old, new in specs}
-        if len(whole := {name: cut for name, cut in cuts.items() if cut is not None}) == len(cuts):
-            yield whole
+def _needs_what_is_cut(
+    bundle: Programs, symbolic: ProgramSpec, static: ProgramSpec, whole: Arrays, cut: Arrays
+) -> bool:
+    """Whether the outputs that are kept depend on the inputs that are not.
+
+    That is asked of the symbolic program at the sample's own sizes, where it was verified.
+    """
+    changed = dict(whole)
+    for name in (spec.name for spec in symbolic.inputs if spec.name != "attention_mask"):
+        for axis, (size, kept) in enumerate(zip(whole[name].shape, cut[name].shape, strict=True)):
+            changed[name] = changed[name].take(np.arange(size) % kept, axis) if kept < size else changed[name]
+    as_stored, with_other_ends = replay(bundle.runtime(symbolic.name), symbolic, [whole, changed])
+    kept_outputs = _cut_sample({**changed, **with_other_ends.outputs}, symbolic, static) or {}
+    return not as_stored.miss() and bool(Replayed(static, cut, kept_outputs).miss())
+
+
+def _cut_sample(sample: Arrays, symbolic: ProgramSpec, program: ProgramSpec) -> Arrays | None:
+    specs = zip((*symbolic.inputs, *symbolic.outputs), (*program.inputs, *program.outputs), strict=True)
+    cuts = {old.name: _cut(sample[old.name], old.shape, list(map(int, new.shape))) for old, new in specs}
+    kept = {name: cut for name, cut in cuts.items() if cut is not None}
+    return kept if len(kept) == len(cuts) else None
 
 
 def _cut(array: np.ndarray, symbolic: list[Size], wanted: list[int]) -> np.ndarray | None:

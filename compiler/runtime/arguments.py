@@ -1,28 +1,55 @@
 """Check a call against a program's signature. The runtimes do not, and give wrong values or crash."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.runtime.runners import numpy_type
+from compiler.runtime.weights import numpy_type
 from compiler.spec.manifest import Bounds, Input, ProgramSpec
 
+_PYTORCH_LAYOUT = "NCHW"
 
-def checked_arguments(program: ProgramSpec, given: Mapping[str, Any]) -> list[np.ndarray]:
+
+def checked_arguments(
+    program: ProgramSpec, given: Mapping[str, Any], supply: Callable[[Input, list[int]], np.ndarray] | None = None
+) -> list[np.ndarray]:
+    """`supply` makes an optional input that is not given, in the shape that it must have."""
     names = [spec.name for spec in program.inputs]
-    unknown, missing = [name for name in given if name not in names], [name for name in names if name not in given]
+    unknown = [name for name in given if name not in names]
+    missing = [spec.name for spec in program.inputs if spec.name not in given and not (supply and spec.is_optional)]
     if unknown or missing:
         faults = [f"{kind} {', '.join(found)}" for kind, found in (("unknown", unknown), ("missing", missing)) if found]
         raise InputError(f"{'; '.join(faults)}: the program {program.name} takes {', '.join(names) or 'nothing'}")
     sizes: dict[str, int] = {}
-    arrays = []
-    for spec in program.inputs:
-        array = to_array(spec.name, given[spec.name])
+    arrays = {}
+    for spec in sorted(program.inputs, key=lambda spec: spec.name not in given):  # those given fix the symbols
+        value = supply(spec, _shape_at(spec, sizes)) if supply and spec.name not in given else given[spec.name]
+        array = to_array(spec.name, value)
+        if spec.layout and array.dtype.kind == "f":
+            array = _in_layout(spec, array)
         _check_shape(spec, array, program.symbols, sizes)
-        arrays.append(_in_program_type(spec, array))
-    return arrays
+        arrays[spec.name] = _in_program_type(spec, array)
+    return [arrays[name] for name in names]
+
+
+def _in_layout(spec: Input, image: np.ndarray) -> np.ndarray:
+    """Floats come as a processor gives them, and as the model took them."""
+    order = [_PYTORCH_LAYOUT.index(axis) for axis in spec.layout or ""]
+    wanted = [size for _, size in sorted(zip(order, spec.shape, strict=True))]
+    if list(image.shape) != wanted:
+        raise InputError(
+            f"{spec.name} has shape {list(image.shape)}. Give floats as {_PYTORCH_LAYOUT}, {wanted}, or the program's "
+            f"own integers as {spec.layout}."
+        )
+    return image.transpose(order)
+
+
+def _shape_at(spec: Input, sizes: Mapping[str, int]) -> list[int]:
+    if unknown := next((size for size in spec.shape if isinstance(size, str) and size not in sizes), None):
+        raise InputError(f"{spec.name} must be given, since no other input has its size {unknown}")
+    return [sizes[size] if isinstance(size, str) else size for size in spec.shape]
 
 
 def to_array(name: str, value: Any) -> np.ndarray:
@@ -43,8 +70,8 @@ def _check_shape(spec: Input, array: np.ndarray, symbols: dict[str, Bounds], siz
     for size, actual in zip(wanted, array.shape, strict=True):
         if isinstance(size, int) or size not in symbols:
             continue
-        if not symbols[size].min <= actual <= symbols[size].max:
-            raise InputError(f"{name} has {size} = {actual}, outside {symbols[size].min} to {symbols[size].max}")
+        if actual not in symbols[size]:
+            raise InputError(f"{name} has {size} = {actual}, outside {symbols[size]}")
         if sizes.setdefault(size, actual) != actual:
             raise InputError(f"{name} has {size} = {actual}, and an earlier input has {sizes[size]}. They must agree.")
 

@@ -63,11 +63,12 @@ def run_bucketed(bundle: Programs, facts: Buckets, inputs: Mapping[str, Any]) ->
 def _given_sizes(
     program: ProgramSpec, axes: Mapping[str, Mapping[int, str]], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, int]:
-    names = [spec.name for spec in program.inputs]
+    specs = [spec for spec in program.inputs if spec.name in arrays or not spec.is_optional]
+    names = [spec.name for spec in specs]
     if set(arrays) != set(names):
         raise InputError(f"the bundle takes {', '.join(names)}, but was given {', '.join(arrays) or 'nothing'}")
     seen: dict[str, dict[str, int]] = {}
-    for spec in program.inputs:
+    for spec in specs:
         name, shape = spec.name, arrays[spec.name].shape
         if len(shape) != len(spec.shape) or 0 in shape:
             raise InputError(f"{name} has shape {list(shape)}, but needs {len(spec.shape)} axes, none of them empty")

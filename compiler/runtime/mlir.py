@@ -1,5 +1,6 @@
 """The MLIR Python bindings. They come from the torch-mlir wheel, and this is the only module that knows it."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,21 +8,25 @@ from typing import Any
 
 from torch_mlir import ir, passmanager
 from torch_mlir._mlir_libs import _stablehlo as stablehlo
+from torch_mlir._mlir_libs import _torchMlir
 
 from compiler.errors import UnsupportedError
-from compiler.spec.manifest import OpCount
+from compiler.spec.manifest import ELEMENT_TYPES, Lowered, OpCount
 
 __all__ = ["ir", "stablehlo"]
 
 stablehlo.register_stablehlo_passes()
 
 _ELIDE_ABOVE = 16
+_TORCH_TENSOR = re.compile(r"!torch\.vtensor<\[(.*)\],(.+)>")
+_DTYPES = {element: dtype for dtype, element in ELEMENT_TYPES.items()}
 
 
 def new_context() -> Any:
     context = ir.Context()
     context.enable_multithreading(False)  # stages are forked, and a thread pool does not survive that
     stablehlo.register_dialect(context)
+    _torchMlir.register_dialect(context)
     return context
 
 
@@ -50,11 +55,49 @@ def count_ops(module: Any) -> list[OpCount]:
     for function in module.body.operations:
         for view in function.regions[0].blocks[0].operations:
             op = view.operation
-            if len(op.results):
-                takes_type = len(op.operands) and not op.name.endswith(".select")
-                tensor = (op.operands if takes_type else op.results)[0].type
-                counts[op.name, str(tensor.element_type) if hasattr(tensor, "element_type") else "shape"] += 1
+            if not len(op.results) or op.name.startswith(("torch.constant.", "torch.prim.")):  # an op's options
+                continue
+            takes_type = len(op.operands) and not op.name.endswith(".select")
+            tensor = _parts((op.operands if takes_type else op.results)[0].type)
+            if tensor is None and op.name.startswith("torch."):
+                tensor = _parts(op.results[0].type)
+            counts[op.name, tensor[1] if tensor else "shape"] += 1
     return [OpCount(op, element, count) for (op, element), count in sorted(counts.items())]
+
+
+def tensor_type(kind: Any) -> tuple[list[int | None], str] | None:
+    """The shape, with None for a symbolic size, and the NumPy dtype. None unless a program's input can have it."""
+    parts = _parts(kind)
+    return (parts[0], _DTYPES[parts[1]]) if parts and parts[1] in _DTYPES else None
+
+
+def _parts(kind: Any) -> tuple[list[int | None], str] | None:
+    if isinstance(kind, ir.RankedTensorType):
+        return [size if size >= 0 else None for size in kind.shape], str(kind.element_type)
+    if found := _TORCH_TENSOR.fullmatch(str(kind)):
+        return [int(size) if size.isdigit() else None for size in found[1].split(",") if size], found[2].lstrip("s")
+    return None
+
+
+def main_of(module: Any) -> Any:
+    return ir.SymbolTable(module.operation)["main"]
+
+
+def ops_in(root: Any) -> list[Any]:
+    """The op or module, and every op inside it."""
+    found = []
+
+    def visit(op: Any) -> Any:
+        found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    return found
+
+
+def read(path: Path, lowered: Lowered) -> Any:
+    """A program's MLIR bytecode as a module."""
+    return deserialize(path.read_bytes()) if lowered.stablehlo else ir.Module.parseFile(str(path), new_context())
 
 
 def serialize(module: Any, version: str) -> bytes:

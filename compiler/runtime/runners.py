@@ -9,13 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
-from safetensors import safe_open
-from safetensors.numpy import load_file
 
 from compiler.errors import InputError, VerificationError
 from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_to
+from compiler.runtime.weights import external_weights, numpy_type
 from compiler.spec.manifest import Lowered, ProgramSpec, Tensor
 from compiler.spec.targets import TARGETS
 
@@ -24,6 +22,8 @@ Runtime = Callable[[Arguments], list[np.ndarray]]
 # An array in a runner's own memory.
 Buffer = Any
 
+# By default XLA dequantizes every weight before it uses the first.
+XLA_OPTIONS = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
 IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--mlir-print-op-on-diagnostic=false"]
 
 
@@ -43,10 +43,6 @@ class Runner:
 
 def runner_of(target: str) -> Runner:
     return pkgutil.resolve_name(TARGETS[target].runner)
-
-
-def numpy_type(name: str) -> np.dtype:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
 @dataclass(frozen=True)
@@ -80,23 +76,10 @@ def open_program(
 ) -> OpenProgram:
     """Programs that are opened with one `placed` share their external weights on the device."""
     runner, placed = runner or runner_of(lowered.target), {} if placed is None else placed
-    names = program.weights.names if program.weights else []
-    if program.weights:
-        with safe_open(folder / program.weights.file, "np") as stored:
-            placed |= {name: runner.place(stored.get_tensor(name)) for name in names if name not in placed}
-    weights, run = [placed[name] for name in names], runner.load(folder, lowered, program)
+    stored = external_weights(folder, program)
+    placed |= {name: runner.place(weight) for name, weight in stored.items() if name not in placed}
+    weights, run = [placed[name] for name in stored], runner.load(folder, lowered, program)
     return OpenProgram(program, runner, lambda buffers: run(buffers + weights))
-
-
-def as_lowered(lowered: Lowered) -> Lowered:
-    return lowered
-
-
-def external_weights(folder: Path, program: ProgramSpec) -> list[np.ndarray]:
-    if program.weights is None:
-        return []
-    stored = load_file(folder / program.weights.file)
-    return [stored[name] for name in program.weights.names]
 
 
 @contextlib.contextmanager
@@ -117,7 +100,8 @@ def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Ru
     from tosa_tools import tosa_reference_model as reference
 
     def run(arrays: Arguments) -> list[np.ndarray]:
-        words = [x.view(np.uint16) if x.dtype == ml_dtypes.bfloat16 else x for x in arrays]
+        # It takes the floats that NumPy itself lacks as unsigned integers.
+        words = [x.view(f"u{x.itemsize}") if x.dtype.name.startswith(("bfloat", "float8")) else x for x in arrays]
         with _native_stdout_hidden():
             outputs, status = reference.run((folder / program.file).read_bytes(), words)
         if status != reference.GraphStatus.TOSA_VALID:
@@ -162,12 +146,14 @@ def _xla(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
 
     assert lowered.stablehlo is not None
     cpu, section = get_backend("cpu"), lowered.stablehlo
+    options = CompileOptions()
+    options.env_option_overrides = XLA_OPTIONS
 
     def compile(refining: Sequence[str]) -> Runtime:
         passes = [*[QUANTIZED_TO_PLAIN] * section.quantized_types, *refining]
         artifact = after_passes((folder / program.file).read_bytes(), section.version, passes)
         with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
-            executable = cpu.compile_and_load(artifact, cpu.local_devices()[:1], CompileOptions())
+            executable = cpu.compile_and_load(artifact, cpu.local_devices()[:1], options)
 
         def run(arrays: Arguments) -> list[np.ndarray]:
             with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):

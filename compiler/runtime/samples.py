@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from compiler.runtime.agreement import shortfall, sqnr
-from compiler.runtime.runners import Runtime, numpy_type
+from compiler.runtime.runners import Runtime
+from compiler.runtime.weights import numpy_type
 from compiler.spec.manifest import ProgramSpec, Tensor
 
 # The inputs and the expected outputs of one call, by name, in the program's dtypes.
@@ -47,8 +48,8 @@ def stored_samples(folder: Path, program: ProgramSpec) -> Iterator[Arrays]:
         yield {spec.name: load_array(folder / sample / f"{spec.name}.npy", spec) for spec in tensors}
 
 
-def load_array(path: Path, spec: Tensor) -> np.ndarray:
-    array = np.load(path)
+def load_array(path: Path, spec: Tensor, *, mapped: bool = False) -> np.ndarray:
+    array = np.load(path, mmap_mode="r" if mapped else None)
     # NumPy stores the types that it does not know, such as bfloat16, as plain bytes.
     return array.view(numpy_type(spec.dtype)) if array.dtype.kind == "V" else array
 

@@ -16,7 +16,7 @@ FORMAT_VERSION: Literal[1] = 1
 # The dtypes that a program's tensors may have, by their names in NumPy and in MLIR.
 ELEMENT_TYPES = {
     "bool": "i1", "int8": "i8", "uint8": "ui8", "int16": "i16", "int32": "i32", "float16": "f16", "bfloat16": "bf16",
-    "float32": "f32",
+    "float32": "f32", "float8_e4m3fn": "f8E4M3FN", "float8_e5m2": "f8E5M2",
 }  # fmt: skip
 
 Json = dict[str, Any]
@@ -54,6 +54,11 @@ class Tensor(Annotation, frozen=True):
 class Input(Tensor, frozen=True, kw_only=True):
     initial: Annotated[str, Meta(description="The file that a carried input starts as, if not zeros")] | None = None
 
+    @property
+    def is_optional(self) -> bool:
+        """Whether `run` supplies it."""
+        return bool(self.carried_from or self.noise)
+
 
 class Output(Tensor, frozen=True, kw_only=True):
     min_sqnr_db: Annotated[float | None, Meta(description="What a correct runtime reaches; null is exact")]
@@ -69,6 +74,12 @@ class Bounds(Struct, frozen=True, omit_defaults=True):
     min: int
     max: int
     step: Annotated[int, Meta(gt=0, description="Valid sizes are min + k * step")] = 1
+
+    def __contains__(self, size: int) -> bool:
+        return size in range(self.min, self.max + 1, self.step)
+
+    def __str__(self) -> str:
+        return f"{self.min} to {self.max}" + (f" in steps of {self.step}" if self.step > 1 else "")
 
 
 class ExternalWeights(Struct, frozen=True):
@@ -90,6 +101,12 @@ class ProgramSpec(_Part, frozen=True, kw_only=True):
     weights: ExternalWeights | None = None
     npu: NpuProgram | None = None
     samples: list[str]
+
+    @property
+    def needed_files(self) -> list[str]:
+        """Those that a run reads."""
+        initial = [x.initial for x in self.inputs if x.initial]
+        return [self.file, *([self.weights.file] if self.weights else []), *initial]
 
 
 class Source(Struct, frozen=True, omit_defaults=True):

@@ -60,7 +60,7 @@ def _check_files(folder: Path, entry: index.Entry) -> None:
 
 
 def _replay(folder: Path) -> None:
-    from compiler.runtime.programs import read_manifest
+    from compiler.runtime.manifests import read_manifest
     from compiler.runtime.runners import open_program
     from compiler.runtime.samples import replay, stored_samples
 

@@ -11,6 +11,7 @@ from compiler.frontend.modules import subject_from_module
 from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from tests import tiny
+from tests.bundle.stored import editing
 from tests.runtime.bundles import bundle_of, written
 
 TEXTS = ["the river is in the north of the city", "it was", "she is in the water"]
@@ -132,3 +133,24 @@ def test_a_static_copy_that_no_pytorch_output_covers_is_unverified(tmp_path):
     static = bundle.specialize(tmp_path / "static", sequence=7)
     assert static.status == "unverified" and "fixed sizes" in static.manifest["warnings"][-1]
     np.testing.assert_allclose(static.run(input=x)["output_0"], model(x).detach(), atol=1e-6)
+
+
+@pytest.fixture
+def pointwise(tmp_path):
+    keys = {"batch_size": "dynamic", "target": "stablehlo", "out_dir": tmp_path / "symbolic"}
+    return compiler.convert(nn.Linear(3, 3), (torch.randn(2, 3),), **keys)
+
+
+def test_specialize_drops_no_sample_that_mismatches(pointwise, tmp_path):
+    with editing(pointwise.path) as manifest:
+        outputs = [pointwise.path / place / "output_0.npy" for place in manifest["programs"][0]["samples"]]
+        largest = max(outputs, key=lambda file: file.stat().st_size)
+        np.save(largest, np.load(largest) * 1.01)
+    spoiled, rows = compiler.load_bundle(pointwise.path), len(np.load(largest))
+    static = spoiled.specialize(tmp_path / "cut", batch=3)
+    assert static.status == "unverified" and "output_0 agrees with PyTorch to 40" in static.manifest["warnings"][-1]
+    with pytest.raises(compiler.VerificationError, match="these very sizes"):
+        spoiled.specialize(tmp_path / "whole", batch=rows)
+    (pointwise.path / "main.mlirbc").write_bytes(b"damaged")
+    with pytest.raises(InputError, match="is damaged"):
+        compiler.load_bundle(pointwise.path).specialize(tmp_path / "damaged", batch=3)
