@@ -1,0 +1,158 @@
+"""Checking one bundle. Whatever reads or runs its programs has a process of its own, and a time limit."""
+
+import importlib
+import logging
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal
+
+from msgspec import Struct
+
+from compiler.errors import VerificationError
+from compiler.spec.manifest import Manifest, ProgramSpec
+from pipelines import terminal
+from pipelines.execution import isolation
+from pipelines.results import index
+
+if TYPE_CHECKING:
+    from compiler.runtime.runners import Runner
+
+log = logging.getLogger("compiler")
+
+
+class Case(Struct):
+    """What became of one program. Without a program, of a whole bundle that was not run."""
+
+    bundle: str
+    program: str = ""
+    result: Literal["passed", "failed", "skipped"] = "passed"
+    reason: str = ""
+    log: str = ""
+    located: str = ""
+    # The first sample that fails, by its place in the program's list.
+    sample: int = 0
+    sqnr_db: float | None = None
+    is_exact: bool = False
+    compile_seconds: float | None = None
+    run_seconds: float | None = None
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class BundleCheck:
+    root: Path
+    label: str
+    entry: index.Entry | None
+    runner: str
+    timeout: float
+    # Where to save a reproducer, if the op at fault is to be found.
+    reproducers: Path | None
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.label
+
+    @property
+    def name(self) -> str:
+        return self.root.name if self.label == "." else self.label
+
+    def cases(self) -> Iterator[Case]:
+        if self.entry and not (self.entry.path or self.entry.stale_path):
+            yield Case(self.name, "", "skipped", f"no bundle; its conversion failed in {self.entry.stage}")
+            return
+        opened = isolation.call(self._open, self.timeout)
+        if opened.error:
+            yield Case(self.name, "", "failed", opened.error, opened.log)
+            return
+        manifest, refusal = opened.value
+        if manifest.stablehlo and self.runner in ("reference", "xla"):
+            importlib.import_module("jax.extend.backend")  # once for all cases, and outside their compile time
+        for program in manifest.programs:
+            yield Case(self.name, program.name, "skipped", refusal) if refusal else self._case(manifest, program)
+
+    def _open(self) -> tuple[Manifest, str | None]:
+        """The manifest of a bundle that is whole, and why the runner cannot take it, if so."""
+        from compiler.runtime.manifests import read_manifest
+        from pipelines.check.integrity import check_bundle
+
+        if self.entry is None and len(Path(self.label).parts) == 3 and (self.root / "index.json").exists():
+            raise VerificationError("it is not in the index")
+        manifest = read_manifest(self.folder)
+        check_bundle(self.folder, manifest)
+        described = self.entry and self.entry.path and (self.entry.program_sha256, self.entry.status)
+        if described and described != (index.program_sha256(manifest), manifest.status):
+            raise VerificationError("it is not the bundle that the index describes")
+        runner = self._runner(manifest)
+        takes_it = runner.targets is None or manifest.target in runner.targets
+        return manifest, None if takes_it else f"{runner.title} takes no {manifest.target} program"
+
+    def _runner(self, manifest: Manifest) -> "Runner":
+        from pipelines.check.runners import chosen_runner
+
+        return chosen_runner(self.runner, manifest.target)
+
+    def _case(self, manifest: Manifest, program: ProgramSpec) -> Case:
+        start, begun = time.monotonic(), list[str]()
+        ended = isolation.call(partial(self._replay, manifest, program), self.timeout, begun.append)
+        samples = [place for place in begun if place in program.samples]
+        case = ended.value or Case(self.name, program.name, "failed", log=ended.log)
+        if ended.error:
+            case.reason = f"on {samples[-1]}, {ended.error}" if samples else f"while compiling, {ended.error}"
+            case.sample = max(len(samples) - 1, 0)
+        case.seconds = time.monotonic() - start
+        if case.result == "failed" and self.reproducers:
+            show = partial(terminal.progress, "locate", f"{self.name} {program.name}")
+            found = isolation.call(partial(self._locate, manifest, program, case.sample), math.inf, show)
+            case.located = found.value or f"The search for the op failed: {found.error}"
+        return case
+
+    def _replay(self, manifest: Manifest, program: ProgramSpec) -> Case:
+        import numpy as np
+
+        from compiler.runtime.runners import Arguments, open_program
+        from compiler.runtime.samples import replay, stored_samples
+        from pipelines.check.runners import require_runner
+
+        require_runner(self.runner)  # so that importing it is not timed
+        case, start, times, figures = Case(self.name, program.name), time.perf_counter(), [], []
+        runtime = open_program(self.folder, manifest, program, self._runner(manifest))
+        case.compile_seconds = time.perf_counter() - start
+
+        def timed(arrays: Arguments) -> list[np.ndarray]:
+            log.info(program.samples[len(times)])
+            start = time.perf_counter()
+            if program.symbols:  # a runtime compiles for each shape that it meets
+                runtime(arrays)
+            middle, results = time.perf_counter(), runtime(arrays)
+            times.append(time.perf_counter() - middle)
+            case.compile_seconds = (case.compile_seconds or 0) + max(middle - start - times[-1], 0)
+            return results
+
+        for place, call in enumerate(replay(timed, program, stored_samples(self.folder, program))):
+            if (miss := call.miss()) and case.result == "passed":
+                case.result, case.reason, case.sample = "failed", f"on {program.samples[place]}, {miss}", place
+            if all(call.outputs[y.name].shape == call.sample[y.name].shape for y in program.outputs):
+                figures += call.agreement().values()
+        lowest = min(figures, default=-math.inf)
+        case.sqnr_db, case.is_exact = lowest if math.isfinite(lowest) else None, lowest == math.inf
+        case.run_seconds = min(times)
+        return case
+
+    def _locate(self, manifest: Manifest, program: ProgramSpec, sample: int) -> str:
+        from compiler.runtime.runners import runner_of
+        from compiler.runtime.samples import stored_samples
+        from pipelines.check.locating import Search
+
+        assert self.reproducers
+        runner = self._runner(manifest)
+        if runner is runner_of(manifest.target):
+            return "This is the reference runtime, so there is nothing to compare it with. Choose another --runner."
+        place = self.reproducers / self.name / program.name
+        search = Search(
+            self.folder, manifest, program, runner, lambda work: isolation.call(work, self.timeout).error, place
+        )
+        return search.locate(list(stored_samples(self.folder, program))[sample])
