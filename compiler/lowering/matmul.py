@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph.ir import is_static
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering.activations import safe_softmax, softmax
@@ -13,6 +14,7 @@ from compiler.lowering.registry import rule
 from compiler.lowering.shapes import transpose
 from compiler.primitives.builder import Builder, narrowest_type
 from compiler.primitives.layout import replaced
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -26,8 +28,28 @@ def in_16_bits_if_exact(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
 @rule(aten.mm.default, aten.bmm.default, aten.matmul.default)
 def matmul(b: Builder, x: Value, y: Value) -> Value:
     x, y = b.with_rank(x, max(x.rank, 2)), b.along(y, 0, 2) if y.rank == 1 else y
-    integer = integer_product(b, x, y)
-    return b.matmul(*in_16_bits_if_exact(b, x, y)) if integer is None else integer
+    if (integer := integer_product(b, x, y)) is not None:
+        return integer
+    if (shared := _without_repeated_heads(b, y)) is not None and x.shape[:-2] == y.shape[:-2]:
+        # The queries that share a head become rows of one product, and the keys or values are not copied.
+        rows = x.shape[-3] // shared.shape[-3] * x.shape[-2]
+        product = matmul(b, b.reshape(x, (*shared.shape[:-2], rows, x.shape[-1])), shared)
+        return b.reshape(product, (*x.shape[:-1], y.shape[-1]))
+    return b.matmul(*in_16_bits_if_exact(b, x, y))
+
+
+def _without_repeated_heads(b: Builder, x: Value) -> Value | None:
+    """[..., heads, rows, columns] of which `x`, or its transpose, repeats each head for grouped queries."""
+    if x.kind == P.TRANSPOSE and x.attributes["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
+        shared = _without_repeated_heads(b, x.source)
+        return None if shared is None else transpose(b, shared, -2, -1)
+    if x.rank < 3 or x.kind != P.RESHAPE or x.source.kind != P.BROADCAST or x.source.rank != x.rank + 1:
+        return None
+    copies, single = x.source, x.source.source
+    repeats_heads = single.shape == replaced(copies.shape, x.rank - 2, 1) and is_static(copies.shape[-4:-2])
+    if not repeats_heads or (*copies.shape[:-4], *copies.shape[-2:]) != (*x.shape[:-3], *x.shape[-2:]):
+        return None
+    return b.reshape(single, replaced(single.shape, x.rank - 2))
 
 
 @rule(aten.linear.default)
@@ -63,7 +85,7 @@ def attention(
     if mask is not None:
         scores = b.select(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
     weights = (softmax if mask is None else safe_softmax)(b, scores, -1)
-    if (dtype := narrowest_type(value)) in HALVES:
+    if (dtype := narrowest_type(value)) in HALVES and narrowest_type(query) == dtype:
         weights = b.cast(b.cast(weights, dtype), weights.dtype)
     return matmul(b, weights, value)
 

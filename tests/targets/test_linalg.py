@@ -82,3 +82,11 @@ def test_iree_runs_the_other_targets(keys, tmp_path):
     sample = {file.stem: np.load(file) for file in (bundle.path / program["samples"][0]).iterdir()}
     (actual,), (output,) = on_iree([sample[spec["name"]] for spec in program["inputs"]]), program["outputs"]
     assert shortfall(sample[output["name"]], actual, output["min_sqnr_db"]) is None
+
+
+@pytest.mark.parametrize("recipe", ["fp16", "int8-dynamic"])
+def test_a_depthwise_convolution_in_a_narrow_type(tmp_path, recipe):
+    model, keys = nn.Conv2d(4, 4, 3, groups=4).eval(), {"quantize": recipe, "max_loss": None}
+    assert (
+        compiler.convert(model, torch.randn(1, 4, 6, 6), target="linalg", out_dir=tmp_path, **keys).status == "verified"
+    )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError
-from compiler.graph.ir import Origin, is_static
+from compiler.graph.ir import Graph, Origin, is_static
 from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.lowering.walker import Walker
 from compiler.primitives.primitive import P, handles
@@ -15,10 +15,12 @@ from compiler.primitives.sorting import ComparingBuilder
 from compiler.primitives.value import Function, Value
 from compiler.runtime import mlir
 from compiler.spec.targets import LinalgSection
+from compiler.spec.variant import Variant
 from compiler.targets.mlir import ELEMENT_TYPES
 from compiler.targets.programs import PrimitiveBackend, ProgramFiles
 from compiler.targets.stablehlo.builder import StablehloBuilder
 from compiler.targets.stablehlo.emitter import StablehloEmitter
+from compiler.targets.stablehlo.weight_forms import tune_products
 
 DIALECTS = ("linalg", "tensor", "arith", "math", "scf")
 _PASSES = ["stablehlo-legalize-to-linalg", "canonicalize", "cse"]
@@ -34,6 +36,19 @@ class LinalgBuilder(ComparingBuilder, StablehloBuilder):
             raise Refusal("linalg programs have no symbolic sizes")
         return super().legalize(value)
 
+    @handles(P.PUT)
+    def _write(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Value:
+        is_one_slice = combine is None and indices.shape == (1, 1)
+        return (StablehloBuilder if is_one_slice else ComparingBuilder)._put(self, value, x, indices, rows, combine)
+
+    @handles(P.CONVOLUTION)
+    def _convolution(self, value: Value, x: Value, kernel: Value, **attributes: Any) -> Value | None:
+        """The conversion of a grouped convolution takes its operands to have the result's type."""
+        if attributes["groups"] == 1 or x.dtype == value.dtype:
+            return None
+        wide = [self.cast(operand, value.dtype) for operand in (x, kernel)]
+        return self.node(P.CONVOLUTION, wide, value.shape, value.dtype, **attributes)
+
     @handles(P.CAST)
     def _cast(self, value: Value, x: Value) -> Value | None:
         if x.dtype != torch.uint8:
@@ -46,9 +61,18 @@ class _SignlessEmitter(StablehloEmitter):
 
     element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
 
+    @handles(P.BARRIER)
+    def emit_barrier(self, value: Value, x: Value) -> Any:
+        return self.get(x)
+
     @handles(P.CAST_SIGNED)
     def emit_cast_signed(self, value: Value, x: Value) -> Any:
         return self.hlo("convert", value, x)
+
+
+def _lower(graph: Graph, variant: Variant) -> Function:
+    b = LinalgBuilder()
+    return tune_products(Walker(b).lower(graph), b, external=variant.target.weights == "external")
 
 
 def write(function: Function, name: str, folder: Path, section: LinalgSection) -> ProgramFiles:
@@ -82,7 +106,7 @@ def refuse_leftovers(module: Any) -> None:
 
 
 LINALG = PrimitiveBackend(
-    lower=lambda graph, variant: Walker(LinalgBuilder()).lower(graph),
+    lower=_lower,
     section=lambda functions, variant: LinalgSection(list(DIALECTS)),
     write=write,
 )

@@ -14,11 +14,18 @@ from compiler.targets.stablehlo.builder import StablehloBuilder
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 from compiler.targets.stablehlo.quantized_types import TypedBuilder, TypedEmitter, TypedWalker
 from compiler.targets.stablehlo.splicing import StandIns, write_spliced
+from compiler.targets.stablehlo.weight_forms import tune_products
 
 
 def _lower(graph: Graph, variant: Variant) -> Function:
-    walker = TypedWalker(TypedBuilder()) if variant.target.quantized_types else Walker(StablehloBuilder())
-    return walker.lower(graph)
+    if variant.target.quantized_types:
+        function = TypedWalker(TypedBuilder()).lower(graph)
+    else:
+        b = StablehloBuilder()
+        function = tune_products(Walker(b).lower(graph), b, external=variant.target.weights == "external")
+    sources = {name: graph.annotation(name).carried_from for name in graph.inputs}
+    function.carried = {name: source for name, source in sources.items() if source in graph.outputs and source}
+    return function
 
 
 def _section(functions: Sequence[Function], variant: Variant) -> StablehloSection:

@@ -14,7 +14,7 @@ from compiler.primitives.layout import replaced
 from compiler.primitives.primitive import P, handles
 from compiler.primitives.value import Value
 from compiler.runtime.mlir import ir, stablehlo
-from compiler.targets.mlir import Emitter
+from compiler.targets.mlir import Attributes, Emitter
 
 _SAME_NAME = (
     P.ABS, P.NOT, P.FLOOR, P.CEIL, P.LOG, P.SQRT, P.RSQRT, P.TANH, P.SIGN, P.ADD, P.ATAN2, P.AND, P.OR, P.XOR, P.SELECT,
@@ -25,13 +25,21 @@ _ELEMENTWISE = {primitive: primitive.value for primitive in _SAME_NAME} | {
     P.SIN: "sine", P.COS: "cosine", P.SUB: "subtract", P.MUL: "multiply", P.DIV: "divide", P.REM: "remainder",
     P.POW: "power", P.MAX: "maximum", P.MIN: "minimum", P.SHL: "shift_left", P.SHR: "shift_right_arithmetic",
 }  # fmt: skip
+_HIGHEST = "#stablehlo<precision HIGHEST>"
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _SIZE_OPS = {sympy.Add: "add", sympy.Mul: "multiply", sympy.Max: "maximum", sympy.Min: "minimum"}
 
 
 class StablehloEmitter(Emitter):
     def is_lazy(self, value: Value) -> bool:
-        return value.kind in (P.CONST, P.RESHAPE, P.REDUCE)
+        return value.kind in (P.CONST, P.RESHAPE, P.REDUCE, P.TRANSPOSE)
+
+    def naming(self, name: str) -> Attributes:
+        """A carried input gives its memory to the output that replaces it, so a cache is written in place."""
+        inputs, outputs, output = self.function.inputs, self.function.outputs, self.function.carried.get(name)
+        if output is None or not is_static(inputs[name].shape) or inputs[name].shape != outputs[output].shape:
+            return {}
+        return {"tf.aliasing_output": self.attribute(f"{list(outputs).index(output)} : i32")}
 
     @handles(*_ELEMENTWISE)
     def emit_elementwise(self, value: Value, *operands: Value) -> Any:
@@ -213,9 +221,25 @@ class StablehloEmitter(Emitter):
 
     @handles(P.MATMUL)
     def emit_matmul(self, value: Value, a: Value, b: Value) -> Any:
-        batch = list(range(b.rank - 2))
-        numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [a.rank - 1], [b.rank - 2])
-        return self.hlo("dot_general", value, a, b, dot_dimension_numbers=numbers)
+        batch, depth = list(range(b.rank - 2)), b.rank - 2
+        if b.kind == P.TRANSPOSE and b.attributes["order"] == (*batch, depth + 1, depth):
+            b, depth = b.source, depth + 1
+        numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [a.rank - 1], [depth])
+        return self.hlo("dot_general", value, a, b, dot_dimension_numbers=numbers, **_precision(a))
+
+    @handles(P.BARRIER)
+    def emit_barrier(self, value: Value, x: Value) -> Any:
+        return self.hlo("optimization_barrier", value, x)
+
+    @handles(P.PAIRED_SUM)
+    def emit_paired_sum(self, value: Value, a: Value, b: Value, axis: int) -> Any:
+        zero, scalar = self.number(0, value.dtype), self.tensor_type((), value.dtype)
+        op = self.operation("stablehlo.reduce", [value, value], [a, b, zero, zero], {"dimensions": [axis]}, regions=1)
+        block = op.regions[0].blocks.append(*[scalar] * 4)
+        with ir.InsertionPoint(block):
+            sums = [self.hlo("add", scalar, block.arguments[half], block.arguments[half + 2]) for half in (0, 1)]
+            self.operation("stablehlo.return", [], sums, {})
+        return self.hlo("add", value, *op.results)
 
     @handles(P.CONVOLUTION)
     def emit_convolution(
@@ -242,6 +266,7 @@ class StablehloEmitter(Emitter):
             dimension_numbers=numbers,
             feature_group_count=groups,
             batch_group_count=1,
+            **_precision(x),
         )
 
     @handles(P.POOL)
@@ -271,6 +296,11 @@ class StablehloEmitter(Emitter):
 
     @handles(P.SCATTER_ROWS)
     def emit_scatter(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Any:
+        if combine is None and indices.shape == (1,):
+            zero = self.number(0, indices.dtype)
+            return self.hlo(
+                "dynamic_update_slice", value, x, rows, zero, self.reshaped(self.get(indices), (), indices.dtype), zero
+            )
         numbers = stablehlo.ScatterDimensionNumbers.get([0, 2], [1], [], [], [1], 1)
         return self.with_body("scatter", value, [x, indices, rows], x.dtype, combine, scatter_dimension_numbers=numbers)
 
@@ -293,3 +323,8 @@ class StablehloEmitter(Emitter):
                 precedes = self.hlo("or", truth, precedes, before_nan)
             self.operation("stablehlo.return", [], [precedes], {})
         return op.results[1]
+
+
+def _precision(operand: Value) -> Attributes:
+    """By default a GPU multiplies float32 with 10 bits, and a TPU with 7."""
+    return {"precision_config": f"[{_HIGHEST}, {_HIGHEST}]"} if operand.dtype == torch.float32 else {}
