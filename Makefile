@@ -14,6 +14,7 @@ test: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 test-slow: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[writers]'
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow $(ARGS)
 
 ops: $(INSTALLED)
@@ -46,5 +47,6 @@ ifeq ($(shell uname -s),Linux)
 	  || $(BIN)/pip install --quiet --retries 1 --no-deps --index-url https://download.pytorch.org/whl/cpu '$(TORCH)' \
 	  || echo "No CPU build of torch was found, so PyPI's is used."
 endif
-	$(BIN)/pip install --quiet --editable '.[iree,npu,dev]'
+	$(BIN)/pip install --quiet --editable '.[iree,npu,timm,dev]'
+	$(BIN)/python -P compiler/torchvision_ops.py
 	touch $@

@@ -6,6 +6,7 @@ Only the names in `__all__` are public. Importing this package does not import t
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from compiler import torchvision_ops  # noqa: F401
 from compiler.errors import ConversionError, InputError, UnsupportedError, VerificationError
 
 if TYPE_CHECKING:
