@@ -39,6 +39,7 @@ def configure(config: Any, stated: JsonObject) -> None:
         config.num_channels = trained["input_size"][0]
     overlay = {key: trained[key] for key in ("input_size", "fixed_input_size") if key in trained}
     config.model_args = {"pretrained_cfg_overlay": overlay, **(config.model_args or {})}
+    config.model_args.pop("num_classes", None)  # transformers passes it too
 
 
 def resized(processor: Any, size: tuple[int, int]) -> Any:

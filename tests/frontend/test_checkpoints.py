@@ -293,6 +293,15 @@ def test_dense_experts_match_the_models_own_routing_and_leave_it_unchanged(model
     torch.testing.assert_close(exported(*sample)["logits"], model(*sample).logits)
 
 
+def test_named_chat_templates_are_fetched_and_kept(tmp_path):
+    tokenizer = tiny.tokenizer(causal=True)
+    tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
+    folder = saved(tmp_path / "model", build("AutoModelForCausalLM", "gpt2", tiny.TEXT), tokenizer)
+    assert "additional_chat_templates/tool_use.jinja" in checkpoint_files.names_in(folder)
+    load(folder).save_files(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == tokenizer.chat_template
+
+
 def test_trusted_code_may_be_in_another_repository(tmp_path, monkeypatch):
     model = build("AutoModel", "bert", tiny.TEXT)
     folder, repository = saved(tmp_path / "model", model), tmp_path / "hub/models--owner--code"

@@ -30,7 +30,7 @@ def written(folder, name, **settings):
         ("test_resnet", {"num_classes": 7}),
         ("test_vit", {"pretrained_cfg_overlay": {"input_size": (1, 64, 96), "mean": (0.5,), "std": (0.2,)}}),
         *(
-            pytest.param(name, {}, marks=slow)
+            pytest.param(name, {"num_classes": 5}, marks=slow)
             for name in ("test_efficientnet", "test_nfnet", "resnetblur18", "levit_128s", "eva02_tiny_patch14_224")
         ),
         pytest.param("swin_tiny_patch4_window7_224", {}, marks=slow),

@@ -1,6 +1,7 @@
 """Which of a repository's files a model needs, and what they tell before any weight is read."""
 
 import math
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
@@ -11,7 +12,7 @@ from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.hub.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
 from compiler.frontend.hub.json_files import read_json, read_object, safetensors_header
 from compiler.frontend.hub.quantization_config import read_quantization_config
-from compiler.spec.origins import _HUB_ID, Origin
+from compiler.spec.origins import Origin, model_id
 from compiler.spec.variant import Source
 
 # In transformers' order of preference.
@@ -27,6 +28,7 @@ _DESCRIPTION = re.compile(
 _NOT_A_DESCRIPTION = re.compile(r"\..*|.*\.index(\..*)?\.json|trainer_state\.json|.*results\.json")
 # sentence-transformers keeps each module of its modules.json in a folder such as 1_Pooling.
 MODULE_FOLDER = re.compile(r"\d+_\w+")
+_CHAT_TEMPLATES = "additional_chat_templates/*.jinja"
 _DIFFUSERS_FILES = re.compile(r"model_index\.json|diffusion_pytorch_model\..*")
 # The float values that one stored element stands for, at four bits each.
 _PACKED = {"I32": (("qweight", "weight_packed"), 8), "U8": (("weight", "weight_packed", "_blocks"), 2)}
@@ -50,6 +52,7 @@ def needed(listing: Iterable[str], with_code: bool) -> list[str]:
         and not _NOT_A_DESCRIPTION.fullmatch(path.name)
         and (_DESCRIPTION.fullmatch(path.name) or (with_code and path.suffix == ".py"))
     }
+    chosen.update(path for path in paths if path.match(_CHAT_TEMPLATES) and len(path.parts) == 2)
     for folder in folders:
         for choices in (_WEIGHT_FILES, ADAPTER_WEIGHTS):
             chosen.update([folder / name for name in choices if folder / name in paths][:1])
@@ -76,7 +79,7 @@ def shards(folder: Path, names: Iterable[str]) -> list[str]:
 
 
 def listing_of(folder: Path) -> list[str]:
-    files = [*folder.glob("*"), *folder.glob("[0-9]*_*/*")]
+    files = [*folder.glob("*"), *folder.glob("[0-9]*_*/*"), *folder.glob(_CHAT_TEMPLATES)]
     return [file.relative_to(folder).as_posix() for file in files if file.is_file()]
 
 
@@ -153,7 +156,7 @@ def base_of(folder: Path, source: Source) -> Origin | None:
     for start in () if source.is_on_hub else (folder.parent, folder):
         if (start / named).is_dir() and (start / named).resolve() != folder.resolve():
             return Origin(str((start / named).resolve()), "")
-    if not _HUB_ID.fullmatch(named):
+    if not _is_hub_id(named):
         raise InputError(f"the adapter's base, {named}, is a folder that is not here; {remedy}")
     return Origin(named, "", adapter.revision)
 
@@ -166,7 +169,11 @@ def code_repositories(folder: Path) -> list[str]:
         for value in named.values() if isinstance(named, dict) else [named]:
             classes += value if isinstance(value, list) else [value]
     found = {name.partition("--")[0] for name in classes if isinstance(name, str) and "--" in name}
-    return sorted(filter(_HUB_ID.fullmatch, found))
+    return sorted(filter(_is_hub_id, found))
+
+
+def _is_hub_id(name: str) -> bool:
+    return not Path(name).is_absolute() and model_id(name, Path(os.devnull)).location == name
 
 
 def float32_bytes(file: Path) -> int:

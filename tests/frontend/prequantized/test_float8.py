@@ -31,7 +31,7 @@ def test_a_cast_rounds_and_overflows_as_in_pytorch(tmp_path, target, dtype):
     assert target != "tosa" or bundle.manifest["tosa"]["extensions"] == [FLOAT8[dtype]]
 
 
-@pytest.mark.parametrize("weights", ["embedded", pytest.param("external", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("weights", ["embedded", "external"])
 @pytest.mark.parametrize("target", TARGETS)
 def test_a_weight_stays_one_byte(tmp_path, target, weights):
     model = Stored(torch.float8_e4m3fn, lambda x, weight: x @ (weight.float() * 0.1).T)
