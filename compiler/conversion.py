@@ -47,7 +47,7 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
         if not thorough:
             calls = [program.example]
         elif plan is not None and program.steps is not None:
-            first = samples[subject.programs[0].name][0]
+            first = list(samples.values())[-1][0]
             calls = program.steps(partial(_run_with, graph), tuple(first.inputs.values()), first.expected)
         else:
             calls = program.samples()

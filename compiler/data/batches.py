@@ -22,10 +22,14 @@ class Batch:
 
 
 class Metric(Protocol):
+    def class_axis_of(self, output: str) -> int | None:
+        """Where the classes are, if the metric reads this output as logits."""
+
     def summarize(self, outputs: Outputs, batch: Batch) -> Any:
         """The little that `compare` needs of one call, so that logits are not all held at once."""
 
-    def compare(self, original: Sequence[Any], quantized: Sequence[Any]) -> Quality: ...
+    def compare(self, original: Sequence[Any], quantized: Sequence[Any]) -> Quality:
+        """Of several measures, the worst. Its `outputs` then lists them all, with the task's own first."""
 
     def divergence(self, original: Outputs, quantized: Outputs, batch: Batch) -> float:
         """A smooth stand-in for the loss, on real positions: KL divergence for logits, else relative error."""

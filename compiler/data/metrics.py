@@ -6,13 +6,17 @@ gives the interval.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import structs
 
-from compiler.data.batches import Batch
+from compiler.data.batches import Batch, Metric
+from compiler.data.fidelity import box_overlaps, unexplained_variance
 from compiler.errors import InputError
 from compiler.graph.program import Outputs
+from compiler.runtime.agreement import MASK_MAGNITUDE
 from compiler.spec.quality import Quality
 
 IGNORED = -100  # the label of a position that is not scored
@@ -21,7 +25,8 @@ _RESAMPLES = 1000
 _TINY = 1e-12
 _WORST_LOG_LOSS = 50.0  # what a NaN costs: enough to miss any budget, and still finite in JSON
 _MAX_POSITIONS = 1024  # per sample, of pixels or other dense decisions
-_MAX_VALUES = 32768  # per sample and output, kept for the cosine
+_MAX_VALUES = 32768  # per sample and output, kept to compare them
+_MAX_FEATURES = 4096  # of those, per token
 _TOP_CLASSES = 16
 _LEAST_ACCURACY = 0.05  # below it, the labels are taken not to be this model's
 
@@ -43,11 +48,13 @@ def real_rows(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 def _samples_of(tensor: torch.Tensor, batch: Batch) -> list[torch.Tensor]:
     """Each real sample of an output, without its padded positions."""
-    rows = list(real_rows(tensor.detach(), batch))
-    for mask in reversed(batch.masks):
-        if tensor.ndim >= 3 and tensor.shape[:2] == mask.shape and getattr(batch, "rows", None) is not None:
-            return [row[keep] for row, keep in zip(rows, mask, strict=False)]
-    return rows
+    rows, mask = list(real_rows(tensor.detach(), batch)), _mask_of(tensor, batch)
+    return rows if mask is None else [row[keep] for row, keep in zip(rows, mask, strict=False)]
+
+
+def _mask_of(tensor: torch.Tensor, batch: Batch) -> torch.Tensor | None:
+    has_tokens = tensor.ndim >= 3 and getattr(batch, "rows", None) is not None
+    return next((mask for mask in reversed(batch.masks) if has_tokens and tensor.shape[:2] == mask.shape), None)
 
 
 def _thinned(values: torch.Tensor, limit: int) -> torch.Tensor:
@@ -110,6 +117,9 @@ class Perplexity:
     name: str = "perplexity"
     output: str = "logits"
 
+    def class_axis_of(self, output: str) -> int | None:
+        return -1 if output == self.output else None
+
     def summarize(self, outputs: Outputs, batch: Batch) -> list[tuple[float, int]]:
         assert batch.labels is not None
         samples = []
@@ -147,6 +157,9 @@ class Agreement:
     over_positions: bool = False
     # Each logit is a yes-or-no decision of its own.
     independent: bool = False
+
+    def class_axis_of(self, output: str) -> int | None:
+        return self.class_axis if output in self.outputs else None
 
     def _logits(self, outputs: Outputs, batch: Batch) -> list[torch.Tensor]:
         """Per sample, a [decisions, classes] tensor."""
@@ -191,6 +204,9 @@ class Accuracy:
 
     output: str = "logits"
 
+    def class_axis_of(self, output: str) -> int | None:
+        return -1 if output == self.output else None
+
     def summarize(self, outputs: Outputs, batch: Batch) -> tuple[list, list[bool] | None]:
         choices = Agreement((self.output,)).summarize(outputs, batch)
         if batch.labels is None:
@@ -217,27 +233,39 @@ class Accuracy:
 
 @dataclass
 class Cosine:
-    """The mean cosine between float and quantized values, of the worst output. Integer outputs must be equal."""
+    """For embeddings and features: each output's mean cosine with float. Integer outputs must be equal.
 
-    outputs: tuple[str, ...] | None = None  # None for all
+    The product is divided by the mean of the two squared lengths, so that a change of length counts too.
+    """
 
-    def summarize(self, outputs: Outputs, batch: Batch) -> list[list[np.ndarray]]:
-        per_output = [
-            [_thinned(row.flatten(), _MAX_VALUES) for row in _samples_of(outputs[name], batch)]
-            for name in self.outputs or outputs
-        ]
-        count = max(map(len, per_output))
-        # An output without a batch axis belongs to every sample of the call.
-        return [[_as_array(rows[index % len(rows)]) for rows in per_output] for index in range(count)]
+    own: tuple[str, ...] = ()  # the task's own output, if it has one
 
-    def compare(self, original: Sequence[list], quantized: Sequence[list]) -> Quality:
-        pairs = zip(_joined(original), _joined(quantized), strict=True)
-        table = np.array([[_similarity(a, b) for a, b in zip(*pair, strict=True)] for pair in pairs])
-        loss, low, high = _interval(table, lambda rows: max(0.0, float(1 - rows.mean(0).min())))
-        return Quality("cosine", 1.0, 1 - loss, loss, (max(low, 0.0), high), len(table))
+    def class_axis_of(self, output: str) -> None:
+        return None
+
+    def summarize(self, outputs: Outputs, batch: Batch) -> dict[str, list[np.ndarray]]:
+        return {
+            name: [_as_array(_thinned(row.flatten(), _MAX_VALUES)) for row in _samples_of(outputs[name], batch)]
+            for name in dict.fromkeys((*self.own, *outputs))
+        }
+
+    def compare(self, original: Sequence[dict], quantized: Sequence[dict]) -> Quality:
+        parts = []
+        for name in original[0]:
+            sides = (_joined([summary[name] for summary in side]) for side in (original, quantized))
+            table = np.array([_similarity(*pair) for pair in zip(*sides, strict=True)])
+            loss, low, high = _interval(table, lambda rows: max(0.0, float(1 - rows.mean())))
+            output = None if name in self.own else name
+            parts.append(Quality("cosine", 1.0, 1 - loss, loss, (max(low, 0.0), high), len(table), output=output))
+        return _worst(parts)
 
     def divergence(self, original: Outputs, quantized: Outputs, batch: Batch) -> float:
-        return _relative_error(original, quantized, self.outputs or list(original), batch)
+        return _relative_error(original, quantized, self.own or list(original), batch)
+
+
+def _worst(parts: Sequence[Quality]) -> Quality:
+    worst = max(parts, key=lambda part: part.loss)
+    return structs.replace(worst, outputs=tuple(parts)) if len(parts) > 1 else worst
 
 
 def _as_array(values: torch.Tensor) -> np.ndarray:
@@ -253,10 +281,7 @@ def _similarity(expected: np.ndarray, actual: np.ndarray) -> float:
     a, b = expected[finite].astype(np.float64), actual[finite].astype(np.float64)
     if not np.isfinite(b).all():
         return 0.0
-    if a.size == 1:
-        # The cosine of two numbers only compares their signs. This is its expansion for a small error.
-        return float(max(0.0, 1 - (a[0] - b[0]) ** 2 / (a[0] ** 2 + b[0] ** 2 + _TINY)))
-    return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + _TINY))
+    return float(2 * a @ b / (a @ a + b @ b + _TINY))
 
 
 @dataclass
@@ -264,6 +289,9 @@ class Correlation:
     """Pearson's correlation of a head with one logit: with the labels if there are any, else with float."""
 
     output: str = "logits"
+
+    def class_axis_of(self, output: str) -> None:
+        return None
 
     def summarize(self, outputs: Outputs, batch: Batch) -> list[tuple[float, float]]:
         scores = real_rows(outputs[self.output].detach(), batch).flatten().tolist()
@@ -294,3 +322,70 @@ def _pearson(a: np.ndarray, b: np.ndarray) -> float:
         return 0.0
     a, b = a - a.mean(), b - b.mean()
     return float(a @ b / (np.linalg.norm(a) * np.linalg.norm(b) + _TINY))
+
+
+@dataclass
+class EveryOutput:
+    """`task` on the outputs that it reads as choices between classes, and each other output against float's."""
+
+    task: Metric | None = None
+
+    def class_axis_of(self, output: str) -> int | None:
+        return self.task.class_axis_of(output) if self.task else None
+
+    def _others(self, outputs: Outputs) -> list[str]:
+        return [name for name, tensor in outputs.items() if self.class_axis_of(name) is None and tensor.numel()]
+
+    def summarize(self, outputs: Outputs, batch: Batch) -> tuple[Any, dict[str, list[np.ndarray]]]:
+        others = {name: _observations(outputs[name], batch) for name in self._others(outputs)}
+        return self.task and self.task.summarize(outputs, batch), others
+
+    def compare(self, original: Sequence[tuple], quantized: Sequence[tuple]) -> Quality:
+        sides = original, quantized
+        parts = [self.task.compare(*([own for own, _ in side] for side in sides))] if self.task else []
+        for name in original[0][1]:
+            parts += _against_float(name, *(_joined([others[name] for _, others in side]) for side in sides))
+        return _worst(parts)
+
+    def divergence(self, original: Outputs, quantized: Outputs, batch: Batch) -> float:
+        others = self._others(original)
+        own = self.task.divergence(original, quantized, batch) if self.task else 0.0
+        return max(own, _relative_error(original, quantized, others, batch)) if others else own
+
+
+def _observations(output: torch.Tensor, batch: Batch) -> list[np.ndarray]:
+    """For each sample, its real tokens or else itself along a first axis. Long axes are thinned, alike in each call."""
+    has_tokens, samples = _mask_of(output, batch) is not None, []
+    for sample in _samples_of(output, batch):
+        sample = sample if has_tokens else torch.atleast_1d(sample)[None]
+        while sample.shape[1:].numel() > (_MAX_FEATURES if has_tokens else _MAX_VALUES):
+            axis = 1 + int(np.argmax(sample.shape[1:]))
+            sample = _thinned(sample.movedim(axis, 0), sample.shape[axis] // 2).movedim(0, axis)
+        samples.append(_as_array(_thinned(sample, _MAX_VALUES // sample.shape[1:].numel())))
+    return [sample for sample in samples if len(sample)]
+
+
+def _against_float(name: str, expected: list[np.ndarray], actual: list[np.ndarray]) -> list[Quality]:
+    """Each loss is half a squared relative error, as one less a cosine is, so that one budget suits them all."""
+
+    def judged(metric: str, table: np.ndarray, value: Callable[[float], float]) -> Quality:
+        """Each row has a count, and sums of losses over that many."""
+        table = np.nan_to_num(table, nan=np.inf).clip(max=_WORST_LOG_LOSS * np.maximum(table[:, :1], 1))
+        loss, low, high = _interval(table, lambda rows: float(rows[:, 1:].sum(0).max() / max(rows[:, 0].sum(), 1)))
+        return Quality(metric, 1.0, value(loss), loss, (max(low, 0.0), high), len(table), output=name)
+
+    if not expected:
+        return []
+    if expected[0].dtype.kind != "f":
+        changes = [(want.size, (want != got).sum()) for want, got in zip(expected, actual, strict=True)]
+        return [judged("equal values", np.array(changes, float), lambda loss: 1 - loss)]
+    real = [np.abs(want) < MASK_MAGNITUDE for want in expected]
+    expected, actual = ([np.where(*pair, 0) for pair in zip(real, side, strict=True)] for side in (expected, actual))
+    with np.errstate(invalid="ignore", over="ignore"):
+        table = unexplained_variance(expected, actual)
+        table[:, 1:] /= 2
+        parts = [judged("explained variance", table, lambda loss: 1 - 2 * loss)]
+        if name.endswith("boxes") and expected[0].shape[-1] == 4 and (overlaps := box_overlaps(expected, actual)):
+            table = np.array([(len(each), np.square(1 - each).sum() / 2) for each in overlaps])
+            parts.append(judged("box overlap", table, lambda loss: float(np.concatenate(overlaps).mean())))
+    return parts

@@ -9,7 +9,7 @@ DataSource = Literal["user", "built-in", "synthetic"]
 Verdict = Literal["within", "over", "unjudged"]
 
 
-class Quality(Struct):
+class Quality(Struct, omit_defaults=True):
     """A quantized model against its float original. `loss` is what `max_loss` limits, and `interval` is its 95%."""
 
     metric: str
@@ -18,7 +18,11 @@ class Quality(Struct):
     loss: float
     interval: tuple[float, float]
     samples: int
-    data: DataSource = "user"
+    data: DataSource | None = None
+    # The output that this is of, unless it is the task's own measure.
+    output: str | None = None
+    # Every measure that was taken, where there are several. Each must be within the budget.
+    outputs: "tuple[Quality, ...]" = ()
 
 
 class Judgement(Struct, kw_only=True):
@@ -26,11 +30,16 @@ class Judgement(Struct, kw_only=True):
 
     max_loss: float | None = None
     quality: Quality | None = None
+    verdict: Verdict = "unjudged"
     # For people: what was lost, and what to try.
     message: str | None = None
 
-    @property
-    def verdict(self) -> Verdict:
-        if self.max_loss is None or self.quality is None or self.quality.data == "synthetic":
-            return "unjudged"
-        return "within" if self.quality.interval[0] <= self.max_loss else "over"
+    def __post_init__(self) -> None:
+        """A manifest from before there was a verdict has a message exactly if it is over its budget."""
+        if (
+            self.verdict == "unjudged"
+            and self.max_loss is not None
+            and self.quality
+            and self.quality.data != "synthetic"
+        ):
+            self.verdict = "over" if self.message else "within"

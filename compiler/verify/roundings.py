@@ -139,7 +139,7 @@ class Roundings:
 
     def _hidden_type(self, node: Node) -> torch.dtype | None:
         """Attention rounds its weights to the type of its values, and TOSA a convolution's sum to its operands'."""
-        if node.op is _ATTENTION:
+        if node.op is _ATTENTION and self._narrow_type(node.args[0]):
             return self._narrow_type(node.args[2])
         if node.op in CONVOLUTIONS and self._narrow_type(node.args[1]):
             return self._narrow_type(node.args[0])
