@@ -96,7 +96,7 @@ def waves():
         ),
         ("image-feature-extraction", "", "vit", tiny.VIT, pictures, ["pixel_values"], "cosine"),
         ("image-classification", "ForImageClassification", "resnet", RESNET, pictures, ["pixel_values"], "agreement"),
-        ("object-detection", "ForObjectDetection", "detr", DETR, pictures, ["pixel_values"], "cosine"),
+        ("object-detection", "ForObjectDetection", "detr", DETR, pictures, ["pixel_values"], "variance"),
         (
             "image-segmentation",
             "ForSemanticSegmentation",
