@@ -93,6 +93,9 @@ class _Rewriter:
             values = Ref.constant(unpacked(weight), original.name)
             if weight.scales is None:
                 floats = self.cast(values, torch.float32)
+            elif values.dtype.is_floating_point:
+                along = Ref.constant(weight.scales.reshape(-1, *[1] * (len(values.shape) - 1)))
+                floats = self.emit(aten.mul.Tensor, self.cast(values, torch.float32), along, like=values)
             elif weight.zeros is None:
                 grid = (Ref.constant(weight.scales), None, 0, -127, 127, torch.int8)
                 floats = self.emit(quantized.dequantize_per_channel.default, values, *grid, like=values)

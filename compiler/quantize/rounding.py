@@ -11,6 +11,7 @@ from compiler.quantize.gptq import Compensation
 from compiler.quantize.plan import RoundedWeight
 from compiler.spec.recipes import (
     BF16,
+    FP8_CHANNELS,
     FP16,
     INT4_GROUPS,
     INT8_CHANNELS,
@@ -30,7 +31,7 @@ def require_supported(recipe: Recipe) -> Scheme:
     """The scheme of the recipe's weights."""
     weights = recipe.weights
     even = max((weights and weights.group) or 0, 2) // 2 * 2
-    if weights is None or weights not in (FP16, BF16, INT8_CHANNELS, replace(INT4_GROUPS, group=even)):
+    if weights is None or weights not in (FP16, BF16, FP8_CHANNELS, INT8_CHANNELS, replace(INT4_GROUPS, group=even)):
         raise UnsupportedError(f"the recipe {recipe.name} has weights that nothing rounds to: {weights}")
     if recipe.activations not in (None, FP16, BF16, INT8_DYNAMIC, INT8_STATIC):
         raise UnsupportedError(f"the recipe {recipe.name} has activations that nothing rounds to: {recipe.activations}")
@@ -61,9 +62,10 @@ def rounded(
         return RoundedWeight(scheme, values.reshape(matrix.shape), checksum=checksum(matrix))
     columns = matrix.shape[1:].numel()
     if (size := group_size(columns, scheme)) is None:
-        values, peaks = map(torch.cat, zip(*map(_to_int8, chunks), strict=True))
-        scales = _int8_scales(torch.where(peaks > 0, peaks, peaks.max().clamp(min=1e-8)))
-        return RoundedWeight(INT8_CHANNELS, values.reshape(matrix.shape), scales, None, smoothing, checksum(matrix))
+        scheme = scheme if scheme == FP8_CHANNELS else INT8_CHANNELS
+        values, peaks = map(torch.cat, zip(*(to_bytes(rows, scheme) for rows in chunks), strict=True))
+        scales = channel_scales(torch.where(peaks > 0, peaks, peaks.max().clamp(min=1e-8)), scheme)
+        return RoundedWeight(scheme, values.reshape(matrix.shape), scales, None, smoothing, checksum(matrix))
 
     weights = torch.ones(matrix.shape[1]) if importance is None else importance + 0.01 * importance.mean() + 1e-20
     weights = weights if smoothing is None else weights / smoothing.square()
@@ -101,13 +103,15 @@ def checksum(matrix: torch.Tensor) -> list[float]:
     return [*matrix.shape, *matrix[:: max(len(matrix) // 8, 1)].flatten(1)[:, -1].tolist()]
 
 
-def _int8_scales(peaks: torch.Tensor) -> torch.Tensor:
-    return (peaks / 127).clamp(min=1e-20)
+def channel_scales(peaks: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    return (peaks / (448 if scheme == FP8_CHANNELS else 127)).clamp(min=1e-20)
 
 
-def _to_int8(rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def to_bytes(rows: torch.Tensor, scheme: Scheme) -> tuple[torch.Tensor, torch.Tensor]:
+    """int8 or float8 values, and each row's largest magnitude."""
     peaks = rows.abs().amax(1)
-    return (rows / _int8_scales(peaks)[:, None]).round_().to(torch.int8), peaks
+    steps = rows / channel_scales(peaks, scheme)[:, None]
+    return steps.to(torch.float8_e4m3fn) if scheme == FP8_CHANNELS else steps.round_().to(torch.int8), peaks
 
 
 def _to_int4(rows: torch.Tensor, weights: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

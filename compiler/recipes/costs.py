@@ -7,9 +7,9 @@ import torch
 from compiler.graph.weights import loaded
 from compiler.quantize import histogram
 from compiler.quantize.layers import Site
-from compiler.quantize.rounding import HALF_TYPES, group_size, smoothed
+from compiler.quantize.rounding import HALF_TYPES, channel_scales, group_size, smoothed, to_bytes
 from compiler.recipes.statistics import Statistics
-from compiler.spec.recipes import Scheme
+from compiler.spec.recipes import FP8_CHANNELS, Scheme
 
 _ROWS_SAMPLED = 512
 # A layer gets a bias that it did not have only if its inputs' mean is this share of their power.
@@ -44,6 +44,10 @@ class WeightSample:
         moments = moments.repeat_interleave(len(rows) // self.groups, 0) if self.groups > 1 else moments
         if scheme.is_cast:
             errors = (rows - rows.to(HALF_TYPES[scheme.dtype]).float()).square().clamp(max=1e20)
+            return float(self.row_weights @ (errors * moments).sum(1))
+        if scheme == FP8_CHANNELS:
+            values, peaks = to_bytes(rows, scheme)
+            errors = (rows - values.float() * channel_scales(peaks, scheme)[:, None]).square()
             return float(self.row_weights @ (errors * moments).sum(1))
         if (size := group_size(rows.shape[1], scheme)) is None:
             steps, moments = rows.abs().amax(1, keepdim=True) / 127, moments.sum(1, keepdim=True)

@@ -18,7 +18,7 @@ from compiler.recipes.fitting import Fit
 from compiler.spec.recipes import FP16, INT8_CHANNELS, Dtype, Recipe, Scheme
 
 # What a weight is raised to. From 16 bits, it goes back to float32.
-_WIDER = {Dtype.INT4: INT8_CHANNELS, Dtype.INT8: FP16}
+_WIDER = {Dtype.INT4: INT8_CHANNELS, Dtype.INT8: FP16, Dtype.FP8: FP16}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,15 @@ from tests.recipes.nets import conv_net, language_model
 from tests.support import TARGETS, assert_matches, op_counts
 
 # The least agreement with float, in dB, that each recipe's rounding allows on these nets.
-FLOORS = {"fp16": 50, "bf16": 35, "int8-weight": 35, "int4-weight": 12, "int8-dynamic": 28, "int8-static": 25}
+FLOORS = {
+    "fp8-weight": 22,
+    "fp16": 50,
+    "bf16": 35,
+    "int8-weight": 35,
+    "int4-weight": 12,
+    "int8-dynamic": 28,
+    "int8-static": 25,
+}
 PRODUCTS = {
     "tosa": ("tosa.matmul", "tosa.conv2d", "tosa.depthwise_conv2d"),
     "stablehlo": ("stablehlo.dot_general", "stablehlo.convolution"),
@@ -29,7 +37,9 @@ def test_conv_net(recipe, target, tmp_path):
     assert bundle.status == "verified"
     assert_matches(bundle, model, example, FLOORS[recipe])
     counts = op_counts(bundle)
-    assert sum(counts[op, OPERAND_TYPES.get(recipe, "f32")] for op in PRODUCTS[target]) == 5
+    # StableHLO multiplies the head's two rows by a narrow weight in a loop of its own, with no product op.
+    products = 4 if target == "stablehlo" and recipe.endswith("-weight") else 5
+    assert sum(counts[op, OPERAND_TYPES.get(recipe, "f32")] for op in PRODUCTS[target]) == products
     assert not counts["tosa.rsqrt"] + counts["stablehlo.rsqrt"]
     if (recipe, target) == ("int8-static", "tosa"):
         assert counts["tosa.rescale"] >= 2
@@ -41,6 +51,7 @@ def test_conv_net(recipe, target, tmp_path):
         ("fp16", "stablehlo", 0.52),
         ("bf16", "tosa", 0.52),
         ("int8-weight", "tosa", 0.3),
+        ("fp8-weight", "tosa", 0.3),
         ("int4-weight", "tosa", 0.2),
         ("int4-weight", "stablehlo", 0.2),
         ("int8-dynamic", "stablehlo", 0.3),

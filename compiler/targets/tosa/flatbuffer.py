@@ -6,17 +6,15 @@ is then appended to the file, and the offset of its marker is changed to point t
 """
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from flatbuffers.table import Table
 
 from compiler.errors import UnsupportedError, VerificationError
+from compiler.runtime import tosa_pieces
 
 _MARK = b"hf2mlir weight #"
-# Positions of fields in their tables, in tosa.fbs.
-_GRAPH_REGIONS, _REGION_BLOCKS, _BLOCK_TENSORS, _TENSOR_DATA = 1, 1, 2, 3
 _ALIGNMENT = 16
 _MAX_BYTES = 2**31 - 1
 
@@ -29,8 +27,8 @@ def append_weights(path: Path, weights: Sequence[np.ndarray]) -> None:
     """Replace `marker(i)` by `weights[i]`."""
     skeleton = bytearray(path.read_bytes())
     fields = {}
-    for tensor in _tensors(skeleton):
-        if field := _field(tensor, _TENSOR_DATA):
+    for tensor in (each for block in tosa_pieces.blocks(skeleton) for each in tosa_pieces.tensors(block)):
+        if field := tosa_pieces.field(tensor, tosa_pieces.DATA):
             start = tensor.Vector(field)
             if tensor.VectorLen(field) == len(marker(0)) and skeleton.startswith(_MARK, start):
                 fields[struct.unpack_from("<Q", skeleton, start + len(_MARK))[0]] = tensor.Pos + field
@@ -48,20 +46,3 @@ def append_weights(path: Path, weights: Sequence[np.ndarray]) -> None:
             file.write(weight.data)
         file.seek(0)
         file.write(skeleton)
-
-
-def _field(table: Table, position: int) -> int:
-    return table.Offset(4 + 2 * position)
-
-
-def _children(table: Table, position: int) -> Iterator[Table]:
-    field = _field(table, position)
-    for index in range(table.VectorLen(field)):
-        yield Table(table.Bytes, table.Indirect(table.Vector(field) + 4 * index))
-
-
-def _tensors(data: bytearray) -> Iterator[Table]:
-    graph = Table(data, struct.unpack_from("<I", data)[0])
-    for region in _children(graph, _GRAPH_REGIONS):
-        for block in _children(region, _REGION_BLOCKS):
-            yield from _children(block, _BLOCK_TENSORS)
