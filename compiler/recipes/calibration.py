@@ -21,7 +21,6 @@ import torch
 
 from compiler import progress
 from compiler.data.batches import Batch, Metric
-from compiler.data.metrics import Correlation, Cosine
 from compiler.graph import blocks
 from compiler.graph.interpreter import call, run, run_each
 from compiler.graph.ir import Graph, Kwargs, Node, Ref
@@ -270,12 +269,12 @@ def noise_product(outputs: Outputs, batch: Batch, metric: Metric, generator: tor
     for name, output in outputs.items():
         if not output.requires_grad:
             continue
-        is_logits = name.endswith("logits") and not isinstance(metric, Cosine | Correlation)
+        class_axis = metric.class_axis_of(name)
         output = torch.atleast_1d(output)
-        rows = real_rows(output, getattr(metric, "class_axis", -1) if is_logits else -1, batch)
+        rows = real_rows(output, -1 if class_axis is None else class_axis, batch)
         values = rows.detach()
         noise = torch.randint(2, values.shape, generator=generator, dtype=torch.int8) * 2.0 - 1
-        if is_logits and values.shape[-1] > 1:
+        if class_axis is not None and values.shape[-1] > 1:
             chances = values.softmax(-1)
             noise *= chances.sqrt()
             noise = (noise - chances * noise.sum(-1, keepdim=True)) / len(values) ** 0.5
