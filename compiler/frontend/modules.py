@@ -189,16 +189,16 @@ def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[An
     return Data(
         calibration=tensors.batches(chosen[0] or synthetic(100)),
         evaluation=tensors.batches(chosen[1] or synthetic(200)),
-        metric=_metric(probe, [labels for _, labels in chosen[1] if labels is not None]),
+        metric=metrics.EveryOutput(_metric(probe, [labels for _, labels in chosen[1] if labels is not None])),
         calibration_source="user" if chosen[0] else "synthetic",
         evaluation_source="user" if chosen[1] else "synthetic",
         files=chosen[2],
     )
 
 
-def _metric(probe: Program, labels: list[torch.Tensor]) -> Metric:
+def _metric(probe: Program, labels: list[torch.Tensor]) -> Metric | None:
     if not labels:
-        return metrics.Cosine()
+        return None
     with torch.no_grad():
         name, first = next(iter(probe.module(*probe.example).items()))
     if first.numel() == labels[0].numel() or first.shape[-1] == 1:
