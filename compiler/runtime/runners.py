@@ -13,6 +13,7 @@ import numpy as np
 
 from compiler.errors import InputError, VerificationError
 from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_to
+from compiler.runtime.tosa_pieces import run_in_pieces
 from compiler.runtime.weights import external_weights, numpy_type
 from compiler.spec.manifest import Lowered, ProgramSpec, Tensor
 from compiler.spec.targets import TARGETS
@@ -99,16 +100,20 @@ def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Ru
     os.environ["TOSA_MODEL_NO_BACKTRACE"] = "1"  # otherwise it starts a debugger on an invalid graph
     from tosa_tools import tosa_reference_model as reference
 
-    def run(arrays: Arguments) -> list[np.ndarray]:
-        # It takes the floats that NumPy itself lacks as unsigned integers.
-        words = [x.view(f"u{x.itemsize}") if x.dtype.name.startswith(("bfloat", "float8")) else x for x in arrays]
+    def run_piece(flatbuffer: bytes, inputs: Arguments) -> Arguments:
         with _native_stdout_hidden():
-            outputs, status = reference.run((folder / program.file).read_bytes(), words)
+            outputs, status = reference.run(flatbuffer, inputs)
         if status != reference.GraphStatus.TOSA_VALID:
             raise VerificationError(
                 f"the TOSA reference model ended with {status.name}: on these inputs the program does something "
                 "that TOSA leaves undefined, such as an int32 overflow or an index out of range"
             )
+        return outputs
+
+    def run(arrays: Arguments) -> list[np.ndarray]:
+        # It takes the floats that NumPy itself lacks as unsigned integers.
+        words = [x.view(f"u{x.itemsize}") if x.dtype.name.startswith(("bfloat", "float8")) else x for x in arrays]
+        outputs = run_in_pieces(folder / program.file, words, run_piece)
         specs = zip(outputs, program.outputs, strict=True)
         return [np.asarray(y).reshape(-1).view(numpy_type(s.dtype)).reshape([*map(int, s.shape)]) for y, s in specs]
 
