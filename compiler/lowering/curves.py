@@ -14,10 +14,13 @@ Curve = Callable[[torch.Tensor], torch.Tensor]
 _UNTAGGED = (aten.hardswish, aten.leaky_relu, aten.elu, aten.softplus, aten.hardtanh, aten.relu6, aten.gelu)
 
 
+def is_pointwise(node: Node) -> bool:
+    return torch.Tag.pointwise in node.op.tags or node.op.overloadpacket in _UNTAGGED
+
+
 def extended(node: Node, curve_of: Callable[[Ref], tuple[Any, Curve] | None]) -> tuple[Any, Curve] | None:
     """The node's result as a function of one source, if each operand is such a function of it, or one number."""
-    pointwise = torch.Tag.pointwise in node.op.tags or node.op.overloadpacket in _UNTAGGED
-    if not pointwise or len(node.results) != 1:
+    if not is_pointwise(node) or len(node.results) != 1:
         return None
     sources, curves = [], dict[Ref, Curve]()
     for ref in node.operands:

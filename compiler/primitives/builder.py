@@ -52,7 +52,8 @@ def compares_all_pairs(count: Size) -> bool:
 
 
 def accumulator_type(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype.is_floating_point else torch.int32
+    """int64 stands for the 48 bits in which TOSA sums products of int16."""
+    return torch.float32 if dtype.is_floating_point else torch.int64 if dtype == torch.int16 else torch.int32
 
 
 def narrowest_type(x: Value) -> torch.dtype:
@@ -127,7 +128,7 @@ class Builder(LayoutBuilder, Dispatcher):
         if x.kind in _MOVES and narrowest_type(x) == dtype:  # undo the widening, and move the narrow tensor
             return self.node(x.kind, [self.cast(x.source, dtype)], x.shape, dtype, **x.attributes)
         if dtype == torch.bool:
-            return ~self.equal(self.cast(x, accumulator_type(x.dtype)), 0)
+            return ~self.equal(self.cast(x, torch.float32 if x.is_float else torch.int32), 0)
         if dtype == torch.float8_e4m3fn:  # PyTorch saturates, where the targets give NaN
             x = self.clamp(self.cast(x, torch.float32), torch.finfo(dtype).min, torch.finfo(dtype).max)
         return self.elementwise(P.CAST, [x], dtype)
@@ -263,7 +264,7 @@ class Builder(LayoutBuilder, Dispatcher):
         An int8 `x` stands for `x - zero_point`, and so is padded with `zero_point`.
         """
         dtype = accumulator_type(x.dtype)
-        bias = self.full((1,), 0, dtype) if bias is None else bias
+        bias = self.full((1,), 0, torch.float32 if x.is_float else torch.int32) if bias is None else bias
         shape = (x.shape[0], *_window_counts(x, weight.shape[1:-1], strides, pads, dilations), weight.shape[0])
         if 0 in x.shape:
             return self.broadcast(bias, shape)

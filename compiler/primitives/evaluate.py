@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,6 +60,8 @@ def _order(value: Value, x: Tensor, *_: Tensor) -> Tensor:
 
 
 def _product(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype == torch.int16:  # its sums are exact in float64
+        return (x.double() @ y.double()).long()
     if x.dtype != torch.int8:
         return x.float() @ y.float() if x.is_floating_point() else x.long() @ y.long()
     pairs = zip(x.split(_EXACT_DEPTH, -1), y.split(_EXACT_DEPTH, -2), strict=True)
@@ -108,8 +111,13 @@ def _pool(value: Value, x: Tensor) -> Tensor:
 
 def _rescale(value: Value, x: Tensor) -> Tensor:
     how = value.attributes
-    zeros = how["input_zero_point"], how["zero_point"]
+    zeros = how.get("input_zero_point", 0), how["zero_point"]
     return fixed_point.rescale(x, how["multipliers"], how["shifts"], *zeros, value.dtype)
+
+
+def _scaled_conv(value: Value, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    sums = replace(value, dtype=torch.int64, attributes=value.attributes | {"zero_point": 0})
+    return _rescale(value, (_depthwise_conv if value.attributes.get("depthwise") else _conv)(sums, x, weight, bias))
 
 
 def _grid(value: Value, part: Sequence[float]) -> Tensor:
@@ -131,13 +139,14 @@ _TORCH_NAMES |= {kind: f"bitwise_{kind}" for kind in (P.AND, P.OR, P.XOR, P.NOT)
 
 # An input and a symbolic size are not here, because they come from the caller.
 REFERENCE: dict[Primitive, Callable[..., Any]] = {
-    **{kind: _plain(getattr(torch, kind)) for kind in (UNARY | BINARY) - {P.CLZ, *_TORCH_NAMES}},
+    **{kind: _plain(getattr(torch, kind)) for kind in (UNARY | BINARY) - {P.CLZ, P.ROUNDED_SHR, *_TORCH_NAMES}},
     **{kind: _plain(getattr(torch, name)) for kind, name in _TORCH_NAMES.items()},
     P.CONST: lambda value: value.data,
     P.IOTA: lambda value: torch.arange(value.shape[0]),
     P.CLZ: _plain(fixed_point.leading_zeros),
     P.DIV: lambda value, a, b: a / b if value.is_float else torch.div(a, b, rounding_mode="trunc"),
     P.SCALED_MUL: lambda value, x, y: fixed_point.scaled_product(x, y, value.attributes["shift"]),
+    P.ROUNDED_SHR: lambda value, x, bits: (x.long() * 2 + (1 << bits.long())) >> (bits + 1),
     P.CLAMP: lambda value, x: x.clamp(value.attributes["low"], value.attributes["high"]),
     P.BOUND: lambda value, low, x, high: x.clamp(low, high),
     **dict.fromkeys((P.CAST, P.BARRIER), lambda value, x: x),
@@ -165,6 +174,8 @@ REFERENCE: dict[Primitive, Callable[..., Any]] = {
     P.OFFSET_MATMUL: _offset_matmul,
     **dict.fromkeys((P.CONV, P.DENSE_CONV), _conv),
     P.CONVOLUTION: lambda value, x, kernel: _conv(value, x, kernel.movedim(-1, 0)),
+    P.SCALED_CONV: _scaled_conv,
+    P.SCALED_MATMUL: lambda value, x, y: _rescale(value, _product(x, y)),
     P.DEPTHWISE_CONV: _depthwise_conv,
     **dict.fromkeys((P.POOL, P.POOL2D), _pool),
 }

@@ -31,7 +31,9 @@ class Primitive(StrEnum):
     # The forms that TOSA's builder rewrites to. PERMUTE and TILE are a transpose and a broadcast that stay in place.
     RESCALE, SCALED_MUL, OFFSET_MATMUL, DENSE_CONV, DEPTHWISE_CONV = auto(), auto(), auto(), auto(), auto()
     POOL2D, GATHER, SCATTER, CAST_SIGNED, DEFINED_POW = auto(), auto(), auto(), auto(), auto()
-    PERMUTE, TILE = auto(), auto()
+    PERMUTE, TILE, ROUNDED_SHR = auto(), auto(), auto()
+    # With the int16 extension: products of int16 whose 48-bit sums are rescaled at once.
+    SCALED_CONV, SCALED_MATMUL = auto(), auto()
 
     # The forms that StableHLO's builders rewrite to.
     BOUND, SORT, SCATTER_ROWS, CONVOLUTION, QUANTIZE, DEQUANTIZE = auto(), auto(), auto(), auto(), auto(), auto()
@@ -44,7 +46,7 @@ UNARY = frozenset({P.ABS, P.NEG, P.NOT, P.CLZ, P.FLOOR, P.CEIL, P.ROUND, P.EXP, 
 UNARY |= {P.RSQRT, P.RECIPROCAL, P.SIN, P.COS, P.TANH, P.SIGMOID, P.ERF}
 COMPARISONS = frozenset({P.EQ, P.GT, P.GE})
 BINARY = COMPARISONS | {P.ADD, P.SUB, P.MUL, P.DIV, P.ROUNDED_DIV, P.REM, P.POW, P.ATAN2, P.MAX, P.MIN}
-BINARY |= {P.AND, P.OR, P.XOR, P.SHL, P.SHR}
+BINARY |= {P.AND, P.OR, P.XOR, P.SHL, P.SHR, P.ROUNDED_SHR}
 ELEMENTWISE = UNARY | BINARY | {P.SELECT, P.CLAMP, P.CAST, P.ROUND_TO, P.TABLE}
 VIEWS = frozenset({P.RESHAPE, P.TRANSPOSE, P.SLICE})
 
@@ -68,6 +70,7 @@ class Attributes(TypedDict, total=False):
     dilations: tuple[int, ...]
     pads: tuple[tuple[int, int], ...]
     groups: int
+    depthwise: bool
     zero_point: int
     input_zero_point: int
     zero_points: tuple[int, int]

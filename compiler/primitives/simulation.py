@@ -16,6 +16,9 @@ from compiler.primitives.value import Function, Value, in_order
 
 Tensor = torch.Tensor
 
+# The order in which an input with the layout "NHWC" has PyTorch's axes.
+NHWC = (0, 2, 3, 1)
+
 _library = torch.library.Library("hf2mlir", "FRAGMENT")
 _library.define("primitive(Tensor[] operands, str kind, int[] shape, ScalarType dtype, str attributes) -> Tensor")
 primitive = torch.ops.hf2mlir.primitive.default
@@ -42,6 +45,8 @@ def program_inputs(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     """The inputs by name, with floats quantized where the graph takes integers in their place."""
     named = dict(zip(graph.inputs, inputs, strict=True))
     for name, ref in graph.inputs.items():
+        if graph.annotation(name).layout == "NHWC":
+            named[name] = named[name].permute(NHWC).contiguous()
         if (grid := graph.annotation(name)).scale is not None:
             steps = (named[name].float() / grid.scale).round() + (grid.zero_point or 0)
             named[name] = steps.clamp(torch.iinfo(ref.dtype).min, torch.iinfo(ref.dtype).max).to(ref.dtype)

@@ -17,6 +17,7 @@ class Device:
     lacks: frozenset[str] = frozenset()
     int8_only: frozenset[str] = frozenset()
     has_bools: bool = True
+    has_3d_kernels: bool = True
     reduces_int32_extremes: bool = True
     casts_down_from_int32: bool = True
     # Without it, Vela multiplies two activations one row at a time.
@@ -30,6 +31,7 @@ _U55 = Device(
     lacks=frozenset({"gather", "scatter", "select", "eq", "gt", "ge", "and", "or", "xor", "not", "div", "shr"}),
     int8_only=frozenset({"table", "matmul"}),
     has_bools=False,
+    has_3d_kernels=False,
     reduces_int32_extremes=False,
     casts_down_from_int32=False,
     has_matmul_unit=False,

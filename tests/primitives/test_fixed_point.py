@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from compiler.graph.refusals import Refusal
-from compiler.lowering.integer.weights import stored
+from compiler.lowering.integer.weights import as_int8
 from compiler.primitives import fixed_point
 from compiler.quantize.rounding import restored
 
@@ -81,4 +81,4 @@ def test_a_table_has_legal_slopes_and_interpolates(seed, x):
 def test_weights_that_are_on_a_grid_are_stored_exactly(seed, columns, zero):
     generator = torch.Generator().manual_seed(seed)
     weight = (torch.randint(0, 256, (5, columns), generator=generator) - zero) * torch.rand(5, 1, generator=generator)
-    torch.testing.assert_close(sum(map(restored, stored(weight))), weight, rtol=1e-5, atol=0)
+    torch.testing.assert_close(sum(map(restored, as_int8(weight))), weight, rtol=1e-5, atol=0)

@@ -10,12 +10,14 @@ from compiler.graph.op_sets import PER_CHANNEL
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.integer import fixed as real
+from compiler.lowering.integer import narrow
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, centered, multiply, number, rescaled, unmasked
+from compiler.lowering.integer.norms import with_mask
 from compiler.lowering.integer.tables import inverse_root, logarithm
 from compiler.lowering.quantized import UNSIGNED_OFFSET, signed, unsigned
 from compiler.lowering.registry import RULES, integer_rule
-from compiler.primitives.builder import uniform
+from compiler.primitives.builder import highest, lowest, uniform
 from compiler.primitives.primitive import P, Primitive
 from compiler.primitives.value import Value
 
@@ -29,7 +31,9 @@ def _scaled(b: IntegerBuilder, x: Any, factor: float) -> Any:
 
 @integer_rule(aten.add)
 def add(b: IntegerBuilder, x: Any, y: Any, alpha: float = 1) -> Fixed:
-    return real.add(b, x, _scaled(b, y, alpha))
+    if b.device and alpha == 1 and isinstance(x, Fixed) and as_fixed(b, y).masked is not None:
+        return with_mask(b, x, y)
+    return narrow.add(b, x, y, alpha) or real.add(b, x, _scaled(b, y, alpha))
 
 
 @integer_rule(aten.sub)
@@ -54,7 +58,7 @@ def magnitude(b: IntegerBuilder, x: Fixed) -> Fixed:
 
 @integer_rule(aten.mul)
 def mul(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
-    return multiply(b, x, y)
+    return narrow.multiply(b, x, y) or multiply(b, x, y)
 
 
 def _inverse(b: IntegerBuilder, x: Any, degree: int) -> Fixed:
@@ -124,8 +128,8 @@ def clamp(b: IntegerBuilder, x: Fixed, low: Any = 0, high: Any = None) -> Fixed:
         return x
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
-        ends = [(end / scale + zero).round().clamp(-128, 127).unique() for end in (low, high)]
-        if dtype != torch.int8 or any(len(end) > 1 for end in ends):
+        ends = [(end / scale + zero).round().clamp(lowest(dtype), highest(dtype)).unique() for end in (low, high)]
+        if (dtype != torch.int8 and not (b.device and b.has_int16)) or any(len(end) > 1 for end in ends):
             return None
         return b.clamp(rescaled(b, x, scale, zero, dtype), *map(int, ends))
 

@@ -17,6 +17,7 @@ from compiler.graph.refusals import Refusal
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.primitives.fixed_point import RESCALE_LIMIT
 from compiler.primitives.value import Value
+from compiler.quantize.histogram import scale_and_zero_point
 
 Tensor = torch.Tensor
 Narrowing = Callable[[Tensor, int, torch.dtype], Value | None]
@@ -24,6 +25,7 @@ Narrowing = Callable[[Tensor, int, torch.dtype], Value | None]
 WIDE = RESCALE_LIMIT // 2
 # How far beyond what calibration saw a value may go before it saturates.
 HEADROOM = {torch.int16: 4, torch.int32: 8}
+_STORED_HEADROOM = 2
 # A constant this low stands for minus infinity, where it is used as a mask is.
 MASK_LEVEL = -9999.0
 _SURELY_A_MASK = -1e8
@@ -46,6 +48,10 @@ class Fixed:
     masked: Value | None = None
     # A cheaper way to get these numbers in fewer bits: a view, say, can narrow first.
     narrowing: Narrowing | None = None
+    # For an NPU: how many bits the plan stores this tensor in, its key there, and whether that has been done.
+    bits: int = 32
+    key: str = ""
+    is_stored: bool = False
 
     @property
     def bound(self) -> float:
@@ -103,7 +109,41 @@ def unmasked(x: Fixed) -> Fixed:
 
 def centered(b: IntegerBuilder, x: Fixed) -> Value:
     """The int32 steps from zero."""
-    return b.requantize(x.values, number([1]), 0, torch.int32, x.zero) if x.zero else b.cast(x.values, torch.int32)
+    return b.widen(x.values, x.zero)
+
+
+def grid(observed: tuple[float, float], bits: int) -> tuple[float, int, torch.dtype]:
+    """The scale, zero point and type in which an NPU stores a tensor of that range."""
+    if bits == 8:
+        return *scale_and_zero_point(min(observed[0], 0), max(observed[1], 0)), torch.int8
+    return (max(map(abs, observed)) or 1) * _STORED_HEADROOM / 32767, 0, torch.int16
+
+
+def stored(b: IntegerBuilder, x: Fixed, bits: int = 8) -> Fixed:
+    """In the 8 or 16 bits that the plan gives it, or in `bits` if that is more. One that has been stored stays."""
+    bits = max(bits, x.bits)
+    if x.is_int8 or x.is_stored or bits > 16 or x.observed is None or x.masked is not None:
+        return x
+    scale, zero, dtype = grid(x.observed, bits)
+    if bits == x.bits:
+        b.rounded[x.key] = x.observed, bits
+    result = fixed(rescaled(b, x, scale, zero, dtype), scale, zero=zero)
+    return replace(result, observed=x.observed, bits=x.bits, key=x.key, is_stored=True)
+
+
+def from_sums(b: IntegerBuilder, sums: Value, scale: Tensor, limit: Tensor) -> Fixed:
+    """The sums of a product. Those of int16 have 48 bits, and can only be rescaled."""
+    exact = Fixed(sums, scale, limit)
+    if sums.dtype != torch.int64:
+        return exact
+
+    def narrowing(wanted: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
+        ratios = scale / wanted
+        fits = sum(size > 1 for size in ratios.shape) <= 1 and float((limit * ratios).max()) < 2**31
+        return rescaled(b, exact, wanted, zero, dtype, math.inf) if fits else None
+
+    step = power_of_two_above(exact.bound / WIDE)
+    return replace(fixed(rescaled(b, exact, step, 0, torch.int32), step, exact.bound / step + 1), narrowing=narrowing)
 
 
 def rescaled(b: IntegerBuilder, x: Fixed, scale: Any, zero: int, dtype: torch.dtype, cap: float = WIDE) -> Value:

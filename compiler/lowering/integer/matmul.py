@@ -3,6 +3,7 @@
 An operand that needs 16 bits is split into two bytes, each with a product of its own, which needs no extension.
 """
 
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,14 +17,16 @@ from compiler.graph.torch_internals import aten
 from compiler.lowering.convolution import per_axis
 from compiler.lowering.indexing import take
 from compiler.lowering.integer import fixed as real
+from compiler.lowering.integer import narrow
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import Fixed, Tensor, add, as_fixed, fixed, multiply, rescaled, times, unmasked
-from compiler.lowering.integer.norms import weights_and_norm
+from compiler.lowering.integer.norms import weights_and_norm, with_mask
 from compiler.lowering.integer.shapes import moved
-from compiler.lowering.integer.weights import stored
+from compiler.lowering.integer.weights import as_int8
 from compiler.lowering.qdq_fusion import spread_out
 from compiler.lowering.registry import integer_rule
 from compiler.primitives.layout import replaced
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 from compiler.quantize.histogram import scale_and_zero_point
 from compiler.quantize.plan import Layer, RoundedWeight
@@ -48,19 +51,22 @@ def int8_grid(x: Fixed) -> tuple[float, int]:
     return scale_and_zero_point(min(x.observed[0], 0), max(x.observed[1], 0))
 
 
-def bytes_of(b: IntegerBuilder, x: Fixed, is_wide: bool) -> list[Fixed]:
-    """int8 tensors whose sum is `x`."""
+def bytes_of(b: IntegerBuilder, x: Fixed, is_wide: bool, takes_int16: bool = False) -> list[Fixed]:
+    """int8 tensors whose sum is `x`, or one of int16 for an op that takes that."""
     if unmasked(x).is_int8:
         return [x]
     if is_wide:
-        scale = x.reach(real.HEADROOM[torch.int16]) / 32767
-        return _high_and_low(b, x, real.number(scale), scale)
+        scale = float(x.scale) if x.is_stored else x.reach(real.HEADROOM[torch.int16]) / 32767
+        return _words(b, x, real.number(scale), scale, takes_int16)
     scale, zero = int8_grid(x)
     return [fixed(rescaled(b, x, scale, zero, torch.int8), scale, zero=zero)]
 
 
-def _high_and_low(b: IntegerBuilder, x: Fixed, steps: Tensor, scale: float) -> list[Fixed]:
-    words = b.cast(rescaled(b, x, steps, 0, torch.int16), torch.int32)
+def _words(b: IntegerBuilder, x: Fixed, steps: Tensor, scale: float, takes_int16: bool) -> list[Fixed]:
+    words = real.rescaled(b, x, steps, 0, torch.int16)
+    if takes_int16:
+        return [fixed(words, scale)]
+    words = b.widen(words)
     high, low = (b.requantize(v, torch.ones(1), zero, torch.int8) for v, zero in ((words >> 8, 0), (words & 255, -128)))
     return [fixed(high, scale * 256), fixed(low, scale, zero=-128)]
 
@@ -69,21 +75,25 @@ def _layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[
     """Smoothing costs nothing here: it is a scale for each channel in the `rescale` that makes the input."""
     x = unmasked(as_fixed(b, x))
     if not isinstance(weight, Planned):
-        return bytes_of(b, x, b.is_wide)
+        return bytes_of(b, x, b.is_wide, b.multiplies_int16(P.CONV))
     layer, smoothing = weight.layer, weight.weight.smoothing
-    steps = (
-        real.number(layer.scale) if smoothing is None else layer.scale * smoothing.double().reshape(-1, *[1] * trailing)
-    )
-    if layer.activations == WIDENED:
-        return _high_and_low(b, x, steps, layer.scale)
-    return [fixed(rescaled(b, x, steps, layer.zero_point, torch.int8), layer.scale, zero=layer.zero_point)]
+    is_wide = layer.activations == WIDENED
+    if b.device and smoothing is None and (x.is_int8 or (is_wide and x.is_stored)):
+        return bytes_of(b, x, is_wide, b.multiplies_int16(P.CONV))
+    steps = real.number(layer.scale) * (1 if smoothing is None else smoothing.double().reshape(-1, *[1] * trailing))
+    dtype = torch.int16 if is_wide else torch.int8
+    if b.device and x.narrowing and x.narrowing(steps, layer.zero_point, dtype) is None:
+        x = real.stored(b, x, 16)  # so that what lies between is not moved in 32 bits
+    if is_wide:
+        return _words(b, x, steps, layer.scale, b.multiplies_int16(P.CONV))
+    return [fixed(real.rescaled(b, x, steps, layer.zero_point, dtype), layer.scale, zero=layer.zero_point)]
 
 
 def _convolved(
     b: IntegerBuilder, inputs: list[Fixed], weight: Any, bias: Any, convolve: Callable[..., Value], trailing: int
 ) -> Fixed:
     """`convolve(x, weight, bias, zero_point)` is one integer product, with `trailing` axes after its channels."""
-    kernels = [weight.weight] if isinstance(weight, Planned) else stored(weight)
+    kernels = [weight.weight] if isinstance(weight, Planned) else as_int8(weight)
     offset = bias.double() if isinstance(bias, Tensor) else torch.zeros((), dtype=torch.float64)
     if isinstance(weight, Planned) and weight.layer.correction is not None:
         offset = offset + weight.layer.correction
@@ -99,18 +109,18 @@ def _convolved(
                 scales = scales * coarsening
             steps = (offset / scales).round()
             limit = values.flatten(1).short().abs_().sum(1) * x.limit + steps.abs()
-            _require_room(float(limit.max()))
+            _require_room(float(limit.max()), x)
             sums = convolve(x.values, b.const(values, getattr(weight, "name", "")), b.const(steps.int()), x.zero)
             channels = (-1, *[1] * trailing)
-            terms.append(fixed(sums, scales.reshape(channels), limit.reshape(channels)))
+            terms.append(real.from_sums(b, sums, scales.reshape(channels), limit.reshape(channels)))
             offset = offset - steps * scales
     if isinstance(bias, Fixed):
         terms.append(moved(b, bias, lambda v: b.reshape(v, (*v.shape, *[1] * trailing))))
     return real.summed(b, terms)
 
 
-def _require_room(limit: float) -> None:
-    if limit >= 2**31:
+def _require_room(limit: float, x: Fixed) -> None:
+    if limit >= (2**47 if x.values.dtype == torch.int16 else 2**31):
         raise Refusal(f"its sums could reach {limit:.3g}, which would overflow the int32 accumulator; split the layer")
 
 
@@ -160,14 +170,17 @@ def matmul(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
         y = moved(b, y, lambda v: b.along(v, 0, 2))
     if x.values.shape[-1] == 1 and x.values.rank > 1:  # an outer product, as rotary angles are, needs every bit
         return multiply(b, x, y)
-    terms = []
-    for left, right in itertools.product(bytes_of(b, x, b.is_wide), bytes_of(b, y, b.is_wide)):
-        limit = float(left.limit * right.limit) * x.values.shape[-1]
-        _require_room(limit)
-        rows = b.with_rank(left.values, max(left.values.rank, 2))
-        terms.append(
-            fixed(b.offset_matmul(rows, right.values, (left.zero, right.zero)), left.scale * right.scale, limit)
+    terms, takes_int16 = [], b.is_wide and b.multiplies_int16(P.MATMUL)
+    operands = [bytes_of(b, v, b.is_wide, takes_int16) for v in (x, y)]
+    for left, right in itertools.product(*operands):
+        if left.values.dtype != right.values.dtype:
+            left, right = (narrow.in_16_bits(b, v) for v in (left, right))
+        limit = left.limit * right.limit * x.values.shape[-1]
+        _require_room(float(limit), left)
+        sums = b.offset_matmul(
+            b.with_rank(left.values, max(left.values.rank, 2)), right.values, (left.zero, right.zero)
         )
+        terms.append(real.from_sums(b, sums, left.scale * right.scale, limit))
     return real.summed(b, terms)
 
 
@@ -191,19 +204,32 @@ def attention(
     query, key, value = (as_fixed(b, x) for x in (query, key, value))
     if enable_gqa:
         key, value = (moved(b, x, lambda v: _share_heads(b, v, query.values.shape[-3])) for x in (key, value))
+    if b.device and query.values.rank == 4 and b.out.shape[0] == 1:  # Vela copies a tensor that has two shapes
+        query, key, value = (moved(b, x, lambda v: b.reshape(v, v.shape[-3:])) for x in (query, key, value))
+        mask = _without_batch(b, mask)
     scores = matmul(b, query, moved(b, key, lambda v: b.move_axis(v, -1, -2)))
     scores = times(b, scores, query.values.shape[-1] ** -0.5 if scale is None else scale)
+    if b.device and b.score_peak is not None:
+        scores = replace(scores, observed=(-b.score_peak, b.score_peak), bits=16)
     if is_causal:
         mask = b.const(torch.ones(scores.values.shape[-2:], dtype=torch.bool).tril())
     if isinstance(mask, Value):
         scores = replace(scores, masked=~mask)
     elif mask is not None:
-        scores = add(b, scores, mask)
+        scores = with_mask(b, scores, mask)
     # Dividing by the sum afterwards lets every row's weights use the whole of int8.
     weights, norm = weights_and_norm(b, scores, -1)
     mixed = matmul(b, weights, value)
     # Rounding can double a small weight, so their mean of the values is within a few times the largest.
-    return multiply(b, mixed, norm, bound=4 * mixed.bound / value.values.shape[-2])
+    return narrow.by_rows(b, mixed, norm, bound=4 * mixed.bound / value.values.shape[-2])
+
+
+def _without_batch(b: IntegerBuilder, mask: Any) -> Any:
+    if isinstance(mask, Fixed):
+        return moved(b, mask, functools.partial(_without_batch, b))
+    if isinstance(mask, Value):
+        return b.reshape(mask, mask.shape[-3:])
+    return None if mask is None else mask.reshape(mask.shape[-3:])
 
 
 def _share_heads(b: IntegerBuilder, x: Value, heads: int) -> Value:
@@ -217,7 +243,7 @@ def embedding(b: IntegerBuilder, weight: Any, indices: Value, *_: Any) -> Fixed:
     if isinstance(weight, Fixed):
         return moved(b, weight, lambda v: take(b, v, indices, 0))
     terms = []
-    for table in [weight.weight] if isinstance(weight, Planned) else stored(weight):
+    for table in [weight.weight] if isinstance(weight, Planned) else as_int8(weight):
         assert table.scales is not None
         step = float(table.scales.max()) / 2**20
         multipliers = b.const((table.scales.double() / step).round().int()[:, None])

@@ -10,9 +10,10 @@ import torch
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer import fixed as real
+from compiler.lowering.integer import narrow
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.elementwise import sqrt
-from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, fixed, multiply, rescaled, times, total, unmasked
+from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, fixed, multiply, rescaled, times, unmasked
 from compiler.lowering.integer.matmul import bytes_of
 from compiler.lowering.integer.shapes import by_rule, joined, moved
 from compiler.lowering.pooling import Windows
@@ -30,7 +31,8 @@ _MAX_POOLS = MAX_POOLS | {getattr(aten, f"max_pool{rank}d_with_indices"): rank f
 @integer_rule(aten.sum)
 def sum_of(b: IntegerBuilder, x: Any, dims: Any = None, *_: Any, **__: Any) -> Fixed:
     x = as_fixed(b, x)
-    return total(b, x, axes_of(x.values, dims))
+    axes = [x.values.axis(axis) for axis in axes_of(x.values, dims)]
+    return narrow.spatial_sum(b, x, axes) or real.total(b, real.stored(b, x), axes)
 
 
 @integer_rule(aten.mean)
@@ -99,7 +101,7 @@ def max_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
         return pool(rescaled(b, x, scale, zero, dtype)) if math.prod(scale.shape[-rank:]) == 1 else None
 
-    if x.is_int8:
+    if x.is_int8 or x.is_stored:
         return replace(x, values=pool(x.values), narrowing=narrowing)
     scale = x.reach(real.HEADROOM[torch.int16]) / 32767
     return replace(fixed(pool(rescaled(b, x, scale, 0, torch.int16)), scale), narrowing=narrowing)
@@ -108,7 +110,7 @@ def max_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any
 @integer_rule(*AVERAGE_POOLS)
 def average_pool(b: IntegerBuilder, x: Fixed, kernel: Any, stride: Any, padding: Any, _: bool, *divisor: Any) -> Fixed:
     rank, terms = AVERAGE_POOLS[b.op.overloadpacket], []
-    for part in bytes_of(b, x, is_wide=True):
+    for part in bytes_of(b, real.stored(b, x), is_wide=True):
         windows = Windows.of(b, part.values, rank, kernel, stride, padding)
         sums = b.reshape(b.move_axis(window_sums(b, windows, part.zero), -1, 1), b.out.shape)
         terms.append(fixed(sums, part.scale, part.limit * math.prod(windows.kernel)))

@@ -14,6 +14,7 @@ from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import MASK_LEVEL, Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled
 from compiler.lowering.qdq_fusion import SELECTIONS
 from compiler.lowering.registry import RULES, integer_rule
+from compiler.primitives.builder import highest, lowest
 from compiler.primitives.value import Value
 
 _COPIES = {op.overloadpacket for op in shapes.COPIES} | {aten.dropout}
@@ -63,12 +64,13 @@ def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Va
     sources = [as_fixed(b, part) for part in parts]
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
-        if scale.numel() > 1 or dtype != torch.int8:
+        if scale.numel() > 1 or (dtype != torch.int8 and b.device is None):
             return None
 
         def narrowed(part: Any, x: Fixed) -> Value:
             if isinstance(part, Tensor | int | float):
-                return b.const((torch.as_tensor(part) / float(scale) + zero).round().clamp(-128, 127).to(dtype))
+                steps = (torch.as_tensor(part) / float(scale) + zero).round()
+                return b.const(steps.clamp(lowest(dtype), highest(dtype)).to(dtype))
             return rescaled(b, x, scale, zero, dtype)
 
         return join(list(map(narrowed, parts, sources)))

@@ -9,7 +9,18 @@ import torch
 from compiler.graph.refusals import Refusal
 from compiler.lowering.curves import Curve
 from compiler.lowering.integer.builder import IntegerBuilder
-from compiler.lowering.integer.fixed import Fixed, Tensor, add, centered, fixed, per_tensor, rescaled, times, unmasked
+from compiler.lowering.integer.fixed import (
+    Fixed,
+    Tensor,
+    add,
+    centered,
+    fixed,
+    per_tensor,
+    rescaled,
+    stored,
+    times,
+    unmasked,
+)
 from compiler.primitives import fixed_point
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
@@ -57,8 +68,11 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
     if not len(points):
         raise Refusal("it is not finite on the values that calibration saw")
     spread = max(float(wanted.max() - wanted.min()), float(wanted.abs().max()) / 16, 1e-30)
-    errors = []
-    for table in _candidates(curve, low, high, 4 * float(wanted.abs().max()), x.observed is not None or x.is_int8):
+    errors, ceiling = [], (2 if b.device else 4) * float(wanted.abs().max())
+    candidates = list(_candidates(curve, low, high, ceiling, x.observed is not None or x.is_int8))
+    if b.device and x.bits <= 16:  # going on as a straight line takes several ops in 32 bits
+        candidates.sort(key=lambda table: (any(table.slopes), table.radius > high - low))
+    for table in candidates:
         errors.append((float((table(points) - wanted).square().mean().sqrt()) / spread, table))
         if errors[-1][0] < _GOOD_ERROR:
             break
@@ -67,12 +81,25 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
         raise Refusal(f"no table follows it closely between {low:.3g} and {high:.3g}")
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
-        if not x.is_int8 or dtype != torch.int8 or scale.numel() > 1:
+        if dtype != torch.int8 or scale.numel() > 1 or not (x.is_int8 or (x.bits == 8 and x.observed)):
             return None
-        real = _sampled(curve, (torch.arange(-128, 128) - x.zero) * x.scale).nan_to_num(0)
-        return b.lookup(x.values, ((real / scale).round() + zero).clamp(-128, 127).to(dtype))
+        source = x if x.is_int8 else stored(b, replace(x, observed=_varying_range(points, wanted, float(scale))))
+        real = _sampled(curve, (torch.arange(-128, 128) - source.zero) * source.scale).nan_to_num(0)
+        return b.lookup(source.values, ((real / scale).round() + zero).clamp(-128, 127).to(dtype))
 
-    return replace(_applied(b, x, best), narrowing=narrowing)
+    result = _applied(b, x, best)
+    if b.device and not any(best.slopes):
+        # The device's table gives int16, and anything finer takes more ops.
+        result = fixed(rescaled(b, result, best.step, 0, torch.int16), best.step)
+    return replace(result, narrowing=narrowing)
+
+
+def _varying_range(points: Tensor, values: Tensor, step: float) -> tuple[float, float]:
+    """Without the ends over which the function stays within half a step, such as the left of GELU."""
+    first, last = ((values - values[end]).abs().gt(step / 2).nonzero().flatten() for end in (0, -1))
+    if not len(first) or not len(last) or first[0] > last[-1]:
+        return float(points[0]), float(points[-1])
+    return float(points[first[0] - 1]), float(points[last[-1] + 1])
 
 
 def _candidates(curve: Curve, low: float, high: float, ceiling: float, is_calibrated: bool) -> Iterator[_Table]:
@@ -131,7 +158,7 @@ def inverse_root(b: IntegerBuilder, x: Fixed, degree: int, least: float) -> Fixe
     shift, index = _mantissa(b, b.maximum(centered(b, x), floor), degree)
     root = b.interpolate(index, fixed_point.table_entries(_fractions() ** (-1 / degree) * 2**14))  # up to 2**22
     most = (31 - floor.bit_length()) // degree
-    values = (root << 8) >> (most - (shift >> (degree - 1)))
+    values = b.shift_right(root << 8, most - (shift >> (degree - 1)))
     scale = 2.0 ** (most - 29) * (2**31 * float(x.scale)) ** (-1 / degree)
     return fixed(values, scale, 2**30)
 

@@ -6,24 +6,33 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Graph, Node, Ref, map_refs
-from compiler.graph.refusals import Refusal
+from compiler.graph.refusals import Refusal, unsupported
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import curves, shapes
 from compiler.lowering.integer import fixed as real
-from compiler.lowering.integer import reductions  # noqa: F401  (with its imports, this registers every rule)
+from compiler.lowering.integer import (
+    reductions,  # noqa: F401  (with its imports, this registers every rule)
+    storage,
+)
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.canonical import tensor_keys
 from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed, per_tensor, power_of_two_above, rescaled, unmasked
 from compiler.lowering.integer.matmul import WIDENED, Planned
+from compiler.lowering.integer.npu_builder import NpuBuilder
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import tabulated
+from compiler.lowering.qdq_fusion import SELECTIONS
 from compiler.lowering.quantized import UNSIGNED_OFFSET
 from compiler.lowering.registry import INTEGER_RULES
 from compiler.lowering.walker import Skipped, Walker
-from compiler.primitives.value import Value
+from compiler.primitives.layout import inverse, permuted
+from compiler.primitives.simulation import NHWC
+from compiler.primitives.value import Function, Value
 from compiler.quantize.layers import find_sites
 from compiler.quantize.plan import Plan
 from compiler.quantize.rounding import checksum
+from compiler.spec.devices import DEVICES
+from compiler.spec.manifest import Annotation
 
 _VIEWS = (*shapes.COPIES, *shapes.RESHAPES, aten.permute.default, aten.transpose.int)
 _TOO_LARGE = 1e30
@@ -34,15 +43,24 @@ class IntegerWalker(Walker):
 
     def __init__(self, graph: Graph, plan: Plan) -> None:
         assert plan.integer is not None
-        super().__init__(IntegerBuilder(plan.integer.extensions))
+        extensions, device = plan.integer.extensions, plan.integer.device
+        super().__init__(NpuBuilder(extensions, DEVICES[device]) if device else IntegerBuilder(extensions))
+        self.integer, self.keys = plan.integer, tensor_keys(graph)
         self.graph, self.plan, self.users = graph, plan, graph.users()
         self.sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}
-        ranges = plan.integer.ranges
-        self.observed = {ref: tuple(ranges[key]) for ref, key in tensor_keys(graph).items() if key in ranges}
+        self.observed = {ref: plan.integer.ranges[key] for ref, key in self.keys.items() if key in plan.integer.ranges}
+        layers = {node: plan.layers[site.key] for node, site in self.sites.items()}
+        self.bits = storage.planned_bits(graph, plan.integer, layers) if device else {}
         self.reals: dict[Ref, Fixed] = {}
         self.tabulated: set[Ref] = set()
         # The scale and zero point of each input and output that stands for floats.
-        self.grids: dict[str, dict[str, float]] = {}
+        self.grids: dict[str, Annotation] = {}
+
+    def lower(self, graph: Graph) -> Function:
+        function = super().lower(graph)
+        if isinstance(self.b, NpuBuilder) and (problems := self.b.problems(function)):
+            raise unsupported(problems, f"cannot run on {self.b.title}")
+        return function
 
     def stand_in(self, ref: Ref) -> None:
         if not ref.dtype.is_floating_point:
@@ -50,46 +68,74 @@ class IntegerWalker(Walker):
         values = self.b.input(f"refused real {len(self.reals)}", ref.shape, torch.int16)
         self.reals[ref] = replace(fixed(values, 2**-10), observed=self.observed.get(ref, (1.0, 2.0)))
 
-    def _described(self, name: str, x: Fixed) -> Value:
-        self.grids[name] = {"scale": float(x.scale), "zero_point": x.zero}
+    def _described(self, name: str, x: Fixed, layout: str | None = None) -> Value:
+        self.grids[name] = Annotation(scale=float(x.scale), zero_point=x.zero, layout=layout)
         return x.values
+
+    def _record(self, ref: Ref, x: Fixed) -> None:
+        # A masked tensor's range is of no use, but an NPU's softmax needs that of the scores under the mask.
+        observed = self.observed.get(ref) if x.masked is None else x.observed if self.b.device else None
+        x = replace(x, observed=observed, bits=self.bits.get(ref, 32), key=self.keys[ref])
+        # Otherwise each user would compute it anew, or all would read it in 32 bits.
+        self.reals[ref] = real.stored(self.b, x) if self.b.device and self._is_shared(ref) else x
+
+    def _is_shared(self, ref: Ref) -> bool:
+        users = list(dict.fromkeys(self.users[ref]))
+        readers = {self._layer_grid(node, ref) or node for node in users}
+        return len(readers) + (ref in self.graph.outputs.values()) > 1 or any(
+            len(node.results) > 1 and node.op.overloadpacket in SELECTIONS for node in users
+        )
+
+    def _layer_grid(self, node: Node, ref: Ref) -> tuple[float, int, bool] | None:
+        """The scale and zero point at which a planned layer reads the tensor, and whether that is all it takes."""
+        layer = self.plan.layers[self.sites[node].key] if node in self.sites else None
+        if not (layer and layer.weight and node.args[0] is ref):
+            return None
+        return (
+            layer.scale,
+            layer.zero_point,
+            layer.activations != WIDENED and self.plan.weights[layer.weight].smoothing is None,
+        )
 
     def input(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:
             return super().input(name, ref)
         wanted, observed = self._wanted_grids(ref), self.observed.get(ref)
         if len(wanted) == 1 and (grid := wanted.pop()):
-            x = fixed(self.b.input(name, ref.shape, torch.int8), grid[0], zero=grid[1])
+            scale, zero, dtype = *grid, torch.int8
         elif observed is None and self.users[ref]:
             raise Refusal("the model does not quantize it at one scale, so that needs `calibration`")
         elif (peak := max(map(abs, observed or (0,))) or 1) > _TOO_LARGE:
             raise Refusal("it holds a mask's minus infinity; pass the mask as bools")
+        elif observed and self.bits.get(ref) == 8:
+            scale, zero, dtype = real.grid(observed, 8)
+            self.b.rounded[self.keys[ref]] = observed, 8
         else:  # a power of two keeps small whole numbers exact
-            x = fixed(self.b.input(name, ref.shape, torch.int16), power_of_two_above(peak * 2 / 32767))
-        self.reals[ref] = replace(x, observed=observed)
-        return self._described(name, x)
+            scale, zero, dtype = power_of_two_above(peak * 2 / 32767), 0, torch.int16
+        is_image = self.b.device is not None and storage.is_image(ref, self.users)
+        given = fixed(self.b.input(name, permuted(ref.shape, NHWC) if is_image else ref.shape, dtype), scale, zero=zero)
+        x = replace(given, values=self.b.transpose(given.values, inverse(NHWC))) if is_image else given
+        self._record(ref, replace(x, is_stored=self.b.device is not None))
+        return self._described(name, given, "NHWC" if is_image else None)
 
     def _wanted_grids(self, ref: Ref) -> set[tuple[float, int] | None]:
         """The int8 grids that the tensor's users put it on, and None for any other use."""
         wanted: set[tuple[float, int] | None] = {None} if ref in self.graph.outputs.values() else set()
         for node in self.users[ref]:
-            layer = self.plan.layers[self.sites[node].key] if node in self.sites else None
-            if node.op in _VIEWS:
+            if node.op in _VIEWS or (self.b.device and node.op is aten.constant_pad_nd.default and not node.args[2]):
                 wanted |= self._wanted_grids(node.results[0])
             elif node.op is quantized.quantize_per_tensor.default and node.args[5].itemsize == 1:
                 wanted.add((node.args[1], node.args[2] - UNSIGNED_OFFSET * (node.args[5] == torch.uint8)))
-            elif layer and layer.weight and layer.activations != WIDENED and node.args[0] is ref:
-                is_smoothed = self.plan.weights[layer.weight].smoothing is not None
-                wanted.add(None if is_smoothed else (layer.scale, layer.zero_point))
             else:
-                wanted.add(None)
+                grid = self._layer_grid(node, ref)
+                wanted.add(grid[:2] if grid and grid[2] else None)
         return wanted
 
     def output(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:
             return self.value(ref)
         x = unmasked(as_fixed(self.b, self._operand(ref)))
-        if x.is_int8 or x.observed is None or x.values.fixed:
+        if x.is_int8 or x.is_stored or x.observed is None or x.values.fixed or name in self.integer.int32_outputs:
             return self._described(name, per_tensor(self.b, x))
         scale = x.reach(real.HEADROOM[torch.int16]) / 32767
         return self._described(name, fixed(rescaled(self.b, x, scale, 0, torch.int16), scale))
@@ -106,6 +152,8 @@ class IntegerWalker(Walker):
             raise Refusal("complex numbers have no integer form")
         if not any(ref.dtype.is_floating_point for ref in (*node.operands, *node.results)):
             return super().visit(node)
+        self.b.bits = self.bits.get(node.results[0], 32)
+        self.b.score_peak = self.integer.score_peaks.get(self.keys.get(node.results[0], ""))
         if curve := curves.extended(node, self.curve_of):
             self.curves[node.results[0]] = curve
         results = self._by_table_or_rule(node)
@@ -120,7 +168,7 @@ class IntegerWalker(Walker):
                 raise Refusal("it reads the bits of a float")
             if result.values.shape != ref.shape:
                 result = moved(self.b, result, lambda values, shape=ref.shape: self.b.reshape(values, shape))  # type: ignore[misc]
-            self.reals[ref] = replace(result, observed=self.observed.get(ref) if result.masked is None else None)
+            self._record(ref, result)
 
     def curve_of(self, ref: Ref) -> tuple[Ref, curves.Curve] | None:
         return self.curves.get(ref, (ref, lambda x: x) if ref in self.reals else None)
@@ -130,7 +178,11 @@ class IntegerWalker(Walker):
         result = node.results[0]
         ways = [self._by_rule] if node.op.overloadpacket in INTEGER_RULES else []
         if result in self.curves and result.dtype.is_floating_point:
-            ways.insert(0 if self.tabulated.intersection(node.operands) else len(ways), self._by_table)
+            # On an NPU, one lookup also beats arithmetic on two functions of the same int8 tensor.
+            is_cheaper = (
+                self.reals[self.curves[result][0]].bits == 8 and len(set(node.operands) & self.reals.keys()) > 1
+            )
+            ways.insert(0 if is_cheaper or self.tabulated.intersection(node.operands) else len(ways), self._by_table)
             ways.append(self._by_own_table)
         refusals = []
         for way in ways:

@@ -11,7 +11,7 @@ _SAMPLED_COLUMNS = 32
 _SLACK = 1e-3
 
 
-def stored(weight: torch.Tensor) -> list[RoundedWeight]:
+def as_int8(weight: torch.Tensor) -> list[RoundedWeight]:
     """Weights whose sum is this one: exactly so, if each of its output channels lies on a grid of 8 bits."""
     weight = weight.float()
     if _steps(weight[:2].flatten(1)) is None or (steps := _steps(weight.flatten(1))) is None:

@@ -7,7 +7,7 @@ import torch
 
 from compiler.graph.ir import Shape, numel
 from compiler.graph.refusals import Refusal
-from compiler.primitives.builder import Builder, Pads, lowest
+from compiler.primitives.builder import Builder, Pads, accumulator_type, lowest
 from compiler.primitives.layout import replaced
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
@@ -64,7 +64,7 @@ def conv(b: Builder, x: Value, weight: Value, bias: Value, groups: int, **geomet
         # The sum is in f32, but TOSA gives it, and takes the bias, in the operands' type.
         zero = b.full((1,), 0, x.dtype)
         return b.cast(b.node(kind, [x, weight, zero], shape, x.dtype, **geometry), bias.dtype) + bias
-    return b.node(kind, [x, weight, bias], shape, bias.dtype, **geometry)
+    return b.node(kind, [x, weight, bias], shape, accumulator_type(x.dtype), **geometry)
 
 
 def pool(

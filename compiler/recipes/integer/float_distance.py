@@ -1,6 +1,6 @@
 """The simulation and the program come from the same rules, so only PyTorch's own ops can show a rule to be wrong."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,19 +10,22 @@ import torch
 from compiler.data.batches import Batch
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
-from compiler.graph.ir import Graph, Node
+from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.program import Outputs
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer.canonical import is_quantized, tensor_keys
+from compiler.lowering.integer.fixed import grid
 from compiler.lowering.integer.matmul import WIDENED
-from compiler.quantize.histogram import scale_and_zero_point
 from compiler.quantize.layers import find_sites
 from compiler.quantize.plan import Plan
 from compiler.quantize.rewrite import with_plan
 from compiler.recipes.calibration import real_rows
-from compiler.recipes.integer.rewrite import simulate
+from compiler.recipes.integer import rewrite
 from compiler.recipes.quality import Model
 from compiler.runtime.agreement import decibels, powers, reported
+
+Ranges = dict[Ref, tuple[float, float]]
+Stored = dict[Ref, tuple[tuple[float, float], int]]
 
 # Tables and 16-bit tensors, which the float graph does not imitate, may cost this much.
 _HIGHEST_FLOOR_DB = 30.0
@@ -30,37 +33,50 @@ _FEW_VALUES = 256
 _MARGIN_DB = {"many": 6.0, "few": 15.0}
 
 
-def with_rounded_attention(graph: Graph, keys: Collection[str], ranges: dict[Any, Any]) -> Model:
-    """The graph, with the operands of these products of activations rounded to int8. `ranges` is by Ref."""
-    nodes = {site.node for site in find_sites(graph).values() if site.key in keys}
+def rounding(graph: Graph, products: Collection[str], ranges: Ranges, stored: Stored | None = None) -> Model:
+    """The graph, with int8 operands for these products of activations, and with the `stored` tensors rounded."""
+    nodes = {site.node for site in find_sites(graph).values() if site.key in products}
 
-    def execute(node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
-        if node not in nodes:
-            return call(node, args, kwargs)
-        if node.op is not aten.scaled_dot_product_attention.default:
-            return call(node, tuple(_snapped(x, *ranges[ref]) for x, ref in zip(args, node.args, strict=True)), kwargs)
-        query, key, value = (_snapped(x, *ranges[ref]) for x, ref in zip(args[:3], node.args, strict=False))
-        identity = torch.eye(key.shape[-2]).expand(*key.shape[:-1], -1)
-        (weights,) = call(node, (query, key, identity, *args[3:]), kwargs)
-        step = weights.amax(-1, keepdim=True).clamp(min=1e-30) / 255
-        if kwargs.get("enable_gqa"):
-            value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
-        return [(weights / step).round() * step @ value]
+    def kept(refs: Iterable[Ref], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return [
+            snapped(x, *stored[ref]) if stored and ref in stored else x for ref, x in zip(refs, tensors, strict=True)
+        ]
 
-    return lambda inputs: run(graph, inputs, execute)
+    def execute(node: Node, args: tuple[Any, ...], kwargs: Any) -> Sequence[torch.Tensor]:
+        return kept(
+            node.results, [int8_product(node, args, kwargs, ranges)] if node in nodes else call(node, args, kwargs)
+        )
+
+    return lambda inputs: run(graph, kept(graph.inputs.values(), inputs), execute)
 
 
-def _snapped(x: torch.Tensor, low: float, high: float) -> torch.Tensor:
-    return torch.fake_quantize_per_tensor_affine(x, *scale_and_zero_point(min(low, 0), max(high, 0)), -128, 127)
+def int8_product(node: Node, args: tuple[Any, ...], kwargs: Any, ranges: Ranges) -> torch.Tensor:
+    is_attention = node.op is aten.scaled_dot_product_attention.default
+    pairs = zip(args[: 3 if is_attention else 2], node.args, strict=False)
+    operands = [snapped(x, ranges.get(ref) or (float(x.min()), float(x.max())), 8) for x, ref in pairs]
+    if not is_attention:
+        return call(node, tuple(operands), kwargs)[0]
+    query, key, value = operands
+    identity = torch.eye(key.shape[-2]).expand(*key.shape[:-1], -1)
+    (weights,) = call(node, (query, key, identity, *args[3:]), kwargs)
+    step = weights.amax(-1, keepdim=True).clamp(min=1e-30) / 255
+    if kwargs.get("enable_gqa"):
+        value = value.repeat_interleave(query.shape[-3] // value.shape[-3], -3)
+    return (weights / step).round() * step @ value
 
 
-def require_near_float(graph: Graph, plan: Plan, integer: Graph, batches: Sequence[Batch]) -> dict[str, float | None]:
+def snapped(x: torch.Tensor, ends: tuple[float, float], bits: int) -> torch.Tensor:
+    scale, zero, dtype = grid(ends, bits)
+    return torch.fake_quantize_per_tensor_affine(x, scale, zero, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+
+
+def require_near_float(graph: Graph, plan: Plan, batches: Sequence[Batch]) -> dict[str, float | None]:
     """The simulation must be as near to the model as the float graph is, when that rounds where the plan says.
 
     Gives each float output's distance from the model, in dB.
     """
-    expected = [run(graph, batch.inputs) for batch in batches]
-    found = _distances(expected, [simulate(integer, batch.inputs) for batch in batches], batches)
+    expected, integer = [run(graph, batch.inputs) for batch in batches], rewrite.with_plan(plan, graph)
+    found = _distances(expected, [rewrite.simulate(integer, batch.inputs) for batch in batches], batches)
     for name, floor in _floors(graph, plan, expected, batches).items():
         if name in found and found[name] < min(floor, _HIGHEST_FLOOR_DB):
             raise VerificationError(
@@ -77,8 +93,9 @@ def _floors(graph: Graph, plan: Plan, expected: list[Outputs], batches: Sequence
     narrow = [key for key, layer in plan.layers.items() if layer.weight is None and layer.activations != WIDENED]
     layers = {key: layer for key, layer in plan.layers.items() if layer.weight is not None}
     assert plan.integer is not None
-    ranges = {ref: plan.integer.ranges.get(key) for ref, key in tensor_keys(graph).items()}
-    rounded = with_rounded_attention(with_plan(replace(plan, layers=layers), graph), narrow, ranges)
+    ranges = {ref: plan.integer.ranges[key] for ref, key in tensor_keys(graph).items() if key in plan.integer.ranges}
+    stored = rewrite.stored_tensors(plan, graph) if plan.integer.device else None
+    rounded = rounding(with_plan(replace(plan, layers=layers), graph), narrow, ranges, stored)
     distances = _distances(expected, [rounded(batch.inputs) for batch in batches], batches)
     sizes = {
         name: "few" if sum(each[name].numel() for each in expected) < _FEW_VALUES else "many" for name in distances

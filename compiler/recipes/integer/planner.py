@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import torch
 
 from compiler.data.batches import Batch
 from compiler.errors import InputError
-from compiler.graph.interpreter import call, run
+from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.op_sets import QUANTIZE
 from compiler.graph.program import Outputs
@@ -19,9 +18,9 @@ from compiler.lowering.integer.matmul import WIDENED
 from compiler.quantize.integer_plan import IntegerPlan
 from compiler.quantize.layers import Site, without_kept
 from compiler.quantize.plan import Layer, Plan
-from compiler.recipes.calibration import real_rows
 from compiler.recipes.drafting import Step
-from compiler.recipes.integer.float_distance import require_near_float, with_rounded_attention
+from compiler.recipes.integer.float_distance import require_near_float, rounding
+from compiler.recipes.integer.observation import observe
 from compiler.recipes.integer.rewrite import simulate, with_plan
 from compiler.recipes.planning import Planner
 from compiler.recipes.search import Goal
@@ -36,9 +35,16 @@ _LEAST_SHARE = 0.002
 class IntegerPlanner(Planner):
     def plan(self) -> Plan:
         is_real = self.data.calibration_source != "synthetic"
-        self.ranges = _ranges(self.graph, [*self.fitting, *self.held_out]) if is_real or self.budget is None else {}
-        by_key = {key: self.ranges[ref] for ref, key in tensor_keys(self.graph).items() if ref in self.ranges}
-        self.integer = IntegerPlan(by_key, self.variant.target.tosa_extensions)
+        batches = [*self.fitting, *self.held_out] if is_real or self.budget is None else []
+        observed = observe(self.graph, batches)
+        self.ranges, keys = observed.ranges, tensor_keys(self.graph)
+        self.integer = IntegerPlan(
+            {keys[ref]: ends for ref, ends in self.ranges.items()},
+            self.variant.target.tosa_extensions,
+            self.variant.recipe.npu,
+            score_peaks={keys[ref]: peak for ref, peak in observed.score_peaks.items()},
+            int32_outputs=observed.uneven_outputs(),
+        )
         # Refuse what has no integer form before the long work.
         with_plan(Plan(self.recipe.name, integer=self.integer), self.graph)
         # There is no float to keep a layer in, so `keep_float` gives it the most that there is.
@@ -97,7 +103,7 @@ class IntegerPlanner(Planner):
         return "Give more `calibration` data like your real inputs, or use int8-static or a larger `max_loss`."
 
     def report(self, plan: Plan, raised: Sequence[Step]) -> QuantizationReport:
-        distances = require_near_float(self.graph, plan, with_plan(plan, self.graph), self.held_out[:_CHECKED_BATCHES])
+        distances = require_near_float(self.graph, plan, self.held_out[:_CHECKED_BATCHES])
         report = self.basic_report(plan, raised, list(self.all_sites.values()), {})
         report.calibration, report.sqnr_to_model_db = self.data.calibration_source if self.ranges else None, distances
         return report
@@ -109,39 +115,10 @@ class IntegerPlanner(Planner):
         for batch in self.held_out[:_RANKING_BATCHES] if gains else ():
             expected = run(self.graph, batch.inputs)
             for site in gains:
-                actual = with_rounded_attention(self.graph, [site.key], self.ranges)(batch.inputs)
+                actual = rounding(self.graph, [site.key], self.ranges)(batch.inputs)
                 gains[site] += self.data.metric.divergence(expected, actual, batch)
         return [Step("activations", (site,), gain) for site, gain in gains.items()]
 
 
 def _is_dynamic(node: Node) -> bool:
     return node.op.overloadpacket in QUANTIZE and isinstance(node.args[1], Ref) and node.args[1].data is None
-
-
-def _ranges(graph: Graph, batches: Sequence[Batch]) -> dict[Ref, tuple[float, float]]:
-    """The lowest and highest finite value of each float tensor, without padding where its shape shows that."""
-    ranges: dict[Ref, tuple[float, float]] = {}
-
-    def observe(batch: Batch, refs: Sequence[Ref], tensors: Sequence[torch.Tensor]) -> None:
-        for ref, tensor in zip(refs, tensors, strict=True):
-            if not tensor.is_floating_point():
-                continue
-            if batch.masks and tensor.dim() > 1:
-                has_heads = tensor.dim() == 4 and any(tensor.shape[::2] == mask.shape for mask in batch.masks)
-                tensor = real_rows(tensor.transpose(1, 2).flatten(2) if has_heads else tensor, -1, batch)
-            ends = torch.stack(tensor.aminmax()) if tensor.numel() else tensor
-            if not ends.isfinite().all():
-                ends = tensor[tensor.isfinite()]
-            if ends.numel():
-                low, high = ranges.get(ref, (float("inf"), -float("inf")))
-                ranges[ref] = min(low, float(ends.min())), max(high, float(ends.max()))
-
-    def execute(batch: Batch, node: Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[torch.Tensor]:
-        results = call(node, args, kwargs)
-        observe(batch, node.results, results)
-        return results
-
-    for batch in batches:
-        observe(batch, list(graph.inputs.values()), batch.inputs)
-        run(graph, batch.inputs, partial(execute, batch))
-    return ranges

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from compiler.graph.interpreter import run
-from compiler.graph.ir import Graph
+from compiler.graph.ir import Graph, Ref
 from compiler.graph.program import Outputs
 from compiler.lowering.integer.canonical import prepared
 from compiler.lowering.integer.walker import IntegerWalker
@@ -22,8 +22,15 @@ def with_plan(plan: Plan, graph: Graph) -> Graph:
     integer = as_graph(walker.lower(graph))
     integer.annotations = dict(graph.annotations)
     for name, grid in walker.grids.items():
-        integer.annotate(name, **grid)
+        integer.annotate(name, scale=grid.scale, zero_point=grid.zero_point, layout=grid.layout)
     return integer
+
+
+def stored_tensors(plan: Plan, graph: Graph) -> dict[Ref, tuple[tuple[float, float], int]]:
+    """The range and the bits of each tensor that an NPU's program rounds between two ops."""
+    walker = IntegerWalker(graph, plan)
+    walker.lower(graph)
+    return {ref: walker.b.rounded[key] for ref, key in walker.keys.items() if key in walker.b.rounded}
 
 
 def simulate(graph: Graph, inputs: Sequence[torch.Tensor]) -> Outputs:

@@ -25,10 +25,24 @@ _MAX_TENSOR_BYTES = 2**31 - 1
 class TosaEmitter(Emitter):
     element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, for_npu: bool = False) -> None:
         super().__init__(function)
+        self.for_npu = for_npu
         # Each constant that is a resource, with its contents.
         self.resources: list[tuple[Any, Any]] = []
+
+    def is_lazy(self, value: Value) -> bool:
+        return self._is_repeated(value) or super().is_lazy(value)
+
+    def get(self, value: Value) -> Any:
+        result = super().get(value)
+        if self._is_repeated(value):
+            del self.emitted[value]
+        return result
+
+    def _is_repeated(self, value: Value) -> bool:
+        """Vela folds a widening into the op that reads it only if no other op does, so each gets its own."""
+        return self.for_npu and value.kind == P.RESCALE and value.dtype == torch.int32 != value.source.dtype
 
     def naming(self, name: str) -> dict[str, Any]:
         # The prefix keeps a user's name apart from those that the serializer makes up, such as `layer_0`.
@@ -68,6 +82,12 @@ class TosaEmitter(Emitter):
 
         return self.once((tuple(numbers), dtype), make)
 
+    def int48(self, numbers: list[int]) -> Any:
+        tensor = self.tensor_type([len(numbers)], "i48")
+        return self.once(
+            ("i48", *numbers), lambda: self.op("tosa.const", tensor, values=f"dense<{numbers}> : {tensor}")
+        )
+
     def shape(self, sizes: Sequence[int]) -> Any:
         def make() -> Any:
             values = f"dense<{list(sizes) or ''}> : tensor<{len(sizes)}xindex>"
@@ -95,9 +115,9 @@ class TosaEmitter(Emitter):
     def emit_neg(self, value: Value, x: Value) -> Any:
         return self.op("tosa.negate", value, x, *[self.numbers([0], x.dtype)] * 2)
 
-    @handles(P.SHR)
-    def emit_shr(self, value: Value, a: Value, b: Value, round: bool = False) -> Any:
-        return self.op("tosa.arithmetic_right_shift", value, a, b, round=round)
+    @handles(P.SHR, P.ROUNDED_SHR)
+    def emit_shr(self, value: Value, a: Value, b: Value) -> Any:
+        return self.op("tosa.arithmetic_right_shift", value, a, b, round=value.kind == P.ROUNDED_SHR)
 
     @handles(P.CLAMP)
     def emit_clamp(self, value: Value, x: Value, low: float, high: float) -> Any:
@@ -150,18 +170,32 @@ class TosaEmitter(Emitter):
     def emit_matmul(self, value: Value, a: Value, b: Value, zero_points: Sequence[int] = (0, 0)) -> Any:
         return self.op("tosa.matmul", value, a, b, *(self.numbers([zero], a.dtype) for zero in zero_points))
 
-    @handles(P.DENSE_CONV, P.DEPTHWISE_CONV)
-    def emit_dense_conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Any:
-        depthwise = "depthwise_" if value.kind == P.DEPTHWISE_CONV else ""
-        return self.op(
-            f"tosa.{depthwise}conv{x.rank - 2}d",
-            value,
-            *(x, weight, bias, self.numbers([geometry["zero_point"]], x.dtype), self.numbers([0], weight.dtype)),
-            pad=_flat(geometry["pads"]),
-            stride=geometry["strides"],
-            dilation=geometry["dilations"],
-            acc_type="f32" if x.is_float else self.element_types[value.dtype],
+    @handles(P.SCALED_MATMUL)
+    def emit_scaled_matmul(self, value: Value, a: Value, b: Value, **how: Any) -> Any:
+        zero = self.numbers([0], a.dtype)
+        return self.emit_rescale(
+            value, self.op("tosa.matmul", self.tensor_type(value.shape, "i48"), a, b, zero, zero), **how
         )
+
+    @handles(P.DENSE_CONV, P.DEPTHWISE_CONV)
+    def emit_conv(self, value: Value, x: Value, weight: Value, bias: Value, **how: Any) -> Any:
+        name = f"tosa.{'depthwise_' * (value.kind == P.DEPTHWISE_CONV)}conv{x.rank - 2}d"
+        zeros = self.numbers([how["zero_point"]], x.dtype), self.numbers([0], weight.dtype)
+        return self.op(name, value, x, weight, bias, *zeros, **_geometry(how), acc_type="f32" if x.is_float else "i32")
+
+    @handles(P.SCALED_CONV)
+    def emit_scaled_conv(self, value: Value, x: Value, weight: Value, bias: Value, **how: Any) -> Any:
+        assert bias.data is not None
+        name = f"tosa.{'depthwise_' * how.get('depthwise', False)}conv{x.rank - 2}d"
+        operands = (
+            x,
+            weight,
+            self.int48(bias.data.tolist()),
+            self.numbers([0], x.dtype),
+            self.numbers([0], weight.dtype),
+        )
+        sums = self.op(name, self.tensor_type(value.shape, "i48"), *operands, **_geometry(how), acc_type="i48")
+        return self.emit_rescale(value, sums, **how)
 
     @handles(P.POOL2D)
     def emit_pool2d(
@@ -174,18 +208,26 @@ class TosaEmitter(Emitter):
         return self.op("tosa.avg_pool2d", value, x, zero, zero, **geometry, acc_type="f32" if x.is_float else "i32")
 
     @handles(P.RESCALE)
-    def emit_rescale(self, value: Value, x: Value, **how: Any) -> Any:
+    def emit_rescale(self, value: Value, x: Any, **how: Any) -> Any:
+        is_int48 = value.kind != P.RESCALE
         return self.op(
             "tosa.rescale",
             value,
-            *(x, self.numbers(how["multipliers"], torch.int32), self.numbers(how["shifts"], torch.int8)),
-            *(self.numbers([how["input_zero_point"]], x.dtype), self.numbers([how["zero_point"]], value.dtype)),
-            scale32=True,
+            x,
+            self.numbers(how["multipliers"], torch.int16 if is_int48 else torch.int32),
+            self.numbers(how["shifts"], torch.int8),
+            self.int48([0]) if is_int48 else self.numbers([how["input_zero_point"]], x.dtype),
+            self.numbers([how["zero_point"]], value.dtype),
+            scale32=not is_int48,
             rounding_mode="#tosa.rounding_mode<SINGLE_ROUND>",
             per_channel=len(how["shifts"]) > 1,
             input_unsigned=False,
             output_unsigned=False,
         )
+
+
+def _geometry(how: Any) -> dict[str, Sequence[int]]:
+    return {"pad": _flat(how["pads"]), "stride": how["strides"], "dilation": how["dilations"]}
 
 
 def _flat(pads: Pads) -> list[int]:

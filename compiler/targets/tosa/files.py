@@ -1,5 +1,6 @@
 """A TOSA program's files: bytecode and text from MLIR, and the flatbuffer from Arm's `tosa-opt`."""
 
+import itertools
 import os
 import subprocess
 from collections.abc import Sequence
@@ -15,14 +16,16 @@ from compiler.errors import UnsupportedError, VerificationError
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Function, Value, in_order
 from compiler.runtime import mlir
+from compiler.spec.devices import DEVICES
 from compiler.spec.targets import TosaSection
 from compiler.spec.variant import Variant
 from compiler.targets.programs import ProgramFiles
-from compiler.targets.tosa import flatbuffer
+from compiler.targets.tosa import flatbuffer, vela
 from compiler.targets.tosa.emitter import TosaEmitter
 
 VERSION, LEVEL = "1.0", "8k"
 _FLOAT_EXTENSIONS = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "fp8e4m3", torch.float8_e5m2: "fp8e5m2"}
+_NEED_INT16 = (P.TABLE, P.CLAMP, P.POOL2D, P.SCALED_CONV, P.SCALED_MATMUL)
 
 
 def requirements(functions: Sequence[Function], variant: Variant) -> TosaSection:
@@ -35,17 +38,17 @@ def requirements(functions: Sequence[Function], variant: Variant) -> TosaSection
             "list. Add it if the device has it, or choose another recipe."
         )
     profiles = ["pro_int", "pro_fp"] if any(value.is_float for value in values) else ["pro_int"]
-    return TosaSection(VERSION, profiles, LEVEL, extensions)
+    return TosaSection(VERSION, profiles, LEVEL, extensions, variant.recipe.npu)
 
 
 def _extensions_of(value: Value) -> list[str]:
-    if value.kind in (P.TABLE, P.CLAMP, P.POOL2D) and value.source.dtype == torch.int16:
+    if value.kind in _NEED_INT16 and value.source.dtype == torch.int16:
         return ["int16"]
     return [_FLOAT_EXTENSIONS[value.dtype]] if value.dtype in _FLOAT_EXTENSIONS else []
 
 
 def write(function: Function, name: str, folder: Path, section: TosaSection) -> ProgramFiles:
-    emitter = TosaEmitter(function)
+    emitter = TosaEmitter(function, for_npu=section.npu is not None)
     module = emitter.module()
     mlir.write_text(module, folder / f"{name}.mlir")
     ops = mlir.count_ops(module)
@@ -55,7 +58,24 @@ def write(function: Function, name: str, folder: Path, section: TosaSection) -> 
         serialized = pool.submit(_serialize, skeleton, [words for _, words in emitter.resources], section)
         mlir.write_bytecode(module, folder / f"{name}.mlirbc")
         serialized.result()
-    return ProgramFiles(file=f"{name}.tosa", mlir=f"{name}.mlirbc", ops=ops)
+    files = ProgramFiles(file=f"{name}.tosa", mlir=f"{name}.mlirbc", ops=ops)
+    if section.npu is not None:
+        files["npu"] = vela.compile_for(
+            DEVICES[section.npu], folder / files["file"], _modules_by_tensor(module, function)
+        )
+    return files
+
+
+def _modules_by_tensor(module: Any, function: Function) -> dict[str, str]:
+    """The serializer numbers the results in order, and gives outputs their own names."""
+    *ops, returned = module.body.operations[0].regions[0].blocks[0].operations
+    outputs, numbers = dict(zip(returned.operands, function.outputs, strict=True)), itertools.count()
+    return {
+        outputs.get(op.result) or f"layer_{next(numbers)}": op.location.name_str
+        if isinstance(op.location, mlir.ir.NameLoc)
+        else ""
+        for op in ops
+    }
 
 
 def _write_skeleton(module: Any, weights: Sequence[Any], path: Path) -> None:

@@ -1,0 +1,214 @@
+"""The builder for one NPU: the forms that Vela compiles well, and stand-ins for the ops that the device lacks.
+
+Vela folds a `rescale` into the convolution or the elementwise op next to it, where it costs nothing. One that stands
+alone costs several times as much as an elementwise op.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from compiler.graph.ir import Size, numel
+from compiler.graph.refusals import Problem
+from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.primitives.builder import uniform
+from compiler.primitives.dag import constant_data
+from compiler.primitives.fixed_point import TABLE_FRACTION_BITS, multiplier_and_shift
+from compiler.primitives.layout import is_pending, replaced
+from compiler.primitives.primitive import P, handles
+from compiler.primitives.value import Function, Value, in_order
+from compiler.spec.devices import Device
+
+_FUSED_WITH_RESCALE = {P.DENSE_CONV: P.SCALED_CONV, P.DEPTHWISE_CONV: P.SCALED_CONV, P.OFFSET_MATMUL: P.SCALED_MATMUL}
+_CONVOLUTIONS = (P.DENSE_CONV, P.SCALED_CONV)
+# The device works on this many channels at once, so a convolution of fewer wastes the rest.
+_LANES = 8
+# Vela makes an op for each output pixel of a convolution with a longer stride.
+_MAX_STRIDE = 3
+# Up to this length, the largest of a row is cheaper to find in one op than by halving the row.
+_SHORT_ROW = 8
+_TOSA_NAMES = {
+    P.DENSE_CONV: "conv3d",
+    P.SCALED_CONV: "conv3d",
+    P.EQ: "equal",
+    P.GT: "greater",
+    P.GE: "greater_equal",
+    P.DIV: "intdiv",
+    P.SHR: "arithmetic_right_shift",
+}
+
+
+class NpuBuilder(IntegerBuilder):
+    device: Device
+
+    def __init__(self, extensions: Collection[str] | None, device: Device) -> None:
+        super().__init__(extensions)
+        self.device, self.title = device, device.name
+
+    def problems(self, function: Function) -> list[Problem]:
+        """What the program needs and the device lacks. Rules make values that go unused, so this comes last."""
+        problems = []
+        for value in in_order(function.outputs.values()):
+            if value.kind in self.device.lacks:
+                reason = "the device has no such op; an Ethos-U85 has"
+            elif not self.device.has_bools and value.dtype == torch.bool and value.kind == P.INPUT:
+                reason = "the device has no bool tensors; an Ethos-U85 has"
+            elif (
+                value.kind in _CONVOLUTIONS
+                and value.rank == 5
+                and value.operands[1].shape[1] > 1
+                and not self.device.has_3d_kernels
+            ):
+                reason = "the device has no 3-D kernels; an Ethos-U85 has"
+            else:
+                continue
+            problems.append(Problem(f"tosa.{_TOSA_NAMES.get(value.kind, value.kind)}", value.origin, reason))
+        return problems
+
+    def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
+        """Flattening the pixels of an image need not bring its channels to the front first."""
+        is_image = is_pending(x) and x.attributes["order"] == (0, x.rank - 1, *range(1, x.rank - 1))
+        if is_image and x.rank > len(shape) == 3 and tuple(shape[:2]) == x.shape[:2]:
+            return self.transpose(self.reshape(x.source, (shape[0], shape[2], shape[1])), (0, 2, 1))
+        return super().reshape(x, shape)
+
+    def widen(self, x: Value, zero: int = 0) -> Value:
+        is_narrow = x.dtype in (torch.int8, torch.int16)
+        return self.requantize(x, torch.ones(1), 0, torch.int32, zero) if is_narrow else super().widen(x, zero)
+
+    def requantize(
+        self, x: Value, scales: torch.Tensor, zero_point: int, dtype: torch.dtype, input_zero_point: int = 0
+    ) -> Value:
+        def inner(source: Value, scales: torch.Tensor = scales) -> Value:
+            return self.requantize(source, scales, zero_point, dtype, input_zero_point)
+
+        if x.dtype.itemsize <= dtype.itemsize and x.dtype != torch.int32:
+            return super().requantize(x, scales, zero_point, dtype, input_zero_point)
+        # Narrow right where the wide tensor is made: the two ops then fuse, and the move is of fewer bytes.
+        if x.kind == P.RESHAPE and (scales.numel() == 1 or x.shape[-1:] == x.source.shape[-1:]):
+            return self.reshape(inner(x.source), x.shape)
+        if is_pending(x) and (scales.numel() == 1 or x.attributes["order"][-1] == x.rank - 1):
+            return self.transpose(inner(x.source), x.attributes["order"])
+        if x.kind == P.CONCAT and x.attributes["axis"] == x.rank - 1 and x.dtype.itemsize > 2:
+            shares = scales.expand(x.shape[-1]).split([part.shape[-1] for part in x.operands])
+            return self.concat(list(map(inner, x.operands, shares)), -1)
+        consumer, self.origin = self.origin, x.origin if x.operands else self.origin
+        if x.dtype == torch.int64:
+            multipliers, shifts = zip(*(multiplier_and_shift(s, 16) for s in scales.flatten().tolist()), strict=True)
+            how: Any = x.attributes | {"multipliers": multipliers, "shifts": shifts, "zero_point": zero_point}
+            how |= {"depthwise": True} if x.kind == P.DEPTHWISE_CONV else {}
+            result = self.node(_FUSED_WITH_RESCALE[x.kind], x.operands, x.shape, dtype, **how)
+        else:
+            result = super().requantize(*self._as_product(x, scales), zero_point, dtype, input_zero_point)
+        self.origin = consumer
+        return result
+
+    def _as_product(self, x: Value, scales: torch.Tensor) -> tuple[Value, torch.Tensor]:
+        """Only a shift fuses with a product of int32, so the multiplier becomes a product of its own."""
+        if x.kind != P.SCALED_MUL or x.fixed or (scales.numel() == 1 and math.frexp(float(scales))[0] == 0.5):
+            return x, scales
+        exponent = math.frexp(float(scales.max()))[1]
+        if exponent > 0 or scales.min() < scales.max() / 2**12:
+            return x, scales
+        factors = self.const((scales.double() * 2.0 ** (30 - exponent)).round().int())
+        return self.scaled_product(x, factors, min(30 - exponent, 62)), torch.ones(1)
+
+    def interpolate(self, x: Value, entries: torch.Tensor) -> Value:
+        if P.TABLE not in self.device.int8_only:
+            return super().interpolate(x, entries)
+        # Every second entry, and the slope to the next, from two int8 tables each.
+        one, knots = torch.ones(1), entries[::2].int()
+        index = self.requantize(self.widen(x) - 128, one / 256, 0, torch.int8)
+        offset = self.widen(x) - self.requantize(index, one * 256, 0, torch.int32)
+
+        def looked_up(words: torch.Tensor) -> Value:
+            high, low = (self.lookup(index, part.to(torch.int8)) for part in (words >> 8, (words & 255) - 128))
+            return self.requantize(high, one * 256, 0, torch.int32) + self.widen(low, -128)
+
+        slope = looked_up(knots.diff().clamp(-32768, 32767))
+        return looked_up(knots[:-1]) * 2**TABLE_FRACTION_BITS + self.scaled_product(slope, offset, 1)
+
+    def shift_right(self, x: Value, bits: Value) -> Value:
+        return self.elementwise(P.ROUNDED_SHR, [x, bits], x.dtype)
+
+    @handles(P.SHR)
+    def _shr(self, value: Value, x: Value, bits: Value) -> Value | None:
+        count = uniform(bits)
+        return self.shift_right(x - (1 << count - 1), bits) if P.SHR in self.device.lacks and count else None
+
+    @handles(P.AND)
+    def _and(self, value: Value, x: Value, mask: Value) -> Value | None:
+        bits = uniform(mask) if P.AND in self.device.lacks and x.dtype == torch.int32 else None
+        if bits and bits < 0 and (-bits).bit_count() == 1:
+            return (x >> (-bits).bit_length() - 1) * -bits
+        return x - (x & ~bits) if bits and bits > 0 and (bits + 1).bit_count() == 1 else None
+
+    @handles(P.CAST)
+    def _cast(self, value: Value, x: Value) -> Value | None:
+        if self.device.casts_down_from_int32 or x.dtype != torch.int32 or value.dtype not in (torch.int8, torch.int16):
+            return super()._cast(value, x)
+        spare = 32 - 8 * value.dtype.itemsize  # a cast wraps, where `rescale` would saturate
+        return self.requantize(
+            self.shift_right(x << spare, self.full([1] * x.rank, spare, x.dtype)), torch.ones(1), 0, value.dtype
+        )
+
+    @handles(P.CONCAT)
+    def _concat(self, value: Value, *parts: Value, axis: int) -> Value | None:
+        """TOSA cannot join int16, and the sum of two padded tensors is cheaper than a detour through int32."""
+        if value.dtype != torch.int16 or len(parts) != 2:
+            return super()._concat(value, *parts, axis=axis)
+        padded = []
+        for part, ends in zip(parts, ((0, parts[1].shape[axis]), (parts[0].shape[axis], 0)), strict=True):
+            if (data := constant_data(part)) is not None:
+                padded.append(self.const(F.pad(data, (0, 0) * (part.rank - 1 - axis) + ends)))
+            else:
+                padded.append(self.pad(part, replaced([(0, 0)] * part.rank, axis, ends)))
+        first, second = map(self.widen, padded)
+        return self.requantize(first + second, torch.ones(1), 0, torch.int16)
+
+    @handles(P.REDUCE)
+    def _reduce(self, value: Value, x: Value, combine: str, axes: tuple[int, ...]) -> Value | None:
+        """The device finds an extreme along the channels one element at a time, so halve the rows instead."""
+        if combine in ("max", "min") and len(axes) == 1 and x.dtype in (torch.int8, torch.int16, torch.int32):
+            (axis,), length = axes, x.shape[axes[0]]
+            is_lacking = x.dtype == torch.int32 and not self.device.reduces_int32_extremes
+            if is_lacking or (axis == x.rank - 1 and length > _SHORT_ROW):
+                half = (length + 1) // 2
+                halves = (self.widen(self.slice(x, axis, start, half)) for start in (0, length - half))
+                best = self.binary(P.MAX if combine == "max" else P.MIN, *halves)
+                best = best if x.dtype == torch.int32 else self.requantize(best, torch.ones(1), 0, x.dtype)
+                return self.reduce(combine, best, axes)
+        return super()._reduce(value, x, combine, axes)
+
+    @handles(P.CONV)
+    def _conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Value:
+        x, geometry = self.without_padding(x, geometry)
+        if geometry["groups"] == 1 and (kernel := constant_data(weight)) is not None:
+            for axis in range(x.rank - 2, 0, -1):
+                stride, is_last = geometry["strides"][axis - 1], axis == x.rank - 2
+                pays = is_last and x.shape[-1] < _LANES and kernel.shape[axis] > 1 and x.shape[axis] % stride == 0
+                if stride > 1 and geometry["dilations"][axis - 1] == 1 and (pays or stride > _MAX_STRIDE):
+                    x, kernel, geometry = self._stride_into_channels(x, kernel, geometry, axis, value.shape[axis])
+                    weight = self.const(kernel.contiguous())
+        return super()._conv(value, x, weight, bias, **geometry)
+
+    def _stride_into_channels(
+        self, x: Value, kernel: torch.Tensor, geometry: Any, axis: int, count: int
+    ) -> tuple[Value, torch.Tensor, Any]:
+        """The same convolution with a stride of 1 along the axis, over pixels that each hold a whole step."""
+        stride, (before, _) = geometry["strides"][axis - 1], geometry["pads"][axis - 1]
+        x = self.pad(x, replaced([(0, 0)] * x.rank, axis, (0, -x.shape[axis] % stride)), geometry["zero_point"])
+        lead, size = -before % stride, x.shape[axis] // stride
+        ends = (lead, -(lead + kernel.shape[axis]) % stride)
+        kernel = F.pad(kernel, (0, 0) * (x.rank - 1 - axis) + ends).unflatten(axis, (-1, stride))
+        kernel = kernel.movedim(axis + 1, -2).flatten(-2)
+        between, before = x.shape[axis + 1 : -1], (before + lead) // stride
+        steps = self.reshape(x, (numel(x.shape[:axis]) * size, stride, numel(between), x.shape[-1]))
+        x = self.reshape(self.transpose(steps, (0, 2, 1, 3)), (*x.shape[:axis], size, *between, kernel.shape[-1]))
+        after = count + kernel.shape[axis] - 1 - before - size
+        x = self.slice(x, axis, 0, size + min(after, 0))
+        pads = replaced(geometry["pads"], axis - 1, (before, max(after, 0)))
+        return x, kernel, geometry | {"strides": replaced(geometry["strides"], axis - 1, 1), "pads": pads}

@@ -1,0 +1,55 @@
+"""How an NPU keeps each tensor between ops: in how many bits, and in which layout."""
+
+from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.torch_internals import aten
+from compiler.lowering import curves, shapes
+from compiler.lowering.integer.canonical import tensor_keys
+from compiler.lowering.integer.matmul import WIDENED
+from compiler.lowering.qdq_fusion import AVERAGE_POOLS, MAX_POOLS, SELECTIONS
+from compiler.quantize.integer_plan import IntegerPlan
+from compiler.quantize.plan import Layer
+
+# Their results hold their operands' values, so an operand needs as many bits as the result.
+_PASSING = {op.overloadpacket for op in (*shapes.COPIES, *shapes.RESHAPES)} | {*SELECTIONS, *MAX_POOLS}
+_PASSING |= {aten.permute, aten.transpose, aten.t, aten.cat, aten.constant_pad_nd, aten.relu, aten.clamp, aten.hardtanh}
+_PASSING |= {aten.where, aten.index_put, aten.slice_scatter, aten.select_scatter, aten.copy, aten.neg}
+# Small values matter to these as much as large ones, which no one scale of 8 or 16 bits allows for.
+_RELATIVE = {aten.log, aten.rsqrt, aten.sqrt, aten.reciprocal}
+_WINDOWED = {aten.conv2d, aten.convolution, *MAX_POOLS, *AVERAGE_POOLS}
+
+
+def planned_bits(graph: Graph, plan: IntegerPlan, layers: dict[Node, Layer]) -> dict[Ref, int]:
+    """8, unless the plan widens the tensor or something that is made of its values."""
+    bits = {ref: plan.bits.get(key, 8) for ref, key in tensor_keys(graph).items()}
+
+    def need(ref: Ref, count: int) -> None:
+        if ref in bits:
+            bits[ref] = max(bits[ref], count)
+
+    for name, ref in graph.outputs.items():
+        need(ref, 32 if name in plan.int32_outputs else 16)
+    for node in reversed(graph.nodes):
+        wanted, family = max(bits.get(ref, 8) for ref in node.results), node.op.overloadpacket
+        if family is aten.div and isinstance(node.args[1], Ref):
+            need(node.args[1], 32)
+        if node in layers:
+            wanted = 16 if layers[node].activations == WIDENED else 8
+        elif family in _RELATIVE:
+            wanted = 32
+        elif family not in _PASSING and not (curves.is_pointwise(node) and len(set(node.operands) & bits.keys()) == 1):
+            continue
+        for ref in node.operands:
+            need(ref, wanted)
+    return bits
+
+
+def is_image(ref: Ref, users: dict[Ref, list[Node]]) -> bool:
+    """Whether a convolution or a pool reads its axis 1 as channels, perhaps after padding or arithmetic."""
+    return len(ref.shape) == 4 and any(
+        node.op.overloadpacket in _WINDOWED
+        or (
+            (curves.is_pointwise(node) or node.op.overloadpacket in (aten.constant_pad_nd, aten.batch_norm, aten.cat))
+            and is_image(node.results[0], users)
+        )
+        for node in users[ref]
+    )

@@ -1,0 +1,176 @@
+"""The plan for an NPU: every tensor starts in 8 bits, and the search widens by loss saved for the cycles spent."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from compiler.data.batches import Batch
+from compiler.graph.interpreter import call, run
+from compiler.graph.ir import Node, Ref, numel
+from compiler.graph.torch_internals import aten
+from compiler.lowering import curves
+from compiler.lowering.integer.canonical import tensor_keys
+from compiler.quantize.layers import Site, without_kept
+from compiler.quantize.plan import Plan
+from compiler.recipes.calibration import noise_product
+from compiler.recipes.drafting import Step
+from compiler.recipes.integer.float_distance import int8_product, snapped
+from compiler.recipes.integer.planner import IntegerPlanner
+from compiler.recipes.integer.rewrite import stored_tensors
+from compiler.recipes.search import Goal
+from compiler.spec.devices import DEVICES
+from compiler.spec.quantization import QuantizationReport
+
+_RANKING_BATCHES = 6
+# These take a scale for each channel of their result at no cost. After any other op, smoothing is an op of its own.
+_SMOOTHING_FREELY = (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.layer_norm, aten.native_layer_norm)
+_COSTLY_SMOOTHING_GAIN = 4.0
+# The cycles that widening adds for each element, from Vela's estimates for an NPU of 256 MACs.
+_ELEMENT_CYCLES = {16: 0.25, 32: 4.0}
+_TABLE_CYCLES, _EMULATED_TABLE_CYCLES, _EMULATED_PRODUCT_CYCLES = 1.5, 12.0, 1.2
+
+
+class Tensor(Site):
+    """A tensor between two ops, as something that the search can widen and the report can name."""
+
+    @property
+    def name(self) -> str:
+        module, op, ordinal = self.key.rsplit(":", 2) if self.key.count(":") > 1 else (self.key, "input", "0")
+        return f"{module or '(top)'} ({op})" + f" #{int(ordinal) + 1}" * (ordinal != "0")
+
+
+@dataclass(frozen=True)
+class Widening(Step):
+    bits: int
+    cycles: float
+
+
+class NpuPlanner(IntegerPlanner):
+    def chosen_sites(self) -> list[Site]:
+        self.device = DEVICES[self.variant.recipe.npu or ""]
+        producers, users, sites = self.graph.producers(), self.graph.users(), super().chosen_sites()
+        for site in (site for site in sites if site.multiplies):
+            source = producers.get(site.input)
+            if source and source.op.overloadpacket is aten.relu:
+                source = producers.get(source.args[0])
+            is_alone = all(user.op is site.node.op for user in users[site.input])
+            if source is None or source.op.overloadpacket not in _SMOOTHING_FREELY or not is_alone:
+                site.smoothing_gain = _COSTLY_SMOOTHING_GAIN if site.kind == "linear" else float("inf")
+        return sites
+
+    def draft(self, raised: Sequence[Step]) -> Plan:
+        plan, bits = super().draft(raised), dict.fromkeys(self._kept_tensors, 16)
+        for step in raised:
+            if isinstance(step, Widening) and isinstance(site := step.sites[0], Tensor):
+                bits[site.key] = max(bits.get(site.key, 8), step.bits)
+        return replace(plan, integer=replace(self.integer, bits=bits))
+
+    def steps(self) -> tuple[list[Step], float]:
+        steps, all_steps = list[Step](self._widenings), self.drafter.steps()
+        for step in (step for step in all_steps if step.part == "activations"):
+            steps.append(
+                Widening(step.part, step.sites, step.gain, 16, step.sites[0].multiplications() / self.device.macs)
+            )
+        return steps, sum(step.gain for step in (*all_steps, *self._widenings))
+
+    def goals(self, budget: float) -> list[Goal]:
+        return [replace(goal, cost=lambda step: step.cycles + 1) for goal in super().goals(budget)]  # type: ignore[attr-defined]
+
+    def precision(self, plan: Plan, key: str) -> str:
+        assert plan.integer is not None
+        return f"int{plan.integer.bits[key]}" if key in plan.integer.bits else super().precision(plan, key)
+
+    def report(self, plan: Plan, raised: Sequence[Step]) -> QuantizationReport:
+        self.all_sites |= {site.key: site for step in raised for site in step.sites}
+        return super().report(plan, raised)
+
+    @cached_property
+    def _tensors(self) -> dict[Ref, Site]:
+        producers, users = self.graph.producers(), self.graph.users()
+        keys = {ref: key for ref, key in tensor_keys(self.graph).items() if ref in producers or users[ref]}
+        return {ref: Tensor(key, "tensor", producers.get(ref) or users[ref][0], None) for ref, key in keys.items()}
+
+    @cached_property
+    def _kept_tensors(self) -> list[str]:
+        """Those that the modules in `keep_float` make."""
+        sites = {site.key: site for site in self._tensors.values()}
+        return sorted(sites.keys() - without_kept(self.all_sites | sites, self.variant.recipe.keep_float).keys())
+
+    @cached_property
+    def _widenings(self) -> list[Widening]:
+        """For tensors and products of activations, which the calibration of layers does not see."""
+        if not self.searches:
+            return []
+        stored = stored_tensors(self.draft([]), self.graph)
+        products = {site.node: site for site in self.sites if site.kind == "attention"}
+        batches, users = self.fitting[:_RANKING_BATCHES], self.graph.users()
+        losses, generator = Counter[Any](), torch.Generator().manual_seed(0)
+        for batch in batches:
+            losses.update(self._losses(batch, stored, products, generator))
+        steps = []
+        for ref, (_, now) in stored.items():
+            site = self._tensors[ref]
+            for bits in (16, 32)[now // 16 :]:
+                each = _ELEMENT_CYCLES[bits] + self._table_cycles(users[ref])
+                cycles = numel(ref.shape) * each * 256 / min(self.device.macs, 256)
+                steps.append(Widening("activations", (site,), losses[ref, bits // 2] / len(batches), bits, cycles))
+        for node, site in products.items():
+            steps.append(Widening("activations", (site,), losses[node] / len(batches), 16, self._product_cycles(node)))
+        return steps
+
+    def _losses(
+        self, batch: Batch, stored: Any, products: dict[Node, Site], generator: torch.Generator
+    ) -> dict[Any, float]:
+        """Each rounding's error, weighted by the gradient of the loss: by tensor and bits, or by a product's node."""
+        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in batch.inputs]
+        tensors, errors = dict(zip(self.graph.inputs.values(), inputs, strict=True)), {}
+
+        def execute(node: Node, args: tuple[Any, ...], kwargs: Any) -> Sequence[torch.Tensor]:
+            with torch.enable_grad():
+                results = [
+                    x if x.requires_grad or not x.is_floating_point() else x.detach().requires_grad_()
+                    for x in call(node, args, kwargs)
+                ]
+            if node in products:
+                errors[node] = node.results[0], int8_product(node, args, kwargs, self.ranges) - results[0]
+            tensors.update(
+                pair for pair in zip(node.results, results, strict=True) if pair[0] in stored or node in products
+            )
+            return results
+
+        outputs = run(self.graph, inputs, execute)
+        tensors = {ref: x for ref, x in tensors.items() if x.requires_grad}
+        with torch.enable_grad():
+            noise = noise_product(outputs, batch, self.data.metric, generator)
+        if not noise.requires_grad or not tensors:  # only integer outputs
+            return {}
+        gradients = dict(
+            zip(tensors, torch.autograd.grad(noise, list(tensors.values()), materialize_grads=True), strict=True)
+        )
+
+        def loss(ref: Ref, error: torch.Tensor) -> float:
+            return float((gradients[ref] * error).nan_to_num(0, 0, 0).square().sum())
+
+        losses: dict[Any, float] = {node: loss(*pair) for node, pair in errors.items()}
+        for ref, (ends, _) in stored.items():
+            x = tensors[ref].detach()
+            losses |= {(ref, bits): loss(ref, snapped(x, ends, bits) - x) for bits in (8, 16)}
+        return losses
+
+    def _table_cycles(self, users: Sequence[Node]) -> float:
+        arithmetic = (aten.add, aten.sub, aten.mul, aten.relu, aten.clamp, aten.hardtanh)
+        if not any(curves.is_pointwise(user) and user.op.overloadpacket not in arithmetic for user in users):
+            return 0
+        return _EMULATED_TABLE_CYCLES if "table" in self.device.int8_only else _TABLE_CYCLES
+
+    def _product_cycles(self, node: Node) -> float:
+        is_attention = node.op is aten.scaled_dot_product_attention.default
+        depth = 2 * node.args[1].shape[-2] if is_attention else node.args[0].shape[-1]
+        each = (
+            3 / self.device.macs if self.device.has_matmul_unit else _EMULATED_PRODUCT_CYCLES * 256 / self.device.macs
+        )
+        return numel(node.results[0].shape) * depth * each
