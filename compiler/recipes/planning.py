@@ -23,6 +23,7 @@ from compiler.recipes.calibration import Calibration, calibrate
 from compiler.recipes.drafting import Drafter, Step
 from compiler.recipes.layer_agreement import layer_agreement
 from compiler.recipes.search import Goal, search, within_shares
+from compiler.spec.quality import Judgement
 from compiler.spec.quantization import LayerReport, QuantizationReport, QuantizedShare, RaisedLayer
 from compiler.spec.recipes import RECIPES, Dtype
 from compiler.spec.variant import Variant
@@ -148,8 +149,6 @@ class Planner:
     def basic_report(
         self, plan: Plan, raised: Sequence[Step], listed: Sequence[Site], agreement: dict[str, float | None]
     ) -> QuantizationReport:
-        batches = self._evaluation()
-        measured = quality.measure(self._references(batches), self.outputs(plan, batches), batches, self.data)
         steps, total = self.steps()
         total, shares = total or 1, defaultdict[str, float](float)
         reasons = defaultdict(list, {key: [reason] for key, reason in self.required.items()})
@@ -162,7 +161,7 @@ class Planner:
         rounded = {key: round(share, 5) for key, share in shares.items()}
         return QuantizationReport(
             recipe=plan.recipe,
-            **structs.asdict(quality.judge(measured, self.data, self.budget, self.advice())),
+            **structs.asdict(self._judge(plan)),
             calibration=self.data.calibration_source if self.drafter.fits else None,
             data=tuple(self.data.files),
             raised=tuple(
@@ -178,6 +177,15 @@ class Planner:
     @cached_property
     def _calibration(self) -> Calibration:
         return calibrate(self.graph, self.sites, self._fitting_sample(), self.data.metric, self.recipe, self.folder)
+
+    def _judge(self, plan: Plan) -> Judgement:
+        """A few built-in samples can clear a plan, but it takes all of them to find it over the budget."""
+        for batches in (self._evaluation(), self.data.evaluation):
+            measured = quality.measure(self._references(batches), self.outputs(plan, batches), batches, self.data)
+            judgement = quality.judge(measured, self.data, self.budget, self.advice())
+            if judgement.verdict != "over" or len(batches) == len(self.data.evaluation):
+                break
+        return judgement
 
     def _references(self, batches: Sequence[Batch]) -> Iterable[Outputs]:
         return run_each(self.graph, [batch.inputs for batch in batches])
