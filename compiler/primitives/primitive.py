@@ -27,6 +27,8 @@ class Primitive(StrEnum):
     RESHAPE, TRANSPOSE, BROADCAST, SLICE, PAD, CONCAT, REVERSE = auto(), auto(), auto(), auto(), auto(), auto(), auto()
     TAKE, PUT, REDUCE, ARGMAX, ARGSORT = auto(), auto(), auto(), auto(), auto()
     MATMUL, CONV, POOL = auto(), auto(), auto()
+    # While the first operand of WHILE holds, `body` takes all operands and gives the first few anew. RESULT picks one.
+    WHILE, RESULT = auto(), auto()
 
     # The forms that TOSA's builder rewrites to. PERMUTE and TILE are a transpose and a broadcast that stay in place.
     RESCALE, SCALED_MUL, OFFSET_MATMUL, DENSE_CONV, DEPTHWISE_CONV = auto(), auto(), auto(), auto(), auto()
@@ -55,6 +57,8 @@ class Attributes(TypedDict, total=False):
     """Each name has one type, whichever primitive carries it."""
 
     name: str
+    body: Any  # a Function
+    index: int
     expression: Size
     low: float
     high: float

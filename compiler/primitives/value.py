@@ -111,7 +111,7 @@ class Integers:
     zero: Value
 
 
-@dataclass
+@dataclass(eq=False)
 class Function:
     """A finished program. `weights` follow the inputs as arguments."""
 
