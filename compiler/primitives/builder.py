@@ -82,6 +82,8 @@ class Builder(LayoutBuilder, Dispatcher):
 
     title = ""
     has_tables = False
+    # Whether an int32 sum that overflows wraps around. Where it does not, see lowering/wrapping.py.
+    wraps_integers = True
     op: Op  # the op being lowered
 
     def __init__(self) -> None:

@@ -24,6 +24,7 @@ _FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 class TosaBuilder(ComparingBuilder):
     title = "TOSA"
     has_tables = True
+    wraps_integers = False
 
     def legalize(self, value: Value) -> Value | None:
         if not is_static(value.shape) or value.kind == P.SIZE:
