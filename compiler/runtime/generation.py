@@ -1,17 +1,39 @@
-"""Greedy generation with a bundle's cached programs."""
+"""`Bundle.generate` and `Bundle.stream`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.runtime.decoding import next_token
+from compiler.runtime.decoder import Decoder
+from compiler.runtime.decoding import Row, Sampler, decoder_prompt, next_scores, require_count
 from compiler.runtime.programs import Programs
-from compiler.runtime.prompts import Arrays, Prompts, are_token_ids
+from compiler.runtime.prompts import Prompts, are_token_ids, is_conversation
 
 logger = logging.getLogger("compiler")
+
+# Of a prompt, enough to decode what follows it as the whole would.
+_CONTEXT_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Options:
+    max_new_tokens: int | None = None
+    return_ids: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    language: str | None = None
+    task: str | None = None
+    sampling_rate: int | None = None
+
+    def gives_ids(self, prompt: Any) -> bool:
+        return self.return_ids or are_token_ids(prompt) or isinstance(prompt, Mapping)
 
 
 class Generator:
@@ -19,133 +41,137 @@ class Generator:
         facts = programs.spec.model
         if facts.generation is None:
             raise InputError("this bundle has no decode program. Convert the model with `kv_cache` to generate.")
-        self.rules, self.program, self.prompts = facts.generation, programs.program, Prompts(programs.path, facts)
-        self.first, self.decode = programs.spec.programs
+        if names := facts.generation.unsupported:
+            raise InputError(
+                f"the checkpoint's generation config has {', '.join(names)}, which generate does not have. "
+                "Remove that from its generation_config.json, or write your own loop around `program`."
+            )
+        self.programs, self.rules, self.prompts = programs, facts.generation, Prompts(programs.path, facts)
+        self.batch = int(programs.specs["decode"].inputs[0].shape[0])
 
-    def generate(
-        self,
-        prompt: Any,
-        max_new_tokens: int | None = None,
-        *,
-        return_ids: bool = False,
-        language: str | None = None,
-        sampling_rate: int | None = None,
-    ) -> Any:
-        """The new text, or the new token ids if `return_ids` is set or the prompt is token ids.
-
-        A list of prompts gives a list. Without `max_new_tokens`, generation ends at the end token or a full cache.
-        """
-        if max_new_tokens is not None and (not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0):
-            raise InputError(f"max_new_tokens must be a whole number, 0 or more, not {max_new_tokens!r}")
-        if language is not None and language not in (self.rules.languages or {}):
-            known = ", ".join(self.rules.languages or {}) or "none"
-            raise InputError(f"this model has no language {language!r}. Its languages are: {known}")
-
-        several = _is_batch(prompt)
-        items, batch = list(prompt) if several else [prompt], int(self.first.inputs[0].shape[0])
-        results: list[Any] = []
-        for start in range(0, len(items), batch):
-            group, decoder = items[start : start + batch], _Decoder(self, max_new_tokens)
-            rows = [group[row % len(group)] for row in range(batch)]
-            if self.rules.decoder_prompt is None:
-                decoder.prefill([self.prompts.token_ids(row) for row in rows])
-            else:
-                inputs = [self.prompts.encoder_row(row, self.first.inputs, sampling_rate) for row in rows]
-                decoder.encode(inputs, self.rules.decoder_prompt, language)
-            for item, seen, new in zip(group, decoder.prompts, decoder.continue_greedily(), strict=False):
-                as_ids = return_ids or are_token_ids(item) or isinstance(item, Mapping)
-                results.append(new if as_ids else self.prompts.text(new, after=seen))
+    def generate(self, prompt: Any, **keywords: Any) -> Any:
+        """The new text, or the new token ids if `return_ids` is set or the prompt is ids. A list gives a list."""
+        (options, sampler), several = self._checked(keywords), _is_batch(prompt)
+        items, results = list(prompt) if several else [prompt], list[Any]()
+        for start in range(0, len(items), self.batch):
+            group = items[start : start + self.batch]
+            rows, steps = self._start(group, options, sampler)
+            for _ in steps:
+                pass
+            for item, row in zip(group, rows, strict=True):
+                self._hint_at_chat(item, row)
+                results.append(row.new if options.gives_ids(item) else self._text(row))
         return results if several else results[0]
 
+    def stream(self, prompt: Any, **keywords: Any) -> Iterator[Any]:
+        """Pieces that add up to what `generate` gives: text, or one token id at a time."""
+        options, sampler = self._checked(keywords)
+        if _is_batch(prompt):
+            raise InputError("stream takes one prompt. Use `generate` for a list of them.")
+        (row,), steps = self._start([prompt], options, sampler)
 
-def _is_batch(prompt: Any) -> bool:
-    if isinstance(prompt, list | tuple):
-        return bool(prompt) and not isinstance(prompt[0], int | float | np.number)
-    return getattr(prompt, "ndim", None) == 2 and are_token_ids(prompt[0])
+        def pieces() -> Iterator[str]:
+            sent = ""
+            for _ in steps:
+                text = self.prompts.tokenizer.settled(self._text(row))
+                if len(text) > len(sent) and text.startswith(sent):
+                    yield text[len(sent) :]
+                    sent = text
+            if rest := self._text(row)[len(sent) :]:
+                yield rest
+            self._hint_at_chat(prompt, row)
 
+        return (row.tokens[-1] for _ in steps) if options.gives_ids(prompt) else pieces()
 
-class _Decoder:
-    """The state between steps: the cache, and for each row its tokens and the logits that follow them."""
+    def _checked(self, keywords: Mapping[str, Any]) -> tuple[Options, Sampler]:
+        names = [each.name for each in fields(Options)]
+        if unknown := [name for name in keywords if name not in names]:
+            raise InputError(f"generation has no option {', '.join(unknown)}. Its options are: {', '.join(names)}")
+        options = Options(**keywords)
+        require_count("max_new_tokens", options.max_new_tokens)
+        if options.temperature is None and (options.top_k, options.top_p, options.seed) != (None, None, None):
+            logger.warning("top_k, top_p and seed have no effect without a temperature: generation is greedy")
+        return options, Sampler(self.rules, options.temperature, options.top_k, options.top_p, options.seed)
 
-    def __init__(self, generator: Generator, max_new_tokens: int | None) -> None:
-        self.generator, self.rules, self.max_new_tokens = generator, generator.rules, max_new_tokens
-        specs = generator.decode.inputs
-        self.carried = {s.name: np.zeros(list(map(int, s.shape)), s.dtype) for s in specs if s.name.startswith("past.")}
-        self.prompts: list[list[int]] = []
-        self.logits: dict[int, np.ndarray] = {}
+    def _start(self, group: Sequence[Any], options: Options, sampler: Sampler) -> tuple[list[Row], Iterator[None]]:
+        """Feeds the prompts. Each step of the iterator then adds a token to the rows that have not ended."""
+        decoder, opening = (
+            Decoder(self.programs, self.rules),
+            decoder_prompt(self.rules, options.language, options.task),
+        )
+        spare = self.batch - len(group)
+        if self.rules.decoder_prompt is None:
+            prompts = [self.prompts.read(item, options.template_variables) for item in group]
+            self._require_room(max(len(prompt.ids) for prompt in prompts), options.max_new_tokens)
+            logits = decoder.prefill(prompts + prompts[:1] * spare)
+            rows = [Row(list(prompt.ids), prompt.ids) for prompt in prompts]
+        else:
+            self._require_room(len(opening), options.max_new_tokens)
+            specs = self.programs.specs["encode"].inputs
+            inputs = [self.prompts.encoder_row(item, specs, options.sampling_rate) for item in group]
+            openings, logits = decoder.encode(inputs + inputs[:1] * spare, opening)
+            rows = [Row(tokens, _source(each)) for tokens, each in zip(openings, inputs, strict=False)]
+        for row in rows:
+            by_length = self.rules.max_length and max(self.rules.max_length - len(row.tokens), 1)
+            limits = (options.max_new_tokens, self.rules.max_new_tokens, by_length or None)
+            row.limit = next((limit for limit in limits if limit is not None), None)
+        return rows, self._steps(decoder, rows, logits, sampler)
 
-    def _call(self, program: str, ids: Any, positions: Any) -> np.ndarray:
-        positions = np.asarray(positions, np.int32)[: int(self.generator.decode.inputs[1].shape[0])]
-        run = self.generator.program(program)
-        outputs = run(input_ids=np.asarray(ids, np.int32), position_ids=positions, **self.carried)
-        self.carried |= _as_past(outputs)
-        return outputs["logits"]
+    def _steps(self, decoder: Decoder, rows: list[Row], logits: np.ndarray, sampler: Sampler) -> Iterator[None]:
+        running = [index for index, row in enumerate(rows) if row.limit != 0]
+        # A row that has ended repeats its last token, to stay in step.
+        fed = [list(row.tokens) for row in rows]
+        while running:
+            for index in running:
+                rows[index].tokens.append(sampler.choose(next_scores(logits[index], rows[index], self.rules)))
+                rows[index].new_count += 1
+            for tokens, row in zip(fed, rows, strict=True):
+                tokens.append(row.tokens[-1])
+            running = [index for index in running if not self._has_ended(rows[index])]
+            yield
+            if running:
+                logits = decoder.step(fed + fed[:1] * (self.batch - len(rows)))
 
-    def _step(self, rows: Sequence[Sequence[int]]) -> None:
-        """Feeds each row's last token."""
-        positions = [[min(len(row), self.rules.cache_length) - 1] for row in rows]
-        self.logits = dict(enumerate(self._call("decode", [[row[-1]] for row in rows], positions)[:, 0]))
+    def _has_ended(self, row: Row) -> bool:
+        if row.tokens[-1] in self.rules.end_token_ids or row.new_count == row.limit:
+            return True
+        for stop in self.rules.stop_strings or ():
+            recent = row.tokens[-len(stop) - _CONTEXT_TOKENS :]
+            before, whole = (self.prompts.tokenizer.decode(ids, False) for ids in (recent[:-1], recent))
+            if stop in whole[max(len(before) - len(stop) + 1, 0) :]:
+                return True
+        if is_full := len(row.tokens) > self.rules.cache_length:
+            logger.warning("generation stopped before the end token: the cache of %d is full", self.rules.cache_length)
+        return is_full
 
-    def _require_room(self, prompt_length: int) -> None:
+    def _require_room(self, prompt_length: int, max_new_tokens: int | None) -> None:
         # The last token is returned without being fed back, so it needs no slot.
-        if prompt_length + (self.max_new_tokens or 1) - 1 > self.rules.cache_length:
-            wanted = f" and {self.max_new_tokens} new ones" if self.max_new_tokens else ""
+        if prompt_length + (max_new_tokens or 1) - 1 > self.rules.cache_length:
+            wanted = f" and {max_new_tokens} new ones" if max_new_tokens else ""
             raise InputError(
                 f"a prompt of {prompt_length} tokens{wanted} would run past the cache of {self.rules.cache_length}. "
                 "Shorten the prompt, lower max_new_tokens, or convert with a larger kv_cache."
             )
 
-    def prefill(self, prompts: list[list[int]]) -> None:
-        chunk, slots = int(self.generator.first.inputs[0].shape[1]), self.rules.cache_length
-        self.prompts, longest = prompts, max(map(len, prompts))
-        self._require_room(longest)
-        if not self.rules.any_positions and any(len(prompt) != longest for prompt in prompts):
-            raise InputError(
-                "this model needs the prompts of a batch to have equally many tokens. Pass them one at a time."
+    def _text(self, row: Row) -> str:
+        return self.prompts.text(row.new, after=row.tokens[: len(row.tokens) - row.new_count][-_CONTEXT_TOKENS:])
+
+    def _hint_at_chat(self, prompt: Any, row: Row) -> None:
+        ended_at_once = row.new_count == 1 and row.tokens[-1] in self.rules.end_token_ids
+        if ended_at_once and isinstance(prompt, str) and self.prompts.tokenizer.template is not None:
+            logger.warning(
+                "the model ended the text at once. It is made for chat, so give it a conversation: "
+                'generate([{"role": "user", "content": "..."}])'
             )
-        # No real token attends to the filler after a prompt, and later steps overwrite its slots.
-        ids = np.array([prompt + prompt[-1:] * (slots - len(prompt)) for prompt in prompts])
-        for start in range(0, longest, chunk):
-            start = min(start, slots - chunk)  # a last chunk that would overhang repeats some tokens instead
-            positions = np.tile(np.arange(start, start + chunk), (len(prompts), 1))
-            logits = self._call("prefill", ids[:, start : start + chunk], positions)
-            for row, prompt in enumerate(prompts):
-                if start < len(prompt) <= start + chunk:
-                    self.logits[row] = logits[row, len(prompt) - 1 - start]
-
-    def encode(self, rows: Sequence[Arrays], opening: Sequence[int | None], language: str | None) -> None:
-        self._require_room(len(opening))
-        inputs = {name: np.stack([row[name] for row in rows]) for name in rows[0]}
-        known = {**inputs, **self.generator.program("encode")(**inputs)}
-        self.carried |= {spec.name: known[spec.name] for spec in self.generator.decode.inputs[2:] if spec.name in known}
-        self.prompts, languages = [[] for _ in rows], self.rules.languages or {}
-        for token in opening:
-            if language is not None and (token is None or token in languages.values()):
-                token = languages[language]
-            for row, prompt in enumerate(self.prompts):
-                prompt.append(max(languages.values(), key=self.logits[row].__getitem__) if token is None else token)
-            self._step(self.prompts)
-
-    def continue_greedily(self) -> list[list[int]]:
-        rows = [list(prompt) for prompt in self.prompts]
-        new: list[list[int]] = [[] for _ in rows]
-        running = set(range(len(rows))) if self.max_new_tokens != 0 else set()
-        while running:
-            for index, row in enumerate(rows):
-                if index not in running:
-                    row.append(row[-1])  # keeps the rows in step; its logits are not read
-                    continue
-                row.append(next_token(self.logits[index], row, len(new[index]), self.rules))
-                new[index].append(row[-1])
-                if row[-1] in self.rules.end_token_ids or len(new[index]) == self.max_new_tokens:
-                    running.remove(index)
-                elif len(row) > self.rules.cache_length:
-                    logger.warning("generation stopped before the end token: the cache of %d is full", len(row) - 1)
-                    running.remove(index)
-            if running:
-                self._step(rows)
-        return new
 
 
-def _as_past(outputs: Mapping[str, np.ndarray]) -> Arrays:
-    return {f"past.{name.partition('.')[2]}": y for name, y in outputs.items() if name.startswith("present.")}
+def _source(inputs: Mapping[str, np.ndarray]) -> list[int]:
+    """The tokens of an encoder's text, without the padding."""
+    ids = inputs.get("input_ids", np.zeros(0, int))
+    return ids[inputs.get("attention_mask", np.ones_like(ids)).astype(bool)].tolist() if ids.size else []
+
+
+def _is_batch(prompt: Any) -> bool:
+    if isinstance(prompt, list | tuple):
+        return bool(prompt) and not isinstance(prompt[0], int | float | np.number) and not is_conversation(prompt)
+    return getattr(prompt, "ndim", None) == 2 and are_token_ids(prompt[0])

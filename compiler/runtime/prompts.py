@@ -1,6 +1,7 @@
 """Turning what the caller gives `generate` into a program's inputs, with the bundle's own preprocessing."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,23 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InputError
+from compiler.runtime.arguments import to_array
+from compiler.runtime.tokenizer import Tokenizer
 from compiler.spec.manifest import Input
 from compiler.spec.model_facts import ModelFacts
 
 Arrays = dict[str, np.ndarray]
+Conversation = Sequence[Mapping[str, Any]]
+
+_EXAMPLE = '{"role": "user", "content": "Hello"}'
+
+
+@dataclass
+class Prompt:
+    """For a decoder-only model. `media` is the rest of what a processor gives: pixels, their masks and token types."""
+
+    ids: list[int]
+    media: Arrays = field(default_factory=dict)
 
 
 class Prompts:
@@ -19,39 +33,74 @@ class Prompts:
 
     def __init__(self, folder: Path, facts: ModelFacts) -> None:
         self.folder, self.facts = folder, facts
-
-    def _loaded(self, auto_class: str, file: str, remedy: str) -> Any:
-        import transformers
-
-        if not (self.folder / file).is_file():
-            raise InputError(f"this bundle has no {remedy}")
-        return getattr(transformers, auto_class).from_pretrained(self.folder, trust_remote_code=False)
+        self.takes_images = facts.generation is not None and facts.generation.images is not None
 
     @cached_property
-    def _tokenizer(self) -> Any:
-        return self._loaded("AutoTokenizer", "tokenizer_config.json", "tokenizer: pass a list of token ids")
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.folder)
 
     @cached_property
     def _processor(self) -> Any:
-        auto_class = "AutoFeatureExtractor" if self.facts.sampling_rate else "AutoImageProcessor"
-        return self._loaded(auto_class, "preprocessor_config.json", "processor: pass a dict of inputs")
+        if not any(self.folder.glob("*processor_config.json")):
+            raise InputError("this bundle has no processor: pass a dict of inputs")
+        try:
+            import transformers
+        except ImportError as error:
+            raise InputError("images and audio are prepared by transformers. Install it, or pass a dict.") from error
 
-    def token_ids(self, prompt: Any) -> list[int]:
+        if self.facts.sampling_rate:
+            return transformers.AutoFeatureExtractor.from_pretrained(self.folder, trust_remote_code=False)
+        loader = transformers.AutoProcessor if self.takes_images else transformers.AutoImageProcessor
+        return loader.from_pretrained(self.folder, trust_remote_code=False, backend="pil")
+
+    def read(self, prompt: Any, variables: Mapping[str, Any]) -> Prompt:
+        """`variables` are for the chat template."""
         if isinstance(prompt, str):
-            ids = self._tokenizer(prompt, verbose=False)["input_ids"]
+            read = Prompt(self.tokenizer.encode(prompt))
         elif are_token_ids(prompt):
-            ids = [int(token) for token in prompt]
+            read = Prompt([int(token) for token in prompt])
+        elif is_conversation(prompt):
+            read = self._conversation(prompt, variables)
+        elif isinstance(prompt, Mapping) and "input_ids" in prompt:
+            read = _processed(prompt)
         else:
-            raise InputError(f"this model generates from text or a list of token ids, not a {type(prompt).__name__}")
-        if not ids:
+            raise InputError(
+                f"this model generates from text, a list of token ids or a list of messages such as {_EXAMPLE}, "
+                f"not a {type(prompt).__name__}"
+            )
+        if not read.ids:
             raise InputError("the prompt is empty. Give at least one token.")
-        return ids
+        return read
+
+    def _conversation(self, messages: Conversation, variables: Mapping[str, Any]) -> Prompt:
+        contents = [_parts(message) for message in messages]
+        pictures = [_picture(part) for parts in contents for part in parts if part["type"] == "image"]
+        if not self.takes_images:
+            if pictures:
+                raise InputError("this bundle takes no images. Remove them, or convert a vision-language model.")
+            # The templates of language models take a message's content for text.
+            texts = [{"content": "".join(part["text"] for part in parts)} for parts in contents]
+            text = self.tokenizer.render([{**a, **b} for a, b in zip(messages, texts, strict=True)], variables)
+            return Prompt(self.tokenizer.encode(text, add_special_tokens=False))
+        if self.tokenizer.template is None and pictures:  # a base model, which continues what it is shown
+            text = "".join(part.get("text", self._processor.image_token) for parts in contents for part in parts)
+        else:
+            turns = [{**message, "content": parts} for message, parts in zip(messages, contents, strict=True)]
+            text = self.tokenizer.render(turns, variables)
+        first = self.tokenizer.special_tokens.get("bos_token")
+        add_special_tokens = not (first and text.startswith(first))
+        if not pictures:
+            return Prompt(self.tokenizer.encode(text, add_special_tokens))
+        options = {"add_special_tokens": add_special_tokens, "return_tensors": "np"}
+        try:
+            return _processed(self._processor(text=[text], images=[pictures], **options))
+        except ValueError as error:
+            raise InputError(f"the model's processor refuses this conversation: {error}") from error
 
     def text(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
         """Decoded in the company of the prompt, since a tokenizer may drop the space that opens a text."""
-        tokenizer = self._tokenizer
-        before, whole = (tokenizer.decode(ids, skip_special_tokens=True) for ids in (list(after), [*after, *tokens]))
-        return whole[len(before) :] if whole.startswith(before) else tokenizer.decode(tokens, skip_special_tokens=True)
+        before, whole = self.tokenizer.decode(after), self.tokenizer.decode([*after, *tokens])
+        return whole[len(before) :] if whole.startswith(before) else self.tokenizer.decode(tokens)
 
     def encoder_row(self, prompt: Any, specs: Sequence[Input], rate: int | None) -> Arrays:
         """One row of each input of `encode`."""
@@ -70,7 +119,7 @@ class Prompts:
         return {name: np.asarray(row[name]).reshape(shape) for name, shape in shapes.items()}
 
     def _text_row(self, prompt: Any, length: int) -> Arrays:
-        ids = self.token_ids(prompt)
+        ids = self.read(prompt, {}).ids
         if len(ids) > length:
             raise InputError(
                 f"the prompt has {len(ids)} tokens, but the encoder takes {length}. "
@@ -107,6 +156,43 @@ class Prompts:
         if self.facts.image_size and not getattr(self._processor, "do_resize", True):
             image = image.resize((self.facts.image_size[1], self.facts.image_size[0]))
         return self._processor(images=image, return_tensors="np")
+
+
+def _processed(inputs: Mapping[str, Any]) -> Prompt:
+    arrays = {name: to_array(name, value) for name, value in inputs.items()}
+    ids, mask = arrays.pop("input_ids"), arrays.pop("attention_mask", np.ones(()))
+    if ids.dtype.kind not in "iu" or ids.shape[:-1] not in ((), (1,)) or not mask.all():
+        raise InputError("a dict must hold one prompt, with whole numbers as its input_ids and no padding")
+    return Prompt(ids.reshape(-1).tolist(), arrays)
+
+
+def _parts(message: Any) -> list[Mapping[str, Any]]:
+    if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
+        raise InputError(f"each message needs a role and a content, as in {_EXAMPLE}")
+    content = message.get("content") or ""
+    parts = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
+    for part in parts:
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if kind != "image" and not (kind == "text" and isinstance(part.get("text"), str)):
+            raise InputError(
+                'a content is text, or a list of {"type": "text", "text": ...} and {"type": "image", "image": ...}'
+            )
+    return list(parts)
+
+
+def _picture(part: Mapping[str, Any]) -> Any:
+    from compiler.runtime import media  # Pillow is optional for text
+
+    given = next((part[key] for key in ("image", "path", "url") if key in part), None)
+    if isinstance(given, str) and "://" in given:
+        raise InputError(f"generate downloads nothing. Save {given} as a file, and give its path.")
+    return media.as_image(given)
+
+
+def is_conversation(prompt: Any) -> bool:
+    """As opposed to a list of prompts, which may be dicts of arrays."""
+    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
+    return isinstance(first, Mapping) and bool({"role", "content"} & set(first))
 
 
 def are_token_ids(prompt: Any) -> bool:

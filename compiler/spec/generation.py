@@ -2,22 +2,59 @@
 
 from msgspec import Struct
 
+from compiler.spec.quality import Quality
+
+
+class ImageRules(Struct, frozen=True, omit_defaults=True):
+    """How a vision-language model's prompt takes in what the program `vision` makes of each tile."""
+
+    # The token that holds the place of one row of `image_features`.
+    token_id: int
+    # The program that takes `image_features`.
+    prefill: str
+    # Where that also takes `token_type_ids`: the type of a token that sees only those before it. A run of tokens of
+    # another type see each other, so one call must hold the run's end together with the rest.
+    causal_token_type: int | None = None
+
 
 class GenerationRules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Settings that transformers' generation config also has keep its names. None means not stated."""
 
     cache_length: int
+    # What a cache that is not float32 costs.
+    cache_quality: Quality | None = None
     begin_suppress_tokens: list[int] | None = None
     forced_bos_token_id: int | None = None
+    forced_eos_token_id: list[int] | None = None
     repetition_penalty: float | None = None
+    encoder_repetition_penalty: float | None = None
     no_repeat_ngram_size: int | None = None
+    encoder_no_repeat_ngram_size: int | None = None
+    bad_words_ids: list[list[int]] | None = None
+    sequence_bias: list[tuple[list[int], float]] | None = None
+    exponential_decay_length_penalty: tuple[int, float] | None = None
     min_length: int | None = None
     min_new_tokens: int | None = None
+    max_length: int | None = None
+    max_new_tokens: int | None = None
+    stop_strings: list[str] | None = None
+    # These three apply when the caller samples.
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
     end_token_ids: list[int]
     suppress_tokens: list[int]
-    # Whisper's token for each language code.
+    # Settings that would change the tokens, and that `generate` does not have. It refuses to run without them.
+    unsupported: list[str] | None = None
+    # Whisper's token for each language code and task, the codes by name, and what the checkpoint chose.
     languages: dict[str, int] | None = None
+    language_names: dict[str, str] | None = None
+    tasks: dict[str, int] | None = None
+    language: str | None = None
+    task: str | None = None
+    no_timestamps_token_id: int | None = None
     # Of an encoder-decoder. None stands for the language, which the model detects unless the caller names it.
     decoder_prompt: list[int | None] | None = None
     # Of a decoder-only model: whether its rows may be at different positions.
     any_positions: bool | None = None
+    images: ImageRules | None = None

@@ -1,3 +1,5 @@
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -5,14 +7,11 @@ import pytest
 import soundfile
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from compiler.data import media
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.pretrained import subject_from_transformers
-from compiler.runtime.decoding import next_token
-from compiler.spec.generation import GenerationRules
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime.bundles import bundle_of
@@ -34,11 +33,21 @@ def greedy(model, ids, count):
     return found[0, 1 if model.config.is_encoder_decoder else ids.shape[1] :].tolist()
 
 
+def chat_tokenizer():
+    tokenizer = tiny.tokenizer(causal=True)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ raise_exception('no tools') if m.role == 'tool' }}"
+        "{% generation %}{{ m.role + ' ' + m.content + eos_token }}{% endgeneration %}{% endfor %}"
+        "{{ 'and' if add_generation_prompt }}"
+    )
+    return tokenizer
+
+
 @pytest.fixture(scope="module")
 def windowed(tmp_path_factory):
     """Rotary positions, grouped queries and a sliding window, two rows at a time."""
     model, folder = language_model("mistral", sliding_window=4), tmp_path_factory.mktemp("windowed")
-    return model, bundle_of(model, tiny.tokenizer(causal=True), folder, batch_size=(2,), **CACHED)
+    return model, bundle_of(model, chat_tokenizer(), folder, batch_size=(2,), **CACHED)
 
 
 def test_the_signature(windowed):
@@ -118,7 +127,7 @@ def test_one_quantization_serves_both_programs(tmp_path, recipe, target):
 )
 def test_encoder_decoder_text(tmp_path, model_type, sizes, target):
     model = build("AutoModelForSeq2SeqLM", model_type, sizes, strength=0.5)
-    model.generation_config.update(no_repeat_ngram_size=2, forced_eos_token_id=None)
+    model.generation_config.update(no_repeat_ngram_size=2, encoder_no_repeat_ngram_size=1)
     bundle = bundle_of(model, None, tmp_path, target=target, sequence_length=(8,), kv_cache=12)
     assert bundle.generate(PROMPT[:6], max_new_tokens=12) == greedy(model, PROMPT[:6], 12)
     encode, decode = bundle.manifest["programs"]
@@ -133,7 +142,7 @@ def test_speech_with_a_detected_or_a_named_language(tmp_path):
     model.generation_config = transformers.GenerationConfig(
         **{"decoder_start_token_id": 2, "eos_token_id": 3, "pad_token_id": 0, "is_multilingual": True},
         lang_to_id={"<|en|>": 150, "<|fr|>": 151, "<|de|>": 152},
-        task_to_id={"transcribe": 153},
+        task_to_id={"transcribe": 153, "translate": 154},
         forced_decoder_ids=[[1, None], [2, 153]],
         no_timestamps_token_id=159,
         suppress_tokens=list(range(20, 90)),
@@ -145,9 +154,9 @@ def test_speech_with_a_detected_or_a_named_language(tmp_path):
     wave = media.synthetic_audio(7, 12000, 16000)
     soundfile.write(tmp_path / "a.wav", wave, 16000, "FLOAT")
     features = extractor(wave, sampling_rate=16000, return_tensors="pt").input_features
-    for audio, language in ((tmp_path / "a.wav", None), (wave, "en"), (wave, "fr")):
-        expected = model.generate(features, max_new_tokens=6, language=language)[0].tolist()
-        assert bundle.generate(audio, max_new_tokens=6, language=language, return_ids=True) == expected
+    for audio, choice in ((tmp_path / "a.wav", {}), (wave, {"language": "French"}), (wave, {"task": "translate"})):
+        expected = model.generate(features, max_new_tokens=6, **choice)[0].tolist()
+        assert bundle.generate(audio, max_new_tokens=6, return_ids=True, **choice) == expected
     with pytest.raises(InputError, match=r"lasts 1.5 s, but the encoder takes 1 s"):
         bundle.generate(np.tile(wave, 2))
 
@@ -181,13 +190,97 @@ def test_what_a_fixed_cache_cannot_do_is_refused(model_type, more, keys, error, 
         subject_from_transformers(language_model(model_type, tiny.TEXT, **more), None, Variant.of(**CACHED | keys))
 
 
-@settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=9), st.integers(1, 3), st.integers(0, 99))
-def test_repetition_rules_are_those_of_transformers(tokens, size, seed):
-    logits = np.random.default_rng(seed).standard_normal(5, np.float32)
-    processors = [transformers.RepetitionPenaltyLogitsProcessor(1.7), transformers.NoRepeatNGramLogitsProcessor(size)]
-    expected = transformers.LogitsProcessorList(processors)(torch.tensor([tokens]), torch.tensor(logits)[None])
-    rules = GenerationRules(
-        cache_length=9, end_token_ids=[], suppress_tokens=[], repetition_penalty=1.7, no_repeat_ngram_size=size
+@pytest.mark.parametrize(
+    ("dtype", "target", "rows"),
+    [
+        ("int8", "stablehlo", 1),
+        pytest.param("bfloat16", "stablehlo", 2, marks=pytest.mark.slow),
+        pytest.param("float16", "tosa", 1, marks=pytest.mark.slow),
+        pytest.param("int8", "tosa", 2, marks=pytest.mark.slow),
+        pytest.param("bfloat16", "linalg", 1, marks=pytest.mark.slow),
+    ],
+)
+def test_a_narrow_cache_and_the_last_logits(tmp_path, dtype, target, rows):
+    model = language_model("llama", num_hidden_layers=1, head_dim=16)
+    keys = {"cache_dtype": dtype, "cache_logits": "last", "target": target, "batch_size": (rows,)}
+    bundle = bundle_of(model, tiny.tokenizer(causal=True), tmp_path, **CACHED, **keys)
+    prefill = bundle.manifest["programs"][0]
+    scales = [("past.0.key_scale", "float32", 1), ("past.0.value_scale", "float32", 1)] * (dtype == "int8")
+    found = [(spec["name"], spec["dtype"], spec["shape"][-1]) for spec in prefill["inputs"][2:]]
+    assert found == [("past.0.key", dtype, 16), ("past.0.value", dtype, 16), *scales]
+    assert prefill["outputs"][0]["shape"] == [rows, 1, tiny.VOCABULARY]
+    quality = bundle.manifest["model"]["generation"]["cache_quality"]
+    assert quality["metric"] == "perplexity" and 0 < abs(quality["loss"]) < 0.02
+    prompts = [PROMPT[:7], PROMPT[:3], PROMPT[:10]]
+    assert bundle.generate(prompts, max_new_tokens=3) == [greedy(model, prompt, 3) for prompt in prompts]
+
+
+@pytest.mark.slow
+def test_a_narrow_cache_in_a_quantized_encoder_decoder(tmp_path):
+    model = build("AutoModelForSeq2SeqLM", "bart", tiny.SEQ2SEQ)
+    keys = {"sequence_length": (8,), "kv_cache": 12, "cache_dtype": "int8", "quantize": "int8-weight"}
+    bundle = bundle_of(model, tiny.tokenizer(), tmp_path, **keys)
+    assert bundle.status == "verified" and bundle.manifest["model"]["generation"]["cache_quality"]["loss"] < 0.02
+    assert bundle.generate(PROMPT[:6], max_new_tokens=2) == greedy(model, PROMPT[:6], 2)
+
+
+@pytest.mark.slow
+def test_the_last_logits_of_a_model_that_counts_positions_itself(tmp_path):
+    model = language_model("bloom", tiny.TEXT)
+    bundle = bundle_of(model, None, tmp_path, cache_logits="last", **CACHED)
+    assert bundle.generate(PROMPT[:7], max_new_tokens=4) == greedy(model, PROMPT[:7], 4)
+
+
+def test_a_conversation_is_sampled_and_streamed(windowed):
+    (model, bundle), tokenizer = windowed, chat_tokenizer()
+    conversation = [{"role": "the", "content": "river"}, {"role": "a", "content": [{"type": "text", "text": "it is"}]}]
+    ids = tokenizer.apply_chat_template(
+        [conversation[0], {"role": "a", "content": "it is"}], add_generation_prompt=True
     )
-    assert next_token(logits, tokens, 1, rules) == expected.argmax()
+    assert bundle.generate(conversation, max_new_tokens=5, return_ids=True) == greedy(model, ids["input_ids"], 5)
+    options = {"max_new_tokens": 8, "temperature": 3.0, "top_p": 0.9}
+    texts = [bundle.generate(conversation, seed=seed, **options) for seed in (1, 1, 2)]
+    assert texts[0] == texts[1] != texts[2]
+    pieces = list(bundle.stream(conversation, seed=1, **options))
+    assert len(pieces) > 1 and "".join(pieces) == texts[0]
+    assert list(bundle.stream(PROMPT[:3], max_new_tokens=4, temperature=5, top_k=1)) == greedy(model, PROMPT[:3], 4)
+
+
+def test_a_bare_prompt_that_ends_at_once_gets_a_hint(windowed, monkeypatch, caplog):
+    bundle = windowed[1]
+    first = bundle.generate("the river", max_new_tokens=1, return_ids=True)
+    monkeypatch.setattr(bundle._generator, "rules", replace(bundle._generator.rules, end_token_ids=first))
+    assert bundle.generate("the river", return_ids=True) == first
+    assert "give it a conversation" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        ("a", {"temperature": -1}, "temperature must be"),
+        ("a", {"temperature": 1, "top_p": 0}, "top_p must be"),
+        ("a", {"temperature": 1, "top_k": 1.5}, "top_k must be"),
+        ("a", {"num_beams": 2}, "no option num_beams"),
+        ("a", {"language": "fr"}, "no language 'fr'"),
+        ("a\ud800", {}, "not valid Unicode"),
+        ([{"content": "a"}], {}, "needs a role"),
+        ([{"role": "tool", "content": "a"}], {}, "refuses this conversation: no tools"),
+        ([{"role": "a", "content": [{"type": "image", "image": media.synthetic_image(0)}]}], {}, "takes no images"),
+        (["a", "b"], {}, "stream takes one prompt"),
+    ],
+)
+def test_bad_options_and_conversations_are_errors_before_the_first_piece(windowed, prompt, options, message):
+    with pytest.raises(InputError, match=message):
+        windowed[1].stream(prompt, **options)
+
+
+def test_text_generation_needs_no_torch_transformers_or_mlir(windowed):
+    script = (
+        "import sys\n"
+        "sys.modules.update(dict.fromkeys(['torch', 'transformers', 'torch_mlir', 'PIL']))\n"
+        "import compiler\n"
+        "print(compiler.load_bundle(sys.argv[1]).generate([{'role': 'a', 'content': 'river'}], max_new_tokens=3))"
+    )
+    done = subprocess.run([sys.executable, "-c", script, windowed[1].path], capture_output=True, text=True, check=False)
+    expected = windowed[1].generate([{"role": "a", "content": "river"}], max_new_tokens=3)
+    assert done.stdout == f"{expected}\n", done.stderr

@@ -1,24 +1,30 @@
 """The programs of `kv_cache`: prefill and decode, or for an encoder-decoder encode and decode."""
 
-import inspect
+import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
-from msgspec.structs import replace
+from msgspec import structs
 from transformers.modeling_outputs import BaseModelOutput
 
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.feed import DECODER_INPUT, GENERATING_TASKS, Feed
+from compiler.frontend.feed import DECODER_INPUT, GENERATING_TASKS, Feed, numbered_records
 from compiler.frontend.generation import kv_cache
 from compiler.frontend.generation.decoding_rules import decoding_rules
+from compiler.frontend.generation.kv_cache import FLOAT32, CacheFormat
+from compiler.frontend.generation.steps import Decode, Encode, ImageStep, Step, accepts, present
+from compiler.frontend.generation.vision_language import PromptFeed
 from compiler.frontend.shapes import BATCH, SEQUENCE
+from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.generation import GenerationRules
+from compiler.spec.generation import GenerationRules, ImageRules
+from compiler.spec.quality import Quality
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 
@@ -26,78 +32,28 @@ logger = logging.getLogger("compiler")
 
 STEPS = 3  # of generation, in the samples
 _CHECKED_TOKENS = 320
+# What measuring a cache's format may cost, in multiplications.
+_QUALITY_WORK = 3e11
+_NOTABLE_LOSS = 0.02
 
 Run = Callable[..., Outputs]
+# From a sample's number to what a prefill takes besides the positions and the cache, input_ids first.
+Columns = Callable[[int], Outputs]
 
 
-def cache_names(prefix: str, count: int) -> list[str]:
-    return [f"{prefix}.{index // 2}.{'value' if index % 2 else 'key'}" for index in range(count)]
-
-
-def _named(prefix: str, tensors: Sequence[torch.Tensor]) -> Outputs:
-    return dict(zip(cache_names(prefix, len(tensors)), tensors, strict=True))
-
-
-class Step(torch.nn.Module):
-    """(input_ids, position_ids, past.*) -> (logits, present.*), for any number of tokens."""
-
-    def __init__(self, model: Any, pass_positions: bool) -> None:
-        super().__init__()
-        self.model, self.pass_positions, self.training = model, pass_positions, False
-
-    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *past: torch.Tensor) -> Outputs:
-        slots = kv_cache.slot_cache(past, position_ids)
-        positions = {"position_ids": position_ids} if self.pass_positions else {}
-        with kv_cache.masks_by_position(position_ids):
-            result = self.model(input_ids=input_ids, **positions, **kv_cache.argument(self.model, slots))
-        return {"logits": result.logits, **_named("present", kv_cache.cached_tensors(slots))}
-
-
-class Encode(torch.nn.Module):
-    """The encoder's inputs -> cross.*, the keys and values that each decoder layer attends to."""
-
-    def __init__(self, model: Any, names: list[str], fixed: Mapping[str, object], start: int) -> None:
-        super().__init__()
-        self.model, self.names, self.fixed, self.start, self.training = model, names, fixed, start, False
-
-    def run(self, *tensors: torch.Tensor) -> Any:
-        first = torch.full((len(tensors[0]), 1), self.start)
-        inputs = dict(zip(self.names, tensors, strict=True))
-        return self.model(**inputs, **{**self.fixed, DECODER_INPUT: first, "use_cache": True})
-
-    def forward(self, *tensors: torch.Tensor) -> Outputs:
-        # Only a decoder step reaches the projections by a common interface. The rest of that step is dead code.
-        return _named("cross", kv_cache.cached_tensors(kv_cache.cache_of(self.run(*tensors)).cross_attention_cache))
-
-
-class Decode(torch.nn.Module):
-    """(input_ids, position_ids, the encoder's masks, cross.*, past.*) -> (logits, present.*), for one token."""
-
-    def __init__(self, model: Any, masks: list[str], cross_count: int, encoded_shape: torch.Size, slots: int) -> None:
-        super().__init__()
-        self.model, self.masks, self.cross_count, self.training = model, masks, cross_count, False
-        self.encoded_shape, self.slots = encoded_shape, slots
-
-    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *rest: torch.Tensor) -> Outputs:
-        masks, caches = dict(zip(self.masks, rest, strict=False)), rest[len(self.masks) :]
-        slots = kv_cache.slot_cache(caches[self.cross_count :], position_ids)
-        if "decoder_attention_mask" in inspect.signature(self.model.forward).parameters:
-            # Without one, some decoders make a mask whose size depends on the position.
-            masks["decoder_attention_mask"] = torch.ones(len(input_ids), self.slots, dtype=torch.bool)
-        with kv_cache.masks_by_position(position_ids):
-            result = self.model(
-                decoder_input_ids=input_ids,
-                # With the cross-attention cache full, only the shape of the encoder's output is read.
-                encoder_outputs=BaseModelOutput(last_hidden_state=torch.zeros(self.encoded_shape)),
-                **masks,
-                **kv_cache.argument(self.model, kv_cache.with_cross_attention(slots, caches[: self.cross_count])),
-            )
-        return {"logits": result.logits, **_named("present", kv_cache.cached_tensors(slots))}
+@dataclass(frozen=True)
+class Sizes:
+    batch: int
+    # The tokens of one call of prefill, or of a text encoder.
+    chunk: int
+    slots: int
+    format: CacheFormat
+    last_logits: bool
 
 
 def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant) -> None:
-    assert variant.shapes.kv_cache is not None
-    if checkpoint.task != "text-generation" and not (checkpoint.task in GENERATING_TASKS and feed.decoder):
+    generates = checkpoint.task == "text-generation" or isinstance(feed, PromptFeed)
+    if not generates and not (checkpoint.task in GENERATING_TASKS and feed.decoder):
         raise InputError(
             f"kv_cache is for decoder-only and encoder-decoder generation, not this {checkpoint.task} model"
         )
@@ -108,26 +64,19 @@ def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant)
         raise InputError(f"kv_cache keeps a float cache, so it cannot be {variant.recipe.name}. Use int8-static.")
     if variant.shapes.outputs not in (None, ("logits",)):
         raise InputError("with kv_cache the outputs are the logits and the cache. Remove `outputs`.")
-    if not feed.decoder and variant.shapes.kv_cache < int(variant.shapes.lengths[0]):
-        raise InputError(
-            f"kv_cache {variant.shapes.kv_cache} is shorter than sequence_length {variant.shapes.lengths[0]}, "
-            "so one prefill would not fit. Raise the first or lower the second."
-        )
 
 
-def cached_programs(
-    checkpoint: Checkpoint, feed: Feed, probe: Program, variant: Variant, notes: list[str]
-) -> tuple[list[Program], GenerationRules]:
-    """The two programs, and what `generate` needs to know."""
-    model, length = checkpoint.model, variant.shapes.kv_cache
-    assert length is not None
-    shape = {BATCH: int(variant.shapes.batches[0]), SEQUENCE: int(variant.shapes.lengths[0])}
-    rules = decoding_rules(model.generation_config, length, feed.decoder_start if feed.decoder else None)
+def with_cache(subject: Subject, checkpoint: Checkpoint, feed: Feed, variant: Variant) -> Subject:
+    """The subject with the cached programs in the place of its own, and with what `generate` needs to know."""
+    model, sizes = checkpoint.model, _sizes(feed, variant)
+    warnings, facts = list(subject.warnings), subject.facts
+    rules = decoding_rules(model, sizes.slots, feed.decoder_start if feed.decoder else None, warnings)
     try:
         with torch.no_grad():
             if feed.decoder:
-                return _encoder_decoder(model, feed, probe, shape, length), rules
-            programs, any_positions = _decoder_only(model, feed, shape, length)
+                programs = _encoder_decoder(model, feed, subject.probe, sizes)
+            else:
+                programs, rules = _decoder_only(checkpoint, feed, sizes, rules)
     except ConversionError:
         raise
     except Exception as error:  # a model may reject a fixed-size cache with any exception
@@ -135,18 +84,52 @@ def cached_programs(
             f"{type(model).__name__} does not run with a fixed-size cache: {type(error).__name__}: "
             f"{' '.join(str(error).split())[:300]} Remove kv_cache."
         ) from error
-    if not any_positions:
-        notes.append("This model counts positions itself: position_ids must be consecutive, and equal in every row.")
-        logger.warning(notes[-1])
-    return programs, replace(rules, any_positions=any_positions)
+    if rules.any_positions is False:
+        note = "This model counts positions itself: position_ids must be consecutive, and equal in every row."
+        facts.notes = [*facts.notes, note]
+        logger.warning(note)
+    subject = replace(subject, programs=programs, warnings=warnings)
+    if isinstance(feed, PromptFeed):
+        subject = feed.completing(subject)
+    if sizes.format != FLOAT32:
+        layers = sum(name.startswith("past.") for name in programs[-1].input_names) // len(sizes.format.parts)
+        rules = structs.replace(rules, cache_quality=(found := _cache_quality(subject, feed, layers, sizes.format)))
+        if found.loss > _NOTABLE_LOSS:
+            warnings.append(
+                f"the {variant.shapes.cache_dtype} cache took {found.metric} from {found.float_value:.4g} to "
+                f"{found.value:.4g}, a loss of {found.loss:.1%}. Choose another kv_cache.dtype."
+            )
+    facts.generation = rules
+    return subject
 
 
-def _empty(cache: Any, batch: int, length: int) -> Inputs:
-    return tuple(torch.zeros(batch, x.shape[1], length, x.shape[3]) for x in kv_cache.cached_tensors(cache))
+def _sizes(feed: Feed, variant: Variant) -> Sizes:
+    shapes = variant.shapes
+    assert shapes.kv_cache is not None
+    chunk = feed.chunk(shapes) if isinstance(feed, PromptFeed) else int(shapes.lengths[0])
+    if not feed.decoder and shapes.kv_cache < chunk:
+        raise InputError(
+            f"kv_cache {shapes.kv_cache} is shorter than sequence_length {chunk}, "
+            "so one prefill would not fit. Raise the first or lower the second."
+        )
+    format = CacheFormat(getattr(torch, shapes.cache_dtype or "float32"))
+    return Sizes(int(shapes.batches[0]), chunk, shapes.kv_cache, format, shapes.cache_logits == "last")
 
 
-def _present(outputs: Outputs) -> Inputs:
-    return tuple(tensor for name, tensor in outputs.items() if name.startswith("present."))
+@torch.no_grad()
+def _cache_quality(subject: Subject, feed: Feed, layers: int, format: CacheFormat) -> Quality:
+    """The float model with this cache against itself with a float32 one, on the evaluation data."""
+    data, plain = subject.data(), subject.probe.module
+    rounding: Any = copy.copy(plain)
+    tokens = subject.probe.example[feed.names.index(feed.token_names[0])].numel()
+    batches = data.evaluation[: max(2, int(_QUALITY_WORK / (tokens * (subject.facts.parameters or 1))))]
+    summaries: tuple[list[Any], list[Any]] = [], []
+    for batch in batches:
+        empty = kv_cache.rounding_cache(layers, format, has_encoder=feed.decoder is not None)
+        rounding.fixed = {**rounding.fixed, **kv_cache.argument(rounding.model, empty)}
+        for module, found in zip((plain, rounding), summaries, strict=True):
+            found.append(data.metric.summarize(module(*batch.inputs), batch))
+    return structs.replace(data.metric.compare(*summaries), data=data.evaluation_source)
 
 
 def _require_last_slot(step: Callable[[int], Outputs], length: int) -> None:
@@ -164,72 +147,94 @@ def _disagrees(model: Any) -> UnsupportedError:
     )
 
 
-def _decoder_only(model: Any, feed: Feed, shape: dict[str, int], length: int) -> tuple[list[Program], bool]:
-    batch, chunk = shape[BATCH], shape[SEQUENCE]
+def _cached_program(name: str, module: torch.nn.Module, inputs: Outputs, past: Inputs, format: CacheFormat) -> Program:
+    caches = dict(zip(format.names("past", len(past)), format.names("present", len(past)), strict=True))
+    return Program(name, module, [*inputs, *caches], (*inputs.values(), *past), list)
+
+
+def _decoder_only(
+    checkpoint: Checkpoint, feed: Feed, sizes: Sizes, rules: GenerationRules
+) -> tuple[list[Program], GenerationRules]:
+    model = checkpoint.model
 
     def tokens(number: int, rows: int, count: int) -> torch.Tensor:
-        return feed.numbered(number, {BATCH: rows, SEQUENCE: count})[feed.names.index("input_ids")]
+        return feed.sources["text"].encode(numbered_records(number, rows, count), count)["input_ids"]
+
+    own = kv_cache.cached_tensors(kv_cache.cache_of(model(input_ids=tokens(0, 1, 2), use_cache=True)))
+    ids = tokens(0, 1, min(sizes.slots, _CHECKED_TOKENS))
+    pass_positions, any_positions = _check_step(model, ids, FLOAT32.empty(own, 1, sizes.slots))
+    rules, empty = structs.replace(rules, any_positions=any_positions), partial(sizes.format.empty, own)
+    step = Step(model, pass_positions, sizes.format, sizes.last_logits)
 
     def positions(start: int, count: int) -> torch.Tensor:
-        return torch.arange(start, start + count).repeat(batch, 1)
+        return torch.arange(start, start + count).repeat(sizes.batch, 1)
 
-    found = kv_cache.cache_of(model(input_ids=tokens(0, 1, 2), use_cache=True))
-    step, any_positions = _checked_step(model, tokens(0, 1, min(length, _CHECKED_TOKENS)), _empty(found, 1, length))
-    names = ["input_ids", "position_ids", *cache_names("past", len(_empty(found, 1, 1)))]
+    def prefill(name: str, module: torch.nn.Module, columns: Columns) -> Program:
+        def inputs(number: int, start: int) -> Outputs:
+            given = columns(number)
+            return {"input_ids": given["input_ids"], "position_ids": positions(start, sizes.chunk), **given}
 
-    def opening(number: int, count: int) -> Inputs:
-        return tokens(number, batch, count), positions(0, count), *_empty(found, batch, length)
+        def samples() -> list[Inputs]:
+            first = (*inputs(2, 0).values(), *empty(sizes.batch, sizes.slots))
+            later = inputs(4, min(sizes.chunk, sizes.slots - sizes.chunk))
+            return [first, (*later.values(), *present(module(*first)))]
 
-    def prefill_samples(run: Run) -> list[Inputs]:
-        first = opening(2, chunk)
-        return [first, (tokens(4, batch, chunk), positions(min(chunk, length - chunk), chunk), *_present(run(*first)))]
+        program = _cached_program(name, module, inputs(0, 0), empty(sizes.batch, sizes.slots), sizes.format)
+        return replace(program, samples=cache(torch.no_grad()(samples)))
 
-    def decode_samples(run: Run, prompt_inputs: Inputs, prefilled: Outputs) -> list[Inputs]:
+    def steps(run: Run, prompt_inputs: Inputs, prefilled: Outputs) -> list[Inputs]:
         # As in real use, the prompt ends before the chunk does, and the steps overwrite the rest.
-        prompt = max(1, min(chunk - 1, length - STEPS))
-        samples, logits, past = [], prefilled["logits"][:, prompt - 1], _present(prefilled)
-        for position in range(min(prompt, length - 1), min(prompt + STEPS, length)):
+        prompt = max(1, min(sizes.chunk - 1, sizes.slots - STEPS))
+        samples, logits, past = [], prefilled["logits"][:, :prompt][:, -1], present(prefilled)
+        for position in range(min(prompt, sizes.slots - 1), min(prompt + STEPS, sizes.slots)):
             samples.append((logits.argmax(-1, keepdim=True), positions(position, 1), *past))
             outputs = run(*samples[-1])
-            logits, past = outputs["logits"][:, 0], _present(outputs)
+            logits, past = outputs["logits"][:, 0], present(outputs)
         return samples
 
-    return _chained(
-        Program("prefill", step, names, opening(0, chunk), list),
-        Program("decode", step, names, opening(0, 1), list),
-        prefill_samples,
-        decode_samples,
-    ), any_positions
+    programs = []
+    if checkpoint.task == "text-generation":
+        programs.append(prefill("prefill", step, lambda n: {"input_ids": tokens(n, sizes.batch, sizes.chunk)}))
+    if isinstance(feed, PromptFeed):
+        # A model that is also a language model keeps the `prefill` of one, for the callers that have only text.
+        images = ImageRules(feed.token_id, "prefill_images" if programs else "prefill", feed.causal_token_type)
+        feed.require_faithful(ImageStep(Step(model, pass_positions), images), partial(FLOAT32.empty, own, 1))
+        columns = partial(feed.columns, rows=sizes.batch, count=sizes.chunk)
+        programs += [feed.vision_program(), prefill(images.prefill, ImageStep(step, images), columns)]
+        rules = structs.replace(rules, images=images)
+    one = {"input_ids": tokens(0, sizes.batch, 1), "position_ids": positions(0, 1)}
+    decode = _cached_program("decode", step, one, empty(sizes.batch, sizes.slots), sizes.format)
+    return [*programs, _following(programs[-1], decode, steps)], rules
 
 
-def _checked_step(model: Any, ids: torch.Tensor, empty: Inputs) -> tuple[Step, bool]:
-    """The wrapper that gives the plain model's logits, and whether it takes positions in any order.
+def _check_step(model: Any, ids: torch.Tensor, empty: Inputs) -> tuple[bool, bool]:
+    """Whether `Step` must pass positions to give the plain model's logits, and whether it takes them in any order.
 
-    Verification compares the programs with this wrapper, so only this check ties them to the model itself.
+    Verification compares the programs with that wrapper, so only this check ties them to the model itself.
     """
-    count, accepts = ids.shape[1], "position_ids" in inspect.signature(model.forward).parameters
-    order = torch.arange(count)[None]
-    _require_last_slot(lambda at: Step(model, accepts)(ids[:, :1], torch.tensor([[at]]), *empty), empty[0].shape[2])
+    count, has_positions = ids.shape[1], accepts(model, "position_ids")
+    order, slots = torch.arange(count)[None], empty[0].shape[2]
+    _require_last_slot(lambda at: Step(model, has_positions)(ids[:, :1], torch.tensor([[at]]), *empty), slots)
     expected = model(input_ids=ids, use_cache=False).logits
-    for step in (Step(model, pass_positions) for pass_positions in dict.fromkeys((accepts, False))):
+    for step in (Step(model, pass_positions) for pass_positions in dict.fromkeys((has_positions, False))):
         past, parts = empty, []
         for part in (slice(0, count // 2), slice(count // 2, count - 1), slice(count - 1, count)):
             if part.start < part.stop:
                 outputs = step(ids[:, part], order[:, part], *past)
-                past = _present(outputs)
+                past = present(outputs)
                 parts.append(outputs["logits"])
         if all(map(nearly_equal, expected.split([part.shape[1] for part in parts], 1), parts)):
             few = min(count, 8)
             try:
                 backwards = step(ids[:, :few].flip(1), order[:, :few].flip(1), *empty)["logits"]
             except (IndexError, RuntimeError):
-                return step, False
-            return step, nearly_equal(expected[:, :few], backwards.flip(1))
+                return step.pass_positions, False
+            return step.pass_positions, nearly_equal(expected[:, :few], backwards.flip(1))
     raise _disagrees(model)
 
 
-def _encoder_decoder(model: Any, feed: Feed, probe: Program, shape: dict[str, int], length: int) -> list[Program]:
-    batch = shape[BATCH]
+def _encoder_decoder(model: Any, feed: Feed, probe: Program, sizes: Sizes) -> list[Program]:
+    shape = {BATCH: sizes.batch, SEQUENCE: sizes.chunk}
     names = [name for name in feed.names if name != DECODER_INPUT]
     masks = [name for name in names if name == "attention_mask"]
 
@@ -239,66 +244,59 @@ def _encoder_decoder(model: Any, feed: Feed, probe: Program, shape: dict[str, in
     encode = Encode(model, names, dict(probe.module.fixed), feed.decoder_start)  # type: ignore[arg-type]
     example = encoder_inputs(0)
     result = encode.run(*example)
-    found = kv_cache.cache_of(result)
-    cross = _named("cross", kv_cache.cached_tensors(getattr(found, "cross_attention_cache", None)))
-    empty = _empty(found.self_attention_cache, batch, length)
-    decode = Decode(model, masks, len(cross), result.encoder_last_hidden_state.shape, length)
+    cross, encoded = encode.cross(result), result.encoder_last_hidden_state
+    own = kv_cache.cached_tensors(kv_cache.cache_of(result).self_attention_cache)
+    empty = sizes.format.empty(own, sizes.batch, sizes.slots)
+    decode = partial(Decode, model, masks, len(cross), encoded.shape)
 
-    def context(inputs: Inputs, encoded: Outputs) -> Inputs:
-        return *(inputs[names.index(name)] for name in masks), *encoded.values()
+    def context(inputs: Inputs, crossed: Outputs) -> Outputs:
+        return {name: inputs[names.index(name)] for name in masks} | crossed
 
-    def steps(run: Run, inputs: Inputs, encoded: Outputs) -> list[Inputs]:
-        samples, token, past = [], torch.full((batch, 1), feed.decoder_start), empty
-        for position in range(min(STEPS, length)):
-            samples.append((token, torch.tensor([[position]]), *context(inputs, encoded), *past))
+    def steps(run: Run, inputs: Inputs, crossed: Outputs) -> list[Inputs]:
+        samples, token, past = [], torch.full((sizes.batch, 1), feed.decoder_start), empty
+        for position in range(min(STEPS, sizes.slots)):
+            samples.append((token, torch.tensor([[position]]), *context(inputs, crossed).values(), *past))
             outputs = run(*samples[-1])
-            token, past = outputs["logits"].argmax(-1), _present(outputs)
+            token, past = outputs["logits"].argmax(-1), present(outputs)
         return samples
 
     # Verification compares the programs with these wrappers, so only this check ties them to the model itself.
-    fixed = context(example, cross)
-    ids = feed.numbered(0, {**shape, SEQUENCE: min(length, 2 * STEPS)})[feed.names.index(DECODER_INPUT)]
-    _require_last_slot(lambda at: decode(ids[:, :1], torch.tensor([[at]]), *fixed, *empty), length)
+    fixed, exact, past = context(example, cross), decode(FLOAT32), FLOAT32.empty(own, sizes.batch, sizes.slots)
+    ids = feed.numbered(0, {**shape, SEQUENCE: min(sizes.slots, 2 * STEPS)})[feed.names.index(DECODER_INPUT)]
+    _require_last_slot(lambda at: exact(ids[:, :1], torch.tensor([[at]]), *fixed.values(), *past), sizes.slots)
     expected = model(
         decoder_input_ids=ids,
-        encoder_outputs=BaseModelOutput(last_hidden_state=result.encoder_last_hidden_state),
+        encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
         use_cache=False,
-        **dict(zip(masks, fixed, strict=False)),
+        **{name: fixed[name] for name in masks},
     ).logits
-    past = empty
     for position in range(ids.shape[1]):
-        outputs = decode(ids[:, position, None], torch.tensor([[position]]), *fixed, *past)
-        past = _present(outputs)
+        outputs = exact(ids[:, position, None], torch.tensor([[position]]), *fixed.values(), *past)
+        past = present(outputs)
         if not nearly_equal(expected[:, position], outputs["logits"][:, 0]):
             raise _disagrees(model)
 
-    decode_names = ["input_ids", "position_ids", *masks, *cross, *cache_names("past", len(empty))]
-    decode_example = (ids[:, :1], torch.tensor([[0]]), *fixed, *empty)
-    return _chained(
-        Program("encode", encode, names, example, list),
-        Program("decode", decode, decode_names, tuple(x.contiguous().clone() for x in decode_example), list),
-        lambda run: [encoder_inputs(1), encoder_inputs(2)],
-        steps,
-    )
+    inputs = {"input_ids": ids[:, :1], "position_ids": torch.tensor([[0]]), **fixed}
+    inputs = {name: x.contiguous().clone() for name, x in inputs.items()}
+    first = Program("encode", encode, names, example, cache(lambda: [encoder_inputs(1), encoder_inputs(2)]))
+    return [
+        first,
+        _following(first, _cached_program("decode", decode(sizes.format), inputs, empty, sizes.format), steps),
+    ]
 
 
-def _chained(
-    first: Program,
-    decode: Program,
-    first_samples: Callable[[Run], list[Inputs]],
-    decode_samples: Callable[[Run, Inputs, Outputs], list[Inputs]],
-) -> list[Program]:
-    """Gives the programs their samples: those of `decode` are the steps that follow the first sample of `first`."""
+def _following(first: Program, decode: Program, steps: Callable[[Run, Inputs, Outputs], list[Inputs]]) -> Program:
+    """`decode`, with the steps that follow the first sample of `first` as its samples."""
 
     @cache
     @torch.no_grad()
-    def opening() -> list[Inputs]:
-        return first_samples(first.module)
+    def samples() -> list[Inputs]:
+        return steps(decode.module, first.samples()[0], first.module(*first.samples()[0]))
 
-    @cache
-    @torch.no_grad()
-    def steps() -> list[Inputs]:
-        return decode_samples(decode.module, opening()[0], first.module(*opening()[0]))
+    return replace(decode, samples=samples, steps=steps)
 
-    first.samples, decode.samples, decode.steps = opening, steps, decode_samples
-    return [first, decode]
+
+def cached_programs(checkpoint: Any, feed: Any, probe: Any, variant: Any, notes: Any) -> Any:
+    subject = with_cache(Subject([], probe, lambda: probe), checkpoint, feed, variant)
+    notes += subject.facts.notes
+    return subject.programs, subject.facts.generation

@@ -1,0 +1,298 @@
+"""Vision-language models: prompts with a picture in them, and the program `vision`, which takes one tile."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from compiler.data import media
+from compiler.data.batches import Data
+from compiler.data.metrics import IGNORED, Perplexity
+from compiler.data.modalities import Tensors, TextSource, setting
+from compiler.data.records import Record, passages
+from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.checkpoint import Checkpoint
+from compiler.frontend.closeness import nearly_equal
+from compiler.frontend.feed import Feed, numbered_records
+from compiler.frontend.generation.steps import ImageStep, accepts, present
+from compiler.frontend.generation.vision import TileEncoder, image_embeddings
+from compiler.frontend.shapes import SEQUENCE, Shape
+from compiler.frontend.subject import Subject
+from compiler.graph.program import Inputs, Outputs, Program
+from compiler.runtime.media import read_image
+from compiler.spec.variant import Shapes, Variant
+
+DEFAULT_CACHE_LENGTH = 2048
+_TYPES = "token_type_ids"
+_QUESTIONS = ("What is this?", "Describe the picture.", "Tell me what you see.")
+# Heights and widths, which differ enough for a processor that cuts tiles to cut them differently.
+_PICTURES = ((120, 400), (300, 240))
+_LEAST_ANSWER_TOKENS = 24
+
+
+def takes_images(checkpoint: Checkpoint, variant: Variant) -> bool:
+    """A model that is also a language model is converted as one, unless it has a cache and a processor for images."""
+    model = checkpoint.model
+    has_tower = any(hasattr(owner, "get_image_features") for owner in (model, model.base_model))
+    if not has_tower or model.config.is_encoder_decoder or getattr(model.config, "image_token_id", None) is None:
+        return False
+    if checkpoint.task == "text-generation" and variant.source.task is None:
+        return variant.shapes.kv_cache is not None and checkpoint.preprocessors.combined is not None
+    return checkpoint.task == "image-to-text"
+
+
+def with_default_cache(checkpoint: Checkpoint, variant: Variant) -> Variant:
+    """A vision-language model has no program without a cache."""
+    if variant.shapes.kv_cache is not None or not takes_images(checkpoint, variant):
+        return variant
+    positions = setting(checkpoint.model.config.get_text_config(), "max_position_embeddings")
+    return variant.but(kv_cache=min(DEFAULT_CACHE_LENGTH, positions or DEFAULT_CACHE_LENGTH))
+
+
+@dataclass
+class _Pictures:
+    """A question about a record's picture, as the checkpoint's processor gives it."""
+
+    preprocessor: Any
+
+    def encode(self, records: Sequence[Record], length: int) -> Tensors:
+        (record,), processor = records, self.preprocessor
+        size = _PICTURES[record.seed % len(_PICTURES)]
+        picture = read_image(record.file) if record.file else media.synthetic_image(record.seed, size)
+        question = _QUESTIONS[record.seed % len(_QUESTIONS)]
+        if not processor.chat_template:
+            return dict(processor(text=[processor.image_token + question], images=[[picture]], return_tensors="pt"))
+        content = [{"type": "image", "image": picture}, {"type": "text", "text": question}]
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+        return dict(processor.apply_chat_template([{"role": "user", "content": content}], **options))
+
+
+@dataclass
+class _Noise:
+    """Stands in for a missing processor."""
+
+    shape: tuple[int, ...]
+    ids: list[int]
+    types: list[int]
+    preprocessor: None = None
+
+    def encode(self, records: Sequence[Record], length: int) -> Tensors:
+        pixels = np.random.default_rng(records[0].seed).standard_normal(self.shape, np.float32)
+        ids, types = torch.tensor([self.ids]), torch.tensor([self.types])
+        return {"input_ids": ids, "pixel_values": torch.from_numpy(pixels), _TYPES: types}
+
+
+class PromptFeed(Feed):
+    """Each row is a question about one tile, and then the record's text as the answer."""
+
+    def __init__(self, checkpoint: Checkpoint, pad_id: int, variant: Variant) -> None:
+        self.model, self.pad_id, self.token_id = checkpoint.model, pad_id, checkpoint.model.config.image_token_id
+        self.decoder, self.decoder_start, self.parameters = None, 0, []
+        self.tokenizer, config = checkpoint.preprocessors.tokenizer, self.model.config.get_text_config()
+        text = TextSource(self.tokenizer, config, config.vocab_size, pad_id, pad_right=True)
+        files = [path for path in (variant.data.calibration, variant.data.evaluation) if path is not None]
+        self._kind = "text" if files and not any(path.is_dir() for path in files) else "image"
+        processor = checkpoint.preprocessors.combined
+        pictures = self._noise() if processor is None else _Pictures(processor)
+        self.sources = {"image": pictures, "text": text}
+        prompts = [pictures.encode([Record(seed=number)], 0) for number in range(len(_PICTURES))]
+        tiles = [_tiles(prompt) for prompt in prompts]
+        if processor is not None:
+            self.encoder = TileEncoder(self.model, tiles[0][-1])
+        for prompt, cut in zip(prompts, tiles, strict=True):
+            same_shape = cut[0]["pixel_values"].shape == tiles[0][0]["pixel_values"].shape
+            if not same_shape or (prompt["input_ids"] == self.token_id).sum() != len(cut) * self.encoder.shape[0]:
+                raise UnsupportedError("its tiles, or the tokens for each, depend on the picture's size")
+        self.causal_token_type = None
+        if _TYPES in prompts[0] and accepts(self.model, _TYPES):
+            types = prompts[0][_TYPES]
+            self.causal_token_type = 1 - int(types[prompts[0]["input_ids"] == self.token_id][0])
+        self.token_names = ["input_ids", "attention_mask", *[_TYPES] * (self.causal_token_type is not None)]
+        self.names = [*self.token_names, *self.encoder.names]
+        self.question_length = self._question(Record(seed=0), 1)["input_ids"].shape[1]
+
+    def _noise(self) -> _Noise:
+        config = self.model.config.vision_config
+        sides = (config.image_size,) * 2 if isinstance(config.image_size, int) else config.image_size
+        shape = (1, getattr(config, "num_channels", 3), *sides)
+        try:
+            self.encoder = TileEncoder(self.model, {"pixel_values": torch.ones(shape)})
+        except ValueError:  # it has an axis for the pictures of each prompt
+            shape = (1, *shape)
+            self.encoder = TileEncoder(self.model, {"pixel_values": torch.ones(shape)})
+        word = 5 + (self.token_id == 5)
+        ids = [word, *[self.token_id] * self.encoder.shape[0], word]
+        return _Noise(shape, ids, [int(token == self.token_id) for token in ids])
+
+    @property
+    def kind(self) -> str:
+        return self._kind
+
+    def _question(self, record: Record, tiles: int) -> Tensors:
+        """Without all but the picture's last tiles, which for a processor that adds an overview include that."""
+        prompt = self.sources["image"].encode([record], 0)
+        kept, places = _tiles(prompt)[-tiles:], (prompt["input_ids"][0] == self.token_id).nonzero()[:, 0]
+        order = torch.arange(prompt["input_ids"].shape[1])
+        keep = (order < places[0]) | (order >= places[-len(kept) * self.encoder.shape[0]])
+        axis = kept[0]["pixel_values"].ndim - 4
+        return {name: prompt[name][:, keep] for name in self.token_names if name != "attention_mask"} | {
+            name: torch.cat([tile[name] for tile in kept], axis) for name in self.encoder.names
+        }
+
+    def _answered(self, record: Record, length: int) -> Tensors:
+        row, text = self._question(record, 1), record.text or passages()[record.seed % len(passages())]
+        if self.tokenizer is None:
+            answer = self.sources["text"].encode([Record(text, seed=record.seed)], length)["input_ids"][0].tolist()
+        else:
+            answer = self.tokenizer.encode(f" {text}", add_special_tokens=False, truncation=True, max_length=length)
+        ids = [*row["input_ids"][0].tolist(), *(x for x in answer if x not in (self.token_id, self.pad_id))][:length]
+        row["input_ids"] = torch.tensor([ids + [self.pad_id] * (length - len(ids))])
+        row["attention_mask"] = (torch.arange(length) < len(ids)).long()[None]
+        if _TYPES in row:
+            row[_TYPES] = torch.nn.functional.pad(
+                row[_TYPES], (0, length - row[_TYPES].shape[1]), value=self.causal_token_type
+            )
+        return row
+
+    def encode(self, records: Sequence[Record], length: int) -> Tensors:
+        rows = [self._answered(record, max(length, self.question_length + _LEAST_ANSWER_TOKENS)) for record in records]
+        return {name: torch.cat([row[name] for row in rows]) for name in self.names}
+
+    def numbered(self, number: int, shape: Shape) -> Inputs:
+        """Always one row, since `vision` takes one tile."""
+        return self.inputs(numbered_records(number, 1), shape.get(SEQUENCE, 0))
+
+    def chunk(self, shapes: Shapes) -> int:
+        """The tokens of one call of prefill, which must hold those of a tile where they attend to each other."""
+        least = 1 if self.causal_token_type is None else self.encoder.shape[0]
+        if shapes.sequence_length is None:
+            usual = max(int(shapes.lengths[0]), 0 if least == 1 else self.question_length + _LEAST_ANSWER_TOKENS)
+            return max(least, min(usual, shapes.kv_cache or usual))
+        if int(shapes.lengths[0]) < least:
+            raise InputError(
+                f"the {least} tokens of an image attend to each other, so one call of prefill must hold them all. "
+                f"Raise sequence_length to at least {least}."
+            )
+        return int(shapes.lengths[0])
+
+    def _features(self, row: Tensors) -> torch.Tensor:
+        features = torch.zeros(*row["input_ids"].shape, self.encoder.shape[1])
+        tiles = [self.encoder(self.model, [tile[name] for name in self.encoder.names]) for tile in _tiles(row)]
+        features[row["input_ids"] == self.token_id] = torch.cat(tiles)
+        return features
+
+    def columns(self, number: int, rows: int, count: int) -> Outputs:
+        """What prefill takes for `count` tokens that reach into the picture. The example, 0, has no features."""
+        row = self.encode(numbered_records(number, 1), count + self.question_length)
+        start = max(int((row["input_ids"][0] == self.token_id).nonzero()[0]) - count // 2, 0)
+        blank = torch.zeros(*row["input_ids"].shape, self.encoder.shape[1])
+        given = {"input_ids": row["input_ids"], "image_features": self._features(row) if number else blank}
+        given |= {name: row[name] for name in row if name == _TYPES}
+        return {name: torch.cat([x[:, start : start + count]] * rows) for name, x in given.items()}
+
+    def vision_program(self) -> Program:
+        def tile(number: int) -> Inputs:
+            row = self._question(Record(seed=number), 1)
+            return tuple(row[name] for name in self.encoder.names)
+
+        module = _Vision(self.model, self.encoder)
+        return Program("vision", module, self.encoder.names, tile(0), cache(lambda: [tile(1), tile(2)]))
+
+    def require_faithful(self, prefill: ImageStep, empty: Callable[[int], Inputs]) -> None:
+        """Tile by tile and with a cache, a prompt and one more token must give the logits of the plain model."""
+        row = self._question(Record(seed=0), 2)
+        ids, types = row["input_ids"], [row[name] for name in row if name == _TYPES]
+        count, more = ids.shape[1], ids[:, -1:]
+        prompt = prefill(ids, torch.arange(count)[None], self._features(row), *types, *empty(count + 2))
+        logits = torch.cat(
+            [prompt["logits"], prefill.step(more, torch.tensor([[count]]), *present(prompt))["logits"]], 1
+        )
+        longer = {"input_ids": torch.cat([ids, more], 1)}
+        if types:
+            longer[_TYPES] = torch.nn.functional.pad(row[_TYPES], (0, 1), value=self.causal_token_type)
+        if not nearly_equal(self.model(**row | longer, use_cache=False).logits, logits):
+            raise UnsupportedError(
+                f"{type(self.model).__name__} does more with a picture than to put each tile's features in the place "
+                "of its image tokens, so it cannot be split into `vision` and a decoder. Use a `factory`."
+            )
+
+    def completing(self, subject: Subject) -> Subject:
+        """With the processor among its files, and judged by how well it predicts the answers."""
+
+        def save_files(folder: Path) -> None:
+            subject.save_files(folder)
+            if (processor := self.sources["image"].preprocessor) is not None:
+                processor.save_pretrained(folder)
+
+        @cache
+        def data() -> Data:
+            found = subject.data()
+            batches = [
+                [replace(x, labels=self._labels(x.inputs)) for x in xs] for xs in (found.calibration, found.evaluation)
+            ]
+            return replace(found, calibration=batches[0], evaluation=batches[1], metric=Perplexity())
+
+        return replace(subject, save_files=save_files, data=data)
+
+    def _labels(self, inputs: Inputs) -> torch.Tensor:
+        ids, mask = inputs[:2]
+        is_answer = mask.bool() & (torch.arange(ids.shape[1]) >= self.question_length) & (ids != self.token_id)
+        return ids.masked_fill(~is_answer, IGNORED).roll(-1, 1).long()
+
+
+def _tiles(prompt: Tensors) -> list[Tensors]:
+    """The pixels, and each mask of the pixels, one tile at a time. The axes that count tiles stay, with size 1."""
+    pixels = prompt["pixel_values"]
+    if pixels.ndim < 4:
+        raise UnsupportedError("its processor gives patches, and no tiles of one size")
+    counted = pixels.shape[:-3]
+    tensors = {
+        name: x.reshape(-1, *[1] * len(counted), *x.shape[len(counted) :])
+        for name, x in prompt.items()
+        if isinstance(x, torch.Tensor) and x.ndim > 2 and x.shape[-2:] == pixels.shape[-2:]
+    }
+    return [{name: x[index] for name, x in tensors.items()} for index in range(counted.numel())]
+
+
+class _Vision(torch.nn.Module):
+    def __init__(self, model: Any, encoder: TileEncoder) -> None:
+        super().__init__()
+        self.model, self.encoder, self.training = model, encoder, False
+
+    def forward(self, *tile: torch.Tensor) -> Outputs:
+        return {"image_features": self.encoder(self.model, tile)}
+
+
+class Whole(_Vision):
+    """Both halves without a cache, on which quantization is calibrated and judged."""
+
+    def __init__(self, feed: PromptFeed) -> None:
+        super().__init__(feed.model, feed.encoder)
+        self.token_names, self.token_id, self.fixed = feed.token_names, feed.token_id, {"use_cache": False}
+
+    def forward(self, *tensors: torch.Tensor) -> Outputs:
+        text = dict(zip(self.token_names, tensors, strict=False))
+        features, is_image = self.encoder(self.model, tensors[len(text) :]), text["input_ids"] == self.token_id
+        rows = features[(is_image.cumsum(1) - 1).clamp(0, len(features) - 1)]
+        with image_embeddings(self.model, is_image, rows):
+            return {"logits": self.model(**text, **self.fixed).logits}
+
+
+def prompt_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> list[tuple[Feed, Any]]:
+    if variant.shapes.image_size is not None:
+        raise InputError("a vision-language model's processor sets the size of its tiles. Remove image_size.")
+    try:
+        feed = PromptFeed(checkpoint, pad_id, variant)
+    except InputError:
+        raise
+    except Exception as error:  # a model may reject a lone tile with any exception
+        reason = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
+        raise UnsupportedError(
+            f"{type(checkpoint.model).__name__} cannot take its pictures one tile at a time, as a program of fixed "
+            f"shapes must: {' '.join(reason.split())[:300]}. Give it example inputs through a `factory`."
+        ) from error
+    return [(feed, Whole(feed))]
