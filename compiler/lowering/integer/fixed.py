@@ -48,6 +48,8 @@ class Fixed:
     masked: Value | None = None
     # A cheaper way to get these numbers in fewer bits: a view, say, can narrow first.
     narrowing: Narrowing | None = None
+    # Of a table's result: how far the table is from its function, at most, over the calibrated range.
+    error: float = 0.0
     # For an NPU: how many bits the plan stores this tensor in, its key there, and whether that has been done.
     bits: int = 32
     key: str = ""

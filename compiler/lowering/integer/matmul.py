@@ -71,7 +71,7 @@ def _words(b: IntegerBuilder, x: Fixed, steps: Tensor, scale: float, takes_int16
     return [fixed(high, scale * 256), fixed(low, scale, zero=-128)]
 
 
-def _layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[Fixed]:
+def layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[Fixed]:
     """Smoothing costs nothing here: it is a scale for each channel in the `rescale` that makes the input."""
     x = unmasked(as_fixed(b, x))
     if not isinstance(weight, Planned):
@@ -136,7 +136,7 @@ def linear(b: IntegerBuilder, x: Any, weight: Any, bias: Any) -> Fixed:
         kernel = b.reshape(kernel, (kernel.shape[0], 1, 1, kernel.shape[1]))
         return b.reshape(b.conv(image, kernel, steps, (1, 1), [(0, 0)] * 2, (1, 1), 1, zero), b.out.shape)
 
-    return _convolved(b, _layer_input(b, x, weight, 0), weight, bias, convolve, 0)
+    return _convolved(b, layer_input(b, x, weight, 0), weight, bias, convolve, 0)
 
 
 @integer_rule(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
@@ -147,7 +147,7 @@ def convolution(
         raise Refusal("its kernel is not a constant")
     transposed, extra, groups = rest if len(rest) == 3 else (False, 0, *rest)
     rank = (weight.weight.values if isinstance(weight, Planned) else weight).dim() - 2
-    inputs, strides = _layer_input(b, x, weight, rank), per_axis(stride, rank)
+    inputs, strides = layer_input(b, x, weight, rank), per_axis(stride, rank)
     pads = [(amount, amount) for amount in per_axis(padding, rank)]
     if transposed:
         geometry = weight.shape[2:], stride, padding, dilation, extra

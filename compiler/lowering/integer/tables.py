@@ -91,7 +91,7 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
     if b.device and not any(best.slopes):
         # The device's table gives int16, and anything finer takes more ops.
         result = fixed(rescaled(b, result, best.step, 0, torch.int16), best.step)
-    return replace(result, narrowing=narrowing)
+    return replace(result, narrowing=narrowing, error=float((best(points) - wanted).abs().max()))
 
 
 def _varying_range(points: Tensor, values: Tensor, step: float) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import Graph, Node, Ref, map_refs
+from compiler.graph.ir import Graph, Kwargs, Node, Ref, map_refs
 from compiler.graph.refusals import Refusal, unsupported
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import curves, shapes
@@ -207,6 +207,11 @@ class IntegerWalker(Walker):
         return self._by_table(node)
 
     def _by_rule(self, node: Node) -> Any:
+        args, kwargs = self.arguments(node)
+        return INTEGER_RULES[node.op.overloadpacket](self.b, *args, **kwargs)
+
+    def arguments(self, node: Node) -> tuple[list[Any], Kwargs]:
+        """What the node's rule takes. This also tells the builder whether the rule is to work in 16 bits."""
         args, kwargs = map_refs(self._operand, (list(node.args), node.kwargs))
         site = self.sites.get(node)
         layer = self.plan.layers[site.key] if site else None
@@ -215,4 +220,4 @@ class IntegerWalker(Walker):
             weight = self.plan.weights[layer.weight]
             if weight.checksum == checksum(site.matrix):  # otherwise it is a constant that depends on the shape
                 args[site.weight_at] = Planned(weight, layer, node.args[site.weight_at].name)
-        return INTEGER_RULES[node.op.overloadpacket](self.b, *args, **kwargs)
+        return args, kwargs
