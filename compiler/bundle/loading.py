@@ -1,6 +1,7 @@
 """`compiler.Bundle` and `compiler.load_bundle`."""
 
 import os
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -42,8 +43,12 @@ class Bundle(Programs):
         return run_bucketed(self, self.spec.model.buckets, inputs)
 
     def generate(self, prompt: Any, **options: Any) -> Any:
-        """Greedy decoding from text or audio, for a bundle that was converted with `kv_cache`."""
+        """The answer to text, a conversation or audio, for a bundle that was converted with `kv_cache`."""
         return self._generator.generate(prompt, **options)
+
+    def stream(self, prompt: Any, **options: Any) -> Iterator[Any]:
+        """The new text piece by piece, with the arguments of `generate`."""
+        return self._generator.stream(prompt, **options)
 
     @cached_property
     def _generator(self) -> Generator:
