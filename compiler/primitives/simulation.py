@@ -53,6 +53,15 @@ def program_inputs(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     return named
 
 
+def real_values(graph: Graph, named: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Some of the graph's outputs, with floats in the place of the integers that stand for them."""
+    grids = {name: graph.annotation(name) for name in named}
+    return {
+        name: x if grids[name].scale is None else (x.float() - (grids[name].zero_point or 0)) * (grids[name].scale or 1)
+        for name, x in named.items()
+    }
+
+
 @functools.lru_cache(maxsize=4096)
 def parsed(attributes: str) -> Attributes:
     return ast.literal_eval(attributes)

@@ -45,6 +45,8 @@ DEVICES = {
     for macs in sizes
 }
 MEMORY_MODE = "Shared_Sram"
+# The name of the program that does what the device cannot, and runs before the model's own.
+HOST = "host"
 
 
 class ModuleCycles(Struct, frozen=True):

@@ -17,6 +17,7 @@ from compiler.lowering import registry
 from compiler.lowering.integer import walker  # noqa: F401  (the walker registers the rules)
 from compiler.lowering.integer.fixed import times
 from compiler.primitives import fixed_point
+from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from compiler.targets.tosa.files import validate
 from tests.frontend.prequantized import test_eager_ops
@@ -178,3 +179,58 @@ def test_one_bit_of_difference_from_the_simulation_fails(tmp_path, monkeypatch):
     monkeypatch.setattr(fixed_point, "rescale", lambda *args: right(*args) | 1)
     with pytest.raises(compiler.ConversionError, match="differs from PyTorch"):
         convert(nn.Linear(8, 8), random_calls(4, 8), tmp_path)
+
+
+def log_mel(wave):
+    spectrum = torch.stft(wave, 64, 32, window=torch.hann_window(64), return_complex=True)
+    return (torch.eye(33)[:32].reshape(8, 4, 33).sum(1) @ spectrum.abs() ** 2 + 1e-6).log()
+
+
+def filtered(wave):
+    spectrum = torch.fft.rfft(wave.reshape(10, 64))
+    other = torch.fft.fft(spectrum, dim=0).conj() / 8
+    return torch.fft.irfft(spectrum * torch.linspace(1, 0, 33)), torch.view_as_real(spectrum * other + other)
+
+
+def test_a_spectrum_keeps_its_quiet_bins(tmp_path):
+    tone = torch.sin(torch.arange(640) * torch.pi / 8)
+    data = [(tone * level + 0.02 * torch.randn(1, 640),) for level in (1, 0.5, 0.1)]
+    (actual,) = run_by_position(convert(log_mel, data, tmp_path), data[0])
+    expected = log_mel(*data[0]).numpy()
+    assert expected.max() - expected.min() > 10  # over 40 dB
+    assert np.abs(actual - expected).max() < 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("npu", [None, "ethos-u85-256"])
+@pytest.mark.parametrize("function", [log_mel, filtered])
+def test_fourier_transforms(function, npu, tmp_path):
+    data = random_calls(1, 640)
+    assert distance(convert(function, data, tmp_path, **({"npu": npu} if npu else {})), function, data[0]) > 45
+
+
+def test_an_output_keeps_the_precision_of_each_slice(tmp_path):
+    def detect(x):
+        return torch.cat([x[:, :4] * 300, (x[:, 4:] - 4).sigmoid()], 1), x + 1
+
+    data = random_calls(16, 8)
+    bundle = convert(detect, data, tmp_path)
+    assert [output["dtype"] for output in bundle.manifest["programs"][0]["outputs"]] == ["int32", "int16"]
+    assert sqnr(detect(*data[0])[0][:, 4:].numpy(), run_by_position(bundle, data[0])[0][:, 4:]) > 40
+
+
+@pytest.mark.parametrize("zero_point", [0, -1000])
+def test_a_model_with_int16_activations_converts_on_its_own_scales(zero_point, tmp_path):
+    ops, layer = torch.ops.quantized_decomposed, nn.Conv2d(3, 4, 3)
+    layer.weight.data = torch.randint(-127, 128, layer.weight.shape) / 512
+
+    def rounded(x):
+        grid = 2e-4, zero_point, -32768, 32767, torch.int16
+        return ops.dequantize_per_tensor(ops.quantize_per_tensor(x, *grid), *grid)
+
+    model = nn.Sequential(Function(rounded), layer, Function(rounded), nn.SiLU(), Function(rounded))
+    args = (torch.randn(1, 3, 8, 8),)
+    bundle = compiler.convert(model, args, out_dir=tmp_path, **INTEGER)
+    (given,) = bundle.manifest["programs"][0]["inputs"]
+    assert (given["dtype"], given["scale"], given["zero_point"]) == ("int16", 2e-4, zero_point)
+    assert distance(bundle, model, args) > 55

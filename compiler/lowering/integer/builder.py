@@ -23,6 +23,8 @@ class IntegerBuilder(TosaBuilder):
         self.has_int16 = extensions is None or "int16" in extensions
         # Whether the op being lowered takes its operands in 16 bits.
         self.is_wide = False
+        # Whether it works on a spectrum, whose quiet bins need more bits than that.
+        self.is_spectral = False
         # How many bits the op's result is wanted in, and the largest score that calibration saw in an attention.
         self.bits = 32
         self.score_peak: float | None = None

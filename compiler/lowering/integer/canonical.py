@@ -10,9 +10,14 @@ from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.op_sets import QUANTIZATION
 from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten
+from compiler.lowering import shapes
+from compiler.lowering.integer.positions import with_tables_by_position
+from compiler.lowering.integer.spectra import without_complex_numbers
 from compiler.quantize import layers
 
 _UNCHANGING = (aten._to_copy, aten.to, aten.type_as, aten.clone, aten.alias)
+VIEWS = {op.overloadpacket for op in (*shapes.COPIES, *shapes.RESHAPES)}
+VIEWS |= {aten.permute, aten.transpose, aten.t, aten.expand}
 _SHAPED_LIKE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones)
 
 
@@ -22,6 +27,8 @@ def is_quantized(graph: Graph) -> bool:
 
 def prepared(graph: Graph) -> Graph:
     graph = layers.prepared(_with_constants_folded(graph))
+    without_complex_numbers(graph)
+    with_tables_by_position(graph)
     _drop_copies(graph)
     producers = graph.producers()
     for node in graph.nodes:
@@ -31,14 +38,26 @@ def prepared(graph: Graph) -> Graph:
 
 
 def tensor_keys(graph: Graph) -> dict[Ref, str]:
-    """For the float tensors: an input's name, or a module path, an op and an ordinal."""
+    """For the float tensors: an input's name, or a module path, an op and an ordinal.
+
+    A view has its operand's key: it holds the same values, and a trace with a cache has more of them.
+    """
     keys, ordinals = {ref: name for name, ref in graph.inputs.items()}, Counter[str]()
     for node in graph.nodes:
         for ref in node.results:
+            if node.op.overloadpacket in VIEWS and node.args[0] in keys:
+                keys[ref] = keys[node.args[0]]
+                continue
             place = f"{node.origin.module}:{node.op.overloadpacket.__name__}"
             keys[ref] = f"{place}:{ordinals[place]}"
             ordinals[place] += 1
     return {ref: key for ref, key in keys.items() if ref.dtype.is_floating_point}
+
+
+def first_of_each(keys: dict[Ref, str]) -> dict[Ref, str]:
+    """Without the views."""
+    firsts = {key: ref for ref, key in reversed(keys.items())}
+    return {ref: key for ref, key in keys.items() if firsts[key] is ref}
 
 
 def _with_constants_folded(graph: Graph) -> Graph:

@@ -177,6 +177,8 @@ def _grid(b: IntegerBuilder, rank: int, scale: Any, zero: Any, *rest: Any) -> tu
 @integer_rule(quantized.quantize_per_tensor, quantized.quantize_per_channel)
 def quantize(b: IntegerBuilder, x: Fixed, *args: Any) -> Value:
     scale, zero, (low, high, dtype) = _grid(b, x.values.rank, *args)
+    if dtype == torch.int16 and not zero and (low, high) == (lowest(dtype), highest(dtype)):
+        return rescaled(b, unmasked(x), scale, 0, dtype)
     if dtype.itemsize > 1:
         return b.cast(b.clamp(rescaled(b, unmasked(x), scale, 0, torch.int32) + zero, low, high), dtype)
     offset = UNSIGNED_OFFSET if dtype == torch.uint8 else 0
@@ -188,6 +190,11 @@ def quantize(b: IntegerBuilder, x: Fixed, *args: Any) -> Value:
 def dequantize(b: IntegerBuilder, x: Value, *args: Any, **_: Any) -> Fixed:
     scale, zero, (low, high, dtype) = _grid(b, x.rank, *args)
     if dtype.itemsize > 1:
-        return real.fixed(b.cast(x, torch.int32) - zero, scale, min(max(high - zero, zero - low), 2**31 - 1))
+        is_word = dtype == torch.int16 and not zero and scale.numel() == 1
+        result = real.fixed(
+            x if is_word else b.cast(x, torch.int32) - zero, scale, min(max(high - zero, zero - low), 2**31 - 1)
+        )
+        ends = (low - zero) * float(scale.max()), (high - zero) * float(scale.max())
+        return replace(result, observed=ends if high - low < 2**16 else None, is_stored=is_word)
     offset = UNSIGNED_OFFSET if dtype == torch.uint8 else 0
     return real.fixed(signed(b, x) if offset else x, scale, zero=zero - offset)

@@ -6,7 +6,7 @@ bound that holds for any input, so that int32 arithmetic can be shown not to ove
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,6 +20,7 @@ from compiler.primitives.value import Value
 from compiler.quantize.histogram import scale_and_zero_point
 
 Tensor = torch.Tensor
+Range = tuple[float, float]
 Narrowing = Callable[[Tensor, int, torch.dtype], Value | None]
 
 WIDE = RESCALE_LIMIT // 2
@@ -43,7 +44,7 @@ class Fixed:
     limit: Tensor
     zero: int = 0
     # The lowest and highest value in calibration.
-    observed: tuple[float, float] | None = None
+    observed: Range | None = None
     # Where a mask has put minus infinity.
     masked: Value | None = None
     # A cheaper way to get these numbers in fewer bits: a view, say, can narrow first.
@@ -114,7 +115,13 @@ def centered(b: IntegerBuilder, x: Fixed) -> Value:
     return b.widen(x.values, x.zero)
 
 
-def grid(observed: tuple[float, float], bits: int) -> tuple[float, int, torch.dtype]:
+def union(ranges: Iterable[Range | None]) -> Range | None:
+    """Of those that are known."""
+    known = [ends for ends in ranges if ends]
+    return (min(low for low, _ in known), max(high for _, high in known)) if known else None
+
+
+def grid(observed: Range, bits: int) -> tuple[float, int, torch.dtype]:
     """The scale, zero point and type in which an NPU stores a tensor of that range."""
     if bits == 8:
         return *scale_and_zero_point(min(observed[0], 0), max(observed[1], 0)), torch.int8

@@ -34,6 +34,8 @@ from compiler.spec.recipes import INT16_STATIC
 
 WIDENED = INT16_STATIC
 _MAX_BIAS = 2**29
+# What rounding to 16 bits leaves of a spectrum goes through the product too, in this many steps.
+_REST_STEPS = 2**14
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,11 @@ def bytes_of(b: IntegerBuilder, x: Fixed, is_wide: bool, takes_int16: bool = Fal
         return [x]
     if is_wide:
         scale = float(x.scale) if x.is_stored else x.reach(real.HEADROOM[torch.int16]) / 32767
-        return _words(b, x, real.number(scale), scale, takes_int16)
+        parts = _words(b, x, real.number(scale), scale, takes_int16)
+        if not b.is_spectral or x.values.fixed or x.is_stored:
+            return parts
+        rest = real.add(b, x, real.times(b, fixed(real.rescaled(b, x, scale, 0, torch.int16), scale), -1))
+        return parts + _words(b, rest, real.number(scale / _REST_STEPS), scale / _REST_STEPS, takes_int16)
     scale, zero = int8_grid(x)
     return [fixed(rescaled(b, x, scale, zero, torch.int8), scale, zero=zero)]
 

@@ -36,7 +36,7 @@ def _pair(b: IntegerBuilder, x: Any, y: Any) -> tuple[Fixed, Fixed] | None:
     if b.bits > 16 or not all(isinstance(v, Fixed) or (isinstance(v, Tensor) and v.dim()) for v in (x, y)):
         return None
     parts = [as_fixed(b, v) for v in (x, y)]
-    if any(part.masked is not None or not part.observed for part in parts):
+    if any(part.masked is not None or not (part.observed or part.is_int8) for part in parts):
         return None
     bits = max(part.bits if isinstance(v, Fixed) else 16 for v, part in zip((x, y), parts, strict=True))
     if bits > 16:

@@ -12,33 +12,24 @@ import torch
 import torch.nn.functional as F
 
 from compiler.graph.ir import Size, numel
-from compiler.graph.refusals import Problem
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.primitives.builder import uniform
 from compiler.primitives.dag import constant_data
 from compiler.primitives.fixed_point import TABLE_FRACTION_BITS, multiplier_and_shift
 from compiler.primitives.layout import is_pending, replaced
 from compiler.primitives.primitive import P, handles
-from compiler.primitives.value import Function, Value, in_order
+from compiler.primitives.value import Value
 from compiler.spec.devices import Device
 
 _FUSED_WITH_RESCALE = {P.DENSE_CONV: P.SCALED_CONV, P.DEPTHWISE_CONV: P.SCALED_CONV, P.OFFSET_MATMUL: P.SCALED_MATMUL}
-_CONVOLUTIONS = (P.DENSE_CONV, P.SCALED_CONV)
 # The device works on this many channels at once, so a convolution of fewer wastes the rest.
 _LANES = 8
 # Vela makes an op for each output pixel of a convolution with a longer stride.
 _MAX_STRIDE = 3
 # Up to this length, the largest of a row is cheaper to find in one op than by halving the row.
 _SHORT_ROW = 8
-_TOSA_NAMES = {
-    P.DENSE_CONV: "conv3d",
-    P.SCALED_CONV: "conv3d",
-    P.EQ: "equal",
-    P.GT: "greater",
-    P.GE: "greater_equal",
-    P.DIV: "intdiv",
-    P.SHR: "arithmetic_right_shift",
-}
+# Beyond this many slices, a lookup at constant indices is left a `gather`.
+_MAX_SLICES = 1024
 
 
 class NpuBuilder(IntegerBuilder):
@@ -47,26 +38,7 @@ class NpuBuilder(IntegerBuilder):
     def __init__(self, extensions: Collection[str] | None, device: Device) -> None:
         super().__init__(extensions)
         self.device, self.title = device, device.name
-
-    def problems(self, function: Function) -> list[Problem]:
-        """What the program needs and the device lacks. Rules make values that go unused, so this comes last."""
-        problems = []
-        for value in in_order(function.outputs.values()):
-            if value.kind in self.device.lacks:
-                reason = "the device has no such op; an Ethos-U85 has"
-            elif not self.device.has_bools and value.dtype == torch.bool and value.kind == P.INPUT:
-                reason = "the device has no bool tensors; an Ethos-U85 has"
-            elif (
-                value.kind in _CONVOLUTIONS
-                and value.rank == 5
-                and value.operands[1].shape[1] > 1
-                and not self.device.has_3d_kernels
-            ):
-                reason = "the device has no 3-D kernels; an Ethos-U85 has"
-            else:
-                continue
-            problems.append(Problem(f"tosa.{_TOSA_NAMES.get(value.kind, value.kind)}", value.origin, reason))
-        return problems
+        self.wraps_integers = P.XOR in device.lacks  # it has nothing to wrap them with
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """Flattening the pixels of an image need not bring its channels to the front first."""
@@ -168,6 +140,24 @@ class NpuBuilder(IntegerBuilder):
                 padded.append(self.pad(part, replaced([(0, 0)] * part.rank, axis, ends)))
         first, second = map(self.widen, padded)
         return self.requantize(first + second, torch.ones(1), 0, torch.int16)
+
+    @handles(P.TAKE)
+    def _take(self, value: Value, x: Value, indices: Value, axis: int) -> Value:
+        """At constant indices, as resizing and reflection have, a lookup is a few slices."""
+        data = constant_data(indices) if P.GATHER in self.device.lacks and not x.fixed else None
+        if data is None:
+            return super()._take(value, x, indices, axis)
+        places, length = data.flatten(), x.shape[axis]
+        copies = len(places) // length
+        if torch.equal(places, torch.arange(length, dtype=places.dtype).repeat_interleave(copies)):
+            rows = self.reshape(x, (numel(x.shape[: axis + 1]), 1, numel(x.shape[axis + 1 :])))
+            return self.reshape(self.broadcast(rows, replaced(rows.shape, 1, copies)), value.shape)
+        runs = places.tensor_split((places.diff() != 1).nonzero().flatten() + 1)
+        if len(runs) > _MAX_SLICES:
+            return super()._take(value, x, indices, axis)
+        return self.reshape(
+            self.concat([self.slice(x, axis, int(run[0]), len(run)) for run in runs], axis), value.shape
+        )
 
     @handles(P.REDUCE)
     def _reduce(self, value: Value, x: Value, combine: str, axes: tuple[int, ...]) -> Value | None:

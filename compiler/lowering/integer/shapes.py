@@ -11,7 +11,7 @@ from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
 from compiler.lowering.integer.builder import IntegerBuilder
-from compiler.lowering.integer.fixed import MASK_LEVEL, Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled
+from compiler.lowering.integer.fixed import MASK_LEVEL, Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled, union
 from compiler.lowering.qdq_fusion import SELECTIONS
 from compiler.lowering.registry import RULES, integer_rule
 from compiler.primitives.builder import highest, lowest
@@ -64,7 +64,7 @@ def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Va
     sources = [as_fixed(b, part) for part in parts]
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
-        if scale.numel() > 1 or (dtype != torch.int8 and b.device is None):
+        if scale.numel() > 1:
             return None
 
         def narrowed(part: Any, x: Fixed) -> Value:
@@ -81,8 +81,9 @@ def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Va
     if any(x.masked is not None for x in wide):
         masks = [b.scalar(False, torch.bool) if x.masked is None else x.masked for x in wide]
         masked = join([b.broadcast(mask, x.values.shape) for mask, x in zip(masks, wide, strict=True)])
+    observed = union(x.observed for x in sources) if all(x.observed for x in sources) else None
     limit = torch.stack([x.limit.max() for x in wide]).max()
-    return Fixed(join([x.values for x in wide]), wide[0].scale, limit, wide[0].zero, None, masked, narrowing)
+    return Fixed(join([x.values for x in wide]), wide[0].scale, limit, wide[0].zero, observed, masked, narrowing)
 
 
 @integer_rule(aten.cat)

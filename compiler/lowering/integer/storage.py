@@ -2,16 +2,18 @@
 
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.torch_internals import aten
-from compiler.lowering import curves, shapes
-from compiler.lowering.integer.canonical import tensor_keys
+from compiler.lowering import curves
+from compiler.lowering.integer.canonical import VIEWS, is_quantized, tensor_keys
+from compiler.lowering.integer.fixed import Range, union
 from compiler.lowering.integer.matmul import WIDENED
+from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.qdq_fusion import AVERAGE_POOLS, MAX_POOLS, SELECTIONS
 from compiler.quantize.integer_plan import IntegerPlan
 from compiler.quantize.plan import Layer
 
 # Their results hold their operands' values, so an operand needs as many bits as the result.
-_PASSING = {op.overloadpacket for op in (*shapes.COPIES, *shapes.RESHAPES)} | {*SELECTIONS, *MAX_POOLS}
-_PASSING |= {aten.permute, aten.transpose, aten.t, aten.cat, aten.constant_pad_nd, aten.relu, aten.clamp, aten.hardtanh}
+_PASSING = {*VIEWS, *SELECTIONS, *MAX_POOLS}
+_PASSING |= {aten.cat, aten.constant_pad_nd, aten.relu, aten.clamp, aten.hardtanh}
 _PASSING |= {aten.where, aten.index_put, aten.slice_scatter, aten.select_scatter, aten.copy, aten.neg}
 # Small values matter to these as much as large ones, which no one scale of 8 or 16 bits allows for.
 _RELATIVE = {aten.log, aten.rsqrt, aten.sqrt, aten.reciprocal}
@@ -20,27 +22,42 @@ _WINDOWED = {aten.conv2d, aten.convolution, *MAX_POOLS, *AVERAGE_POOLS}
 
 def planned_bits(graph: Graph, plan: IntegerPlan, layers: dict[Node, Layer]) -> dict[Ref, int]:
     """8, unless the plan widens the tensor or something that is made of its values."""
-    bits = {ref: plan.bits.get(key, 8) for ref, key in tensor_keys(graph).items()}
+    # A model that arrives quantized says itself where it rounds to 8 bits.
+    least, spectral = 16 if is_quantized(graph) else 8, spectral_nodes(graph)
+    bits = {ref: plan.bits.get(key, least) for ref, key in tensor_keys(graph).items()}
+    caches = {graph.annotation(name).carried_from for name in graph.inputs if name not in plan.ranges}
 
     def need(ref: Ref, count: int) -> None:
         if ref in bits:
             bits[ref] = max(bits[ref], count)
 
     for name, ref in graph.outputs.items():
-        need(ref, 32 if name in plan.int32_outputs else 16)
+        need(ref, 32 if name in plan.int32_outputs else 8 if name in caches else 16)
     for node in reversed(graph.nodes):
         wanted, family = max(bits.get(ref, 8) for ref in node.results), node.op.overloadpacket
         if family is aten.div and isinstance(node.args[1], Ref):
             need(node.args[1], 32)
+        if family is aten.index and node.args[0].data is not None:  # a table of constants costs nothing to widen
+            need(node.results[0], 16)
         if node in layers:
             wanted = 16 if layers[node].activations == WIDENED else 8
-        elif family in _RELATIVE:
+        elif family in _RELATIVE or node in spectral:
             wanted = 32
         elif family not in _PASSING and not (curves.is_pointwise(node) and len(set(node.operands) & bits.keys()) == 1):
             continue
         for ref in node.operands:
             need(ref, wanted)
+    for node in graph.nodes:
+        if node.op.overloadpacket in VIEWS and node.args[0] in bits:
+            need(node.results[0], bits[node.args[0]])
     return bits
+
+
+def carried_range(ref: Ref, producers: dict[Ref, Node], observed: dict[Ref, Range]) -> Range | None:
+    """Calibration runs without a cache, so a cache has the range of what is written into it."""
+    if ref in observed or ref not in producers or producers[ref].op.overloadpacket not in _PASSING:
+        return observed.get(ref)
+    return union(carried_range(source, producers, observed) for source in producers[ref].operands)
 
 
 def is_image(ref: Ref, users: dict[Ref, list[Node]]) -> bool:

@@ -1,12 +1,13 @@
 """Apply the integer rules to a prepared float graph."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from compiler.graph.ir import Graph, Kwargs, Node, Ref, map_refs
-from compiler.graph.refusals import Refusal, unsupported
+from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, map_refs
+from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import curves, shapes
 from compiler.lowering.integer import fixed as real
@@ -20,14 +21,15 @@ from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed, per_tensor, 
 from compiler.lowering.integer.matmul import WIDENED, Planned
 from compiler.lowering.integer.npu_builder import NpuBuilder
 from compiler.lowering.integer.shapes import moved
+from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.integer.tables import tabulated
 from compiler.lowering.qdq_fusion import SELECTIONS
 from compiler.lowering.quantized import UNSIGNED_OFFSET
 from compiler.lowering.registry import INTEGER_RULES
-from compiler.lowering.walker import Skipped, Walker
+from compiler.lowering.walker import Walker
 from compiler.primitives.layout import inverse, permuted
 from compiler.primitives.simulation import NHWC
-from compiler.primitives.value import Function, Value
+from compiler.primitives.value import Value
 from compiler.quantize.layers import find_sites
 from compiler.quantize.plan import Plan
 from compiler.quantize.rounding import checksum
@@ -36,6 +38,7 @@ from compiler.spec.manifest import Annotation
 
 _VIEWS = (*shapes.COPIES, *shapes.RESHAPES, aten.permute.default, aten.transpose.int)
 _TOO_LARGE = 1e30
+Grid = tuple[float, int, torch.dtype]
 
 
 class IntegerWalker(Walker):
@@ -50,17 +53,24 @@ class IntegerWalker(Walker):
         self.sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}
         self.observed = {ref: plan.integer.ranges[key] for ref, key in self.keys.items() if key in plan.integer.ranges}
         layers = {node: plan.layers[site.key] for node, site in self.sites.items()}
-        self.bits = storage.planned_bits(graph, plan.integer, layers) if device else {}
+        self.bits = storage.planned_bits(graph, plan.integer, layers)
+        self.spectral = spectral_nodes(graph)
+        # The grid that an output shares with the input that takes it in the next call.
+        self.carried: dict[str, Grid] = {}
+        producers = graph.producers()
+        for name, ref in graph.inputs.items():
+            if ref.dtype.is_floating_point and (source := graph.annotation(name).carried_from) in graph.outputs:
+                result = graph.outputs[source]
+                ends = real.union([self.observed.get(ref), storage.carried_range(result, producers, self.observed)])
+                if ends is not None:
+                    # A module's state starts from zeros and feeds on its own errors. A cache does neither.
+                    bits = 16 if ref in self.observed else min(self.bits.get(result, 8), 16)
+                    self.observed[ref] = self.observed[result] = ends
+                    self.carried[source] = real.grid(ends, bits)
         self.reals: dict[Ref, Fixed] = {}
         self.tabulated: set[Ref] = set()
         # The scale and zero point of each input and output that stands for floats.
         self.grids: dict[str, Annotation] = {}
-
-    def lower(self, graph: Graph) -> Function:
-        function = super().lower(graph)
-        if isinstance(self.b, NpuBuilder) and (problems := self.b.problems(function)):
-            raise unsupported(problems, f"cannot run on {self.b.title}")
-        return function
 
     def stand_in(self, ref: Ref) -> None:
         if not ref.dtype.is_floating_point:
@@ -74,10 +84,20 @@ class IntegerWalker(Walker):
 
     def _record(self, ref: Ref, x: Fixed) -> None:
         # A masked tensor's range is of no use, but an NPU's softmax needs that of the scores under the mask.
-        observed = self.observed.get(ref) if x.masked is None else x.observed if self.b.device else None
-        x = replace(x, observed=observed, bits=self.bits.get(ref, 32), key=self.keys[ref])
+        observed = self.observed.get(ref, x.observed) if x.masked is None else x.observed if self.b.device else None
+        x = replace(x, observed=observed, bits=self._bits(ref), key=self.keys[ref])
+        x = replace(x, narrowing=x.narrowing and partial(self._narrowed, x.narrowing, self.b.origin))
         # Otherwise each user would compute it anew, or all would read it in 32 bits.
         self.reals[ref] = real.stored(self.b, x) if self.b.device and self._is_shared(ref) else x
+
+    def _narrowed(self, narrowing: real.Narrowing, origin: Origin, *grid: Any) -> Value | None:
+        """It runs when a user asks, and its ops still belong to the module that makes the tensor."""
+        user, self.b.origin = self.b.origin, origin
+        result, self.b.origin = narrowing(*grid), user
+        return result
+
+    def _bits(self, ref: Ref) -> int:
+        return self.bits.get(ref, 32) if self.b.device else 32
 
     def _is_shared(self, ref: Ref) -> bool:
         users = list(dict.fromkeys(self.users[ref]))
@@ -101,40 +121,58 @@ class IntegerWalker(Walker):
         if not ref.dtype.is_floating_point:
             return super().input(name, ref)
         wanted, observed = self._wanted_grids(ref), self.observed.get(ref)
-        if len(wanted) == 1 and (grid := wanted.pop()):
-            scale, zero, dtype = *grid, torch.int8
+        if grid := self.carried.get(self.graph.annotation(name).carried_from or ""):
+            scale, zero, dtype = grid
+        elif self.graph.annotation(name).carried_from:
+            raise Refusal("it is carried from call to call, and its range is not known, so that needs `calibration`")
+        elif len(wanted) == 1 and (grid := wanted.pop()):
+            scale, zero, dtype = grid
         elif observed is None and self.users[ref]:
             raise Refusal("the model does not quantize it at one scale, so that needs `calibration`")
         elif (peak := max(map(abs, observed or (0,))) or 1) > _TOO_LARGE:
             raise Refusal("it holds a mask's minus infinity; pass the mask as bools")
-        elif observed and self.bits.get(ref) == 8:
+        elif observed and self.b.device and self.bits[ref] == 8:
             scale, zero, dtype = real.grid(observed, 8)
             self.b.rounded[self.keys[ref]] = observed, 8
         else:  # a power of two keeps small whole numbers exact
             scale, zero, dtype = power_of_two_above(peak * 2 / 32767), 0, torch.int16
-        is_image = self.b.device is not None and storage.is_image(ref, self.users)
+        is_image = (
+            self.b.device is not None
+            and not self.graph.annotation(name).carried_from
+            and storage.is_image(ref, self.users)
+        )
         given = fixed(self.b.input(name, permuted(ref.shape, NHWC) if is_image else ref.shape, dtype), scale, zero=zero)
         x = replace(given, values=self.b.transpose(given.values, inverse(NHWC))) if is_image else given
-        self._record(ref, replace(x, is_stored=self.b.device is not None))
+        if dtype == torch.int16 and zero:
+            x = fixed(self.b.widen(x.values) - zero, scale, x.limit)
+        self._record(ref, replace(x, is_stored=x.values.dtype == torch.int16 and self.b.device is not None))
         return self._described(name, given, "NHWC" if is_image else None)
 
-    def _wanted_grids(self, ref: Ref) -> set[tuple[float, int] | None]:
-        """The int8 grids that the tensor's users put it on, and None for any other use."""
-        wanted: set[tuple[float, int] | None] = {None} if ref in self.graph.outputs.values() else set()
+    def _wanted_grids(self, ref: Ref) -> set[Grid | None]:
+        """The grids that the tensor's users put it on, and None for any other use."""
+        wanted: set[Grid | None] = {None} if ref in self.graph.outputs.values() else set()
         for node in self.users[ref]:
             if node.op in _VIEWS or (self.b.device and node.op is aten.constant_pad_nd.default and not node.args[2]):
                 wanted |= self._wanted_grids(node.results[0])
-            elif node.op is quantized.quantize_per_tensor.default and node.args[5].itemsize == 1:
-                wanted.add((node.args[1], node.args[2] - UNSIGNED_OFFSET * (node.args[5] == torch.uint8)))
+            elif node.op is quantized.quantize_per_tensor.default and node.args[4] - node.args[3] < 2**16:
+                _, scale, zero, _, high, dtype = node.args
+                is_byte = dtype.itemsize == 1
+                offset = (UNSIGNED_OFFSET if is_byte else 2**15) * (
+                    high > (127 if is_byte else 32767) or dtype == torch.uint8
+                )
+                wanted.add((scale, zero - offset, torch.int8 if is_byte else torch.int16))
             else:
                 grid = self._layer_grid(node, ref)
-                wanted.add(grid[:2] if grid and grid[2] else None)
+                wanted.add((*grid[:2], torch.int8) if grid and grid[2] else None)
         return wanted
 
     def output(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:
             return self.value(ref)
         x = unmasked(as_fixed(self.b, self._operand(ref)))
+        if name in self.carried:
+            scale, zero, dtype = self.carried[name]
+            return self._described(name, fixed(rescaled(self.b, x, scale, zero, dtype), scale, zero=zero))
         if x.is_int8 or x.is_stored or x.observed is None or x.values.fixed or name in self.integer.int32_outputs:
             return self._described(name, per_tensor(self.b, x))
         scale = x.reach(real.HEADROOM[torch.int16]) / 32767
@@ -146,13 +184,9 @@ class IntegerWalker(Walker):
         return self.reals[ref] if ref.data is None else ref.data
 
     def visit(self, node: Node) -> None:
-        if any(ref.dtype.is_complex for ref in node.operands):
-            raise Skipped
-        if any(ref.dtype.is_complex for ref in node.results):
-            raise Refusal("complex numbers have no integer form")
         if not any(ref.dtype.is_floating_point for ref in (*node.operands, *node.results)):
             return super().visit(node)
-        self.b.bits = self.bits.get(node.results[0], 32)
+        self.b.bits, self.b.is_spectral = self._bits(node.results[0]), node in self.spectral
         self.b.score_peak = self.integer.score_peaks.get(self.keys.get(node.results[0], ""))
         if curve := curves.extended(node, self.curve_of):
             self.curves[node.results[0]] = curve

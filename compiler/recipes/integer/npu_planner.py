@@ -13,7 +13,7 @@ from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Node, Ref, numel
 from compiler.graph.torch_internals import aten
 from compiler.lowering import curves
-from compiler.lowering.integer.canonical import tensor_keys
+from compiler.lowering.integer.canonical import first_of_each, tensor_keys
 from compiler.quantize.layers import Site, without_kept
 from compiler.quantize.plan import Plan
 from compiler.recipes.calibration import noise_product
@@ -91,7 +91,9 @@ class NpuPlanner(IntegerPlanner):
     @cached_property
     def _tensors(self) -> dict[Ref, Site]:
         producers, users = self.graph.producers(), self.graph.users()
-        keys = {ref: key for ref, key in tensor_keys(self.graph).items() if ref in producers or users[ref]}
+        keys = {
+            ref: key for ref, key in first_of_each(tensor_keys(self.graph)).items() if ref in producers or users[ref]
+        }
         return {ref: Tensor(key, "tensor", producers.get(ref) or users[ref][0], None) for ref, key in keys.items()}
 
     @cached_property

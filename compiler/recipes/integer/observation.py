@@ -12,6 +12,7 @@ from compiler.data.batches import Batch
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.torch_internals import aten
+from compiler.lowering.integer.canonical import first_of_each, tensor_keys
 from compiler.recipes.calibration import real_rows
 
 # Slices this many times below an output's peak keep less than 35 dB in int16. Far below that, they are only dead.
@@ -40,10 +41,12 @@ class Observed:
 
 def observe(graph: Graph, batches: Sequence[Batch]) -> Observed:
     observed, producers = Observed(), graph.producers()
+    keys = tensor_keys(graph)
+    distinct = first_of_each(keys)
 
     def add(batch: Batch, refs: Sequence[Ref], tensors: Sequence[torch.Tensor]) -> None:
         for ref, tensor in zip(refs, tensors, strict=True):
-            if tensor.is_floating_point() and (ends := _ends(tensor, batch)).numel():
+            if ref in distinct and (ends := _ends(tensor, batch)).numel():
                 low, high = observed.ranges.get(ref, (float("inf"), -float("inf")))
                 observed.ranges[ref] = min(low, float(ends.min())), max(high, float(ends.max()))
 
@@ -68,6 +71,8 @@ def observe(graph: Graph, batches: Sequence[Batch]) -> Observed:
                 for axis in {min(1, output.dim() - 1), output.dim() - 1} - {-1}:
                     peaks = output.abs().nan_to_num(0, 0, 0).movedim(axis, 0).reshape(output.shape[axis], -1).amax(1)
                     observed.slice_peaks[name, axis] = peaks.maximum(observed.slice_peaks.get((name, axis), peaks))
+    by_key = {distinct[ref]: ends for ref, ends in observed.ranges.items()}
+    observed.ranges = {ref: by_key[key] for ref, key in keys.items() if key in by_key}
     return observed
 
 

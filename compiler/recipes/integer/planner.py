@@ -15,6 +15,7 @@ from compiler.graph.program import Outputs
 from compiler.lowering.integer.canonical import is_quantized, prepared, tensor_keys
 from compiler.lowering.integer.fixed import HEADROOM
 from compiler.lowering.integer.matmul import WIDENED
+from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.quantize.integer_plan import IntegerPlan
 from compiler.quantize.layers import Site, without_kept
 from compiler.quantize.plan import Layer, Plan
@@ -59,7 +60,8 @@ class IntegerPlanner(Planner):
     def chosen_sites(self) -> list[Site]:
         if not is_quantized(self.graph):
             self.require_real_calibration()
-            return [site for site in self.all_sites.values() if site.kind != "bank"]
+            spectral = spectral_nodes(self.graph)  # these have no layer's tolerance for rounding
+            return [site for site in self.all_sites.values() if site.kind != "bank" and site.node not in spectral]
         if self.variant.recipe.keep_float or any(_is_dynamic(node) for node in self.graph.nodes):
             raise InputError(
                 f"{self.recipe.name} takes a quantized model as it is, so its scales must be static, and `keep_float` "
@@ -91,7 +93,9 @@ class IntegerPlanner(Planner):
         least = _LEAST_SHARE * self.steps()[1]
 
         def allows(steps: Sequence[Step]) -> bool:
-            return steps[-1].gain > least and steps[-1].sites[0].key not in self.required
+            site = steps[-1].sites[0]
+            is_pinned = site.kind == "attention" and self.variant.shapes.cache_dtype == "int8"
+            return steps[-1].gain > least and site.key not in self.required and not is_pinned
 
         return [Goal(budget / 2, allows=allows)]
 

@@ -7,10 +7,11 @@ import torch
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Ref
 from compiler.graph.program import Outputs
-from compiler.lowering.integer.canonical import prepared
+from compiler.lowering.integer.canonical import first_of_each, prepared
 from compiler.lowering.integer.walker import IntegerWalker
-from compiler.primitives.simulation import as_graph, program_inputs
+from compiler.primitives.simulation import as_graph, program_inputs, real_values
 from compiler.quantize.plan import Plan
+from compiler.recipes.integer.host import host_nodes
 
 
 def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
@@ -23,6 +24,8 @@ def with_plan(plan: Plan, graph: Graph) -> Graph:
     integer.annotations = dict(graph.annotations)
     for name, grid in walker.grids.items():
         integer.annotate(name, scale=grid.scale, zero_point=grid.zero_point, layout=grid.layout)
+    if walker.b.device:
+        host_nodes(integer, walker.b.device)  # raises for what neither the device nor the host can take
     return integer
 
 
@@ -30,13 +33,9 @@ def stored_tensors(plan: Plan, graph: Graph) -> dict[Ref, tuple[tuple[float, flo
     """The range and the bits of each tensor that an NPU's program rounds between two ops."""
     walker = IntegerWalker(graph, plan)
     walker.lower(graph)
-    return {ref: walker.b.rounded[key] for ref, key in walker.keys.items() if key in walker.b.rounded}
+    return {ref: walker.b.rounded[key] for ref, key in first_of_each(walker.keys).items() if key in walker.b.rounded}
 
 
 def simulate(graph: Graph, inputs: Sequence[torch.Tensor]) -> Outputs:
     """Run an integer graph, from floats to floats."""
-    outputs = run(graph, list(program_inputs(graph, inputs).values()))
-    for name, tensor in outputs.items():
-        if (grid := graph.annotation(name)).scale is not None:
-            outputs[name] = (tensor.float() - (grid.zero_point or 0)) * grid.scale
-    return outputs
+    return real_values(graph, run(graph, list(program_inputs(graph, inputs).values())))

@@ -1,6 +1,5 @@
 """A TOSA program's files: bytecode and text from MLIR, and the flatbuffer from Arm's `tosa-opt`."""
 
-import itertools
 import os
 import subprocess
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from compiler.errors import UnsupportedError, VerificationError
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Function, Value, in_order
 from compiler.runtime import mlir
-from compiler.spec.devices import DEVICES
+from compiler.spec.devices import DEVICES, HOST
 from compiler.spec.targets import TosaSection
 from compiler.spec.variant import Variant
 from compiler.targets.programs import ProgramFiles
@@ -59,23 +58,9 @@ def write(function: Function, name: str, folder: Path, section: TosaSection) -> 
         mlir.write_bytecode(module, folder / f"{name}.mlirbc")
         serialized.result()
     files = ProgramFiles(file=f"{name}.tosa", mlir=f"{name}.mlirbc", ops=ops)
-    if section.npu is not None:
-        files["npu"] = vela.compile_for(
-            DEVICES[section.npu], folder / files["file"], _modules_by_tensor(module, function)
-        )
+    if section.npu is not None and name != HOST:
+        files["npu"] = vela.compile_for(DEVICES[section.npu], folder / files["file"], module, list(function.outputs))
     return files
-
-
-def _modules_by_tensor(module: Any, function: Function) -> dict[str, str]:
-    """The serializer numbers the results in order, and gives outputs their own names."""
-    *ops, returned = module.body.operations[0].regions[0].blocks[0].operations
-    outputs, numbers = dict(zip(returned.operands, function.outputs, strict=True)), itertools.count()
-    return {
-        outputs.get(op.result) or f"layer_{next(numbers)}": op.location.name_str
-        if isinstance(op.location, mlir.ir.NameLoc)
-        else ""
-        for op in ops
-    }
 
 
 def _write_skeleton(module: Any, weights: Sequence[Any], path: Path) -> None:

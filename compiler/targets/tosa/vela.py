@@ -1,7 +1,7 @@
 """Compile a TOSA program for an Ethos-U with Vela, and read its estimates."""
 
 import csv
-import importlib.util
+import itertools
 import re
 import shutil
 import subprocess
@@ -9,20 +9,26 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from compiler.errors import InputError, UnsupportedError
+from compiler.runtime.mlir import ir
 from compiler.spec.devices import MEMORY_MODE, Device, ModuleCycles, NpuProgram
 
 _LISTED_MODULES = 10
+_PRODUCT_OPS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.matmul")
+_PRODUCT_LAYERS = ("Conv2D", "Conv3D", "DepthwiseConv2D", "FullyConnected", "MatMul")
 _COMPLAINT = re.compile("error|warning|unsupported|constraint", re.IGNORECASE)
 _READ_ONLY_MEMORIES = ("dram", "on_chip_flash", "off_chip_flash")
 
 
-def compile_for(device: Device, program: Path, modules: dict[str, str]) -> NpuProgram:
-    """Writes Vela's output beside the program. `modules` has the module that makes each tensor, by its name."""
-    if importlib.util.find_spec("ethosu") is None:
+def compile_for(device: Device, program: Path, module: Any, outputs: Sequence[str]) -> NpuProgram:
+    """Writes Vela's output beside the program. `module` is its MLIR, whose locations name the model's modules."""
+    if find_spec("ethosu") is None:
         raise InputError("`npu` needs Vela, Arm's compiler for Ethos-U. Install it: pip install 'hf2mlir[npu]'")
+    modules, product_modules = _modules_by_tensor(module, outputs)
     with tempfile.TemporaryDirectory() as scratch:
         options = ["--accelerator-config", device.name, "--system-config", device.system, "--memory-mode", MEMORY_MODE]
         options += ["--config", "Arm/vela.ini", "--output-dir", scratch, "--verbose-performance"]
@@ -49,7 +55,7 @@ def compile_for(device: Device, program: Path, modules: dict[str, str]) -> NpuPr
         milliseconds=round(float(summary["inference_time"]) * 1000, 4),
         sram_bytes=round(float(summary["sram_memory_used"]) * 1024),
         flash_bytes=round(sum(float(summary[f"{memory}_memory_used"]) for memory in _READ_ONLY_MEMORIES) * 1024),
-        costliest=_costliest(layers, modules),
+        costliest=_costliest(layers, modules, product_modules),
     )
 
 
@@ -58,11 +64,29 @@ def _rows(folder: Path, pattern: str) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def _costliest(layers: Sequence[dict[str, str]], modules: dict[str, str]) -> list[ModuleCycles]:
+def _modules_by_tensor(module: Any, outputs: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
+    """By each tensor's name: the module of the op that makes it, and of the last product that it comes from."""
+    *ops, returned = module.body.operations[0].regions[0].blocks[0].operations
+    names, numbers = dict(zip(returned.operands, outputs, strict=True)), itertools.count()
+    modules, products = {}, dict[Any, tuple[int, str]]()
+    for index, op in enumerate(ops):
+        # The serializer numbers the results in order, and gives outputs their own names.
+        name = names[op.results[0]] = names.get(op.results[0]) or f"layer_{next(numbers)}"
+        modules[name] = op.location.name_str if isinstance(op.location, ir.NameLoc) else ""
+        earlier = max((products.get(operand, (0, "")) for operand in op.operands), default=(0, ""))
+        products[op.results[0]] = (index, modules[name]) if op.operation.name in _PRODUCT_OPS else earlier
+    return modules, {names[result]: product for result, (_, product) in products.items()}
+
+
+def _costliest(
+    layers: Sequence[dict[str, str]], modules: dict[str, str], product_modules: dict[str, str]
+) -> list[ModuleCycles]:
     cycles, module = Counter[str](), ""
     for layer in layers:
         # Vela adds suffixes when it splits an op. A tensor of its own making counts towards the op before it.
         name = re.match(r"layer_\d+|.*", layer["Name"])
-        module = modules.get(name[0] if name else "", module)
+        # A product has the name of the last op that was fused with it.
+        known = product_modules if layer["Original Operator"] in _PRODUCT_LAYERS else modules
+        module = known.get(name[0] if name else "", module)
         cycles[module or "(top)"] += round(float(layer["Op Cycles"]))
     return [ModuleCycles(*item) for item in cycles.most_common(_LISTED_MODULES) if item[1]]

@@ -10,7 +10,7 @@ from tests.support import disturbed
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 FUNCTIONS = WIDE | NARROW
-# An Ethos-U55 has no comparison, `select` or `gather`.
+# An Ethos-U55 has no comparison or `select`.
 BEYOND_U55 = {"masks", "orders", "moves"}
 CONVOLUTIONS = {
     "stem": lambda: nn.Conv2d(4, 6, (3, 7), 2, (1, 3)),
@@ -18,6 +18,8 @@ CONVOLUTIONS = {
     "long_strides": lambda: nn.Conv2d(4, 6, (3, 7), (4, 5), (2, 1)),
     "audio": lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 6, 10, 5), nn.GELU()),
     "padded": lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(4, 4, 3, 2, groups=4), nn.Hardswish()),
+    "resized": lambda: nn.Sequential(nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1), nn.Conv2d(4, 6, 3)),
+    "bilinear": lambda: nn.Sequential(nn.Conv2d(4, 6, 1), nn.Upsample(scale_factor=2, mode="bilinear")),
     "pooled": lambda: nn.Sequential(nn.Conv2d(4, 6, 1), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)),
 }
 QUICK = {("norms", U55), ("attention", U85), ("stem", U55), ("long_strides", U85), ("linear", U55)}
