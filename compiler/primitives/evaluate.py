@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from compiler.primitives import fixed_point
 from compiler.primitives.primitive import BINARY, UNARY, VIEWS, P, Primitive
-from compiler.primitives.value import Value
+from compiler.primitives.value import Value, in_order
 
 Tensor = torch.Tensor
 
@@ -22,6 +22,14 @@ _REDUCERS: dict[str, Any] = {"sum": torch.sum, "prod": torch.prod, "max": torch.
 
 def _plain(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda value, *operands: function(*operands)
+
+
+def _composite(value: Value, *operands: Tensor) -> Tensor:
+    function = value.attributes["composite"].decomposition
+    known = dict(zip(function.inputs.values(), operands, strict=True))
+    for inner in (inner for inner in in_order(function.outputs.values()) if inner not in known):
+        known[inner] = evaluate(inner, *map(known.get, inner.operands))
+    return known[function.outputs["result"]]
 
 
 def _round_to(value: Value, x: Tensor) -> Tensor:
@@ -170,6 +178,7 @@ REFERENCE: dict[Primitive, Callable[..., Any]] = {
     P.PAIRED_SUM: lambda value, a, b: (a + b).sum(value.attributes["axis"]),
     P.ARGMAX: lambda value, x: x.argmax(value.attributes["axis"], keepdim=True),
     **dict.fromkeys((P.ARGSORT, P.SORT), _order),
+    P.COMPOSITE: _composite,
     P.MATMUL: _plain(_product),
     P.OFFSET_MATMUL: _offset_matmul,
     **dict.fromkeys((P.CONV, P.DENSE_CONV), _conv),

@@ -41,6 +41,8 @@ class Primitive(StrEnum):
     BOUND, SORT, SCATTER_ROWS, CONVOLUTION, QUANTIZE, DEQUANTIZE = auto(), auto(), auto(), auto(), auto(), auto()
     # BARRIER is an identity that no compiler folds through. PAIRED_SUM sums `a + b` over an axis, which it drops.
     BARRIER, PAIRED_SUM = auto(), auto()
+    # One op for a whole function of primitives, its `decomposition`.
+    COMPOSITE = auto()
 
 
 P = Primitive
@@ -81,6 +83,7 @@ class Attributes(TypedDict, total=False):
     multipliers: tuple[int, ...]
     shifts: tuple[int, ...]
     shift: int
+    composite: Any
     type: Any  # a quantized type of StableHLO
 
 
