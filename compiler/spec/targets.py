@@ -38,6 +38,7 @@ register_target(
     Target("stablehlo", "compiler.targets.stablehlo.backend:STABLEHLO", f"{_RUNNERS}:XLA", symbolic_sizes=True)
 )
 register_target(Target("linalg", "compiler.targets.linalg.backend:LINALG", f"{_RUNNERS}:IREE"))
+register_target(Target("torch", "compiler.targets.torch_dialect.backend:TORCH", f"{_RUNNERS}:IREE"))
 
 
 class TosaSection(Struct, frozen=True, omit_defaults=True):
