@@ -15,7 +15,10 @@ from compiler.graph.program import Outputs, Program
 from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
 from compiler.lowering.registry import RULES
+from compiler.primitives.simulation import real_values
 from compiler.quantize.plan import Plan
+from compiler.recipes.integer.host import with_host_program
+from compiler.recipes.integer.rewrite import simulate
 from compiler.recipes.planner import apply_plan, make_plan
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.recipes import RECIPES
@@ -48,13 +51,19 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
             calls = [program.example]
         elif plan is not None and program.steps is not None:
             first = list(samples.values())[-1][0]
-            calls = program.steps(partial(_run_with, graph), tuple(first.inputs.values()), first.expected)
+            calls = program.steps(
+                partial(_run_with, graph),
+                tuple(first.inputs.values()),
+                real_values(graphs[list(samples)[-1]], first.expected),
+            )
         else:
             calls = program.samples()
         samples[name] = references.eager_samples(program, calls)
         if plan is not None:
             references.require_faithful(captured[name], samples[name][0])
             samples[name] = references.quantized_samples(graph, samples[name])
+    if (parts := with_host_program(graphs, plan)) is not graphs:
+        graphs, samples = parts, _chained_samples(parts, *samples.values())
     tolerances = {name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()}
     report, warnings = (plan.report, subject.warnings + plan.warnings) if plan else (None, subject.warnings)
     work = {name: multiplications(graph) for name, graph in captured.items()}
@@ -63,8 +72,22 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
     )
 
 
+def _chained_samples(graphs: dict[str, Graph], whole: list[Sample]) -> dict[str, list[Sample]]:
+    """Of programs that are run in turn, each on the model's inputs and the outputs of those before it."""
+    samples: dict[str, list[Sample]] = {name: [] for name in graphs}
+    for sample in whole:
+        known = dict(sample.inputs)
+        for name, graph in graphs.items():
+            inputs = {
+                key: known[key if key in known else graph.annotation(key).carried_from or key] for key in graph.inputs
+            }
+            samples[name].append(Sample(inputs, run(graph, list(inputs.values()))))
+            known |= samples[name][-1].expected
+    return samples
+
+
 def _run_with(graph: Graph, *inputs: torch.Tensor) -> Outputs:
-    return run(graph, inputs)
+    return simulate(graph, inputs)
 
 
 def extract(whole: Exported, module: str) -> Exported:
