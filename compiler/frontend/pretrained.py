@@ -11,11 +11,12 @@ import torch
 from compiler.data.modalities import AudioSource, ImageSource, first_id, setting
 from compiler.data.preprocessing import Preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend import shapes, tasks
+from compiler.frontend import components, shapes, tasks
 from compiler.frontend.checkpoint import Checkpoint, save_labels
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.feed import Feed, TaskModule, candidate_feeds
-from compiler.frontend.generation.cached_programs import cached_programs, refuse_cache_conflicts
+from compiler.frontend.generation import vision_language
+from compiler.frontend.generation.cached_programs import refuse_cache_conflicts, with_cache
 from compiler.frontend.prequantized.weights import quantized_count
 from compiler.frontend.replica import eval_replica
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
@@ -48,6 +49,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     model.config.return_dict = True
     use_dense_experts(model)
     notes: list[str] = []
+    variant = components.with_embeddings_only(vision_language.with_default_cache(checkpoint, variant))
     pad_id = _choose_pad_token(checkpoint, notes)
     feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant)
     seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
@@ -88,8 +90,8 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     if variant.shapes.kv_cache is not None:
         refuse_cache_conflicts(checkpoint, feed, variant)
     programs, probe, facts.buckets = shapes.programs_of(family, sizes)
-    if variant.shapes.kv_cache is not None:
-        programs, facts.generation = cached_programs(checkpoint, feed, probe, variant, notes)
+    if variant.shapes.components:
+        programs = components.tower_programs(module, feed, family, sizes, variant, notes)
 
     if checkpoint.max_tokens and feed.token_names:
         lengths = variant.shapes.lengths
@@ -101,7 +103,8 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
             save_labels(model.config, folder)
 
     data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
-    return Subject(programs, probe, data, save_files, facts, checkpoint.warnings)
+    subject = Subject(programs, probe, data, save_files, facts, checkpoint.warnings)
+    return subject if variant.shapes.kv_cache is None else with_cache(subject, checkpoint, feed, variant)
 
 
 def _cut_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:
@@ -139,7 +142,8 @@ def _working_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> tupl
     length = min(16, limit or 16) if variant.shapes.lengths == "dynamic" else max(variant.shapes.lengths)
     shape = {BATCH: 1, SEQUENCE: length}
     failure: ConversionError | None = None
-    for feed, module in candidate_feeds(checkpoint, pad_id, variant):
+    feeds = vision_language.prompt_feeds if vision_language.takes_images(checkpoint, variant) else candidate_feeds
+    for feed, module in feeds(checkpoint, pad_id, variant):
         inputs = feed.numbered(0, shape)
         try:
             with torch.no_grad():
