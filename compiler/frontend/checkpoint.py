@@ -79,7 +79,14 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     _apply_entry(config, variant)
 
     model_class = tasks.encoder_class(config) if embeds else tasks.model_class(config, task)
-    model, missing = _load_weights(model_class, files, config, variant, warnings)
+    model, missing, unused = _load_weights(model_class, files, config, variant, warnings)
+    if unused and task in tasks.FEATURE_TASKS and not (source.task or source.config or pipeline.steps or adapter):
+        _warn_of_lost_head(model, architecture, unused, warnings)
+    if getattr(config, "auto_map", None) and not source.trust_remote_code:
+        warnings.append(
+            f"The checkpoint brings its own code, but was loaded as transformers' {type(model).__name__}, which may "
+            "compute something else. To use that code, read it, then set `trust_remote_code: true`."
+        )
     preprocessors = load_preprocessors(files, source.trust_remote_code)
     if adapter is not None:
         missing -= _merge(adapter, model, base == folder, variant, warnings)
@@ -139,8 +146,8 @@ def _apply_entry(config: Any, variant: Variant) -> None:
 
 def _load_weights(
     model_class: Any, folder: Path, config: Any, variant: Variant, warnings: list[str]
-) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that the checkpoint does not have for it."""
+) -> tuple[Any, set[str], set[str]]:
+    """The model, the names of the weights that the checkpoint lacks, and those of the ones that are left over."""
     source = {"local_files_only": True, "trust_remote_code": variant.source.trust_remote_code}
     quantization, metadata = read_quantization_config(folder), {}
     for file in checkpoint_files.weight_files(folder):
@@ -161,7 +168,17 @@ def _load_weights(
     model, report = streaming.load_model(model_class, folder, config, tensors, ignore_mismatched_sizes=True, **source)
     if quantization is not None:
         warnings += [*quantization.warnings, *prequantized.install_weights(model, report["unexpected_keys"])]
-    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    return model, missing, set(report["unexpected_keys"])
+
+
+def _warn_of_lost_head(model: Any, architecture: str | None, unused: set[str], warnings: list[str]) -> None:
+    if architecture != type(model).__name__:
+        warnings.append(
+            f"No task has the checkpoint's class, {architecture or 'which it does not name'}, so the program is a "
+            f"{type(model).__name__}, without {len(unused)} of its tensors, such as {min(unused)}. "
+            "Set `task` to choose a head, or build the model in a `factory`."
+        )
 
 
 def _merge(adapter: Adapter, model: Any, is_beside: bool, variant: Variant, warnings: list[str]) -> set[str]:
@@ -191,6 +208,8 @@ def _override(config: Any, overrides: Mapping[str, Any], where: str) -> None:
             raise InputError(f"{where}: a {config.model_type} model has no setting {key!r}.{hint}")
         if isinstance(getattr(config, key), transformers.PreTrainedConfig) and isinstance(value, dict):
             _override(getattr(config, key), value, f"{where}.{key}")
+        elif key == "model_args" and isinstance(value, dict):  # timm's, beside those that the checkpoint needs
+            config.model_args = {**(config.model_args or {}), **value}
         elif key == "id2label":
             config.id2label = {int(index): name for index, name in value.items()}
             config.label2id = {name: index for index, name in config.id2label.items()}

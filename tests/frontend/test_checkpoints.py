@@ -302,6 +302,16 @@ def test_named_chat_templates_are_fetched_and_kept(tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == tokenizer.chat_template
 
 
+def test_a_lost_head_and_unused_code_are_warnings(tmp_path):
+    saved(tmp_path, build("AutoModelForMultipleChoice", "bert", tiny.TEXT))
+    (warning,) = load(tmp_path).warnings
+    assert "BertForMultipleChoice" in warning and "classifier.bias" in warning
+    assert not load(tmp_path, task="feature-extraction").warnings
+    edit_json(tmp_path / "config.json", auto_map={"AutoModel": "own.Model"})
+    (warning,) = load(tmp_path, task="feature-extraction").warnings
+    assert "its own code, but was loaded as transformers' BertModel" in warning
+
+
 def test_trusted_code_may_be_in_another_repository(tmp_path, monkeypatch):
     model = build("AutoModel", "bert", tiny.TEXT)
     folder, repository = saved(tmp_path / "model", model), tmp_path / "hub/models--owner--code"

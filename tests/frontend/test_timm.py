@@ -57,6 +57,13 @@ def test_a_network_without_a_head_gives_features_at_any_size(tmp_path):
     torch.testing.assert_close(tiny.run(subject.probe, [pixels])["pooler_output"], model(pixels))
 
 
+def test_a_vision_transformer_takes_another_size_when_told_to(tmp_path):
+    written(tmp_path, "test_vit")
+    subject = load(tmp_path, image_size=(32, 48), config={"model_args": {"dynamic_img_size": True}})
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, dynamic_img_size=True).eval()
+    torch.testing.assert_close(tiny.run(subject.probe, subject.probe.example)["logits"], model(*subject.probe.example))
+
+
 def test_a_backbone_loads_through_timm(tmp_path, monkeypatch):
     backbone = {"model_type": "timm_backbone", "backbone": "test_resnet", "out_indices": [4]}
     model = tiny.build("AutoModelForObjectDetection", "detr", tiny.SEQ2SEQ, 0.02, backbone_config=backbone)

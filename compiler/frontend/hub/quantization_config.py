@@ -68,7 +68,7 @@ def read_quantization_config(folder: Path, label: str = "the checkpoint") -> Qua
         if method.lower() not in _PARSERS:
             raise _Unsupported(method)
         config = _PARSERS[method.lower()](settings)
-        for pattern, _ in config.layers:
+        for pattern, _ in config.layers if config else ():
             re.compile(pattern)
     except re.error as error:
         raise InputError(f"the quantization_config of {label} has the bad pattern {error.pattern!r}") from None
@@ -195,7 +195,7 @@ def _compressed_scheme(arguments: _Arguments, role: str) -> Scheme:
     return Scheme(dtype, granularity, group if is_grouped else None, arguments.symmetric, arguments.dynamic is True)
 
 
-def _compressed_tensors(settings: JsonObject) -> QuantizationConfig:
+def _compressed_tensors(settings: JsonObject) -> QuantizationConfig | None:
     title, config = "compressed-tensors", converted(settings, _CompressedTensors, "the quantization_config")
     _refuse_set(title, settings, "kv_cache_scheme", "transform_config", "moe_sparsity_config")
     if (sparsity := (config.sparsity_config or {}).get("format", "dense")) != "dense":
@@ -223,7 +223,9 @@ def _compressed_tensors(settings: JsonObject) -> QuantizationConfig:
     named = sorted(by_target.keys() - classes, key=lambda target: (target.startswith("re:"), target))
     layers: list[tuple[str, LayerSchemes | None]] = [(pattern(target), None) for target in config.ignore or ()]
     layers += [("" if target in classes else pattern(target), by_target[target]) for target in named + classes]
-    return QuantizationConfig(title, layers)
+    if len(distinct := set(by_target.values())) == 1:  # targets may name the layers as another transformers did
+        layers.append(("", distinct.pop()))
+    return QuantizationConfig(title, layers) if by_target else None  # only pruned, and stored densely
 
 
 class _Fp8(Struct):
@@ -280,7 +282,7 @@ def _torchao(settings: JsonObject) -> QuantizationConfig:
     return QuantizationConfig("torchao")
 
 
-_PARSERS: dict[str, Callable[[JsonObject], QuantizationConfig]] = {
+_PARSERS: dict[str, Callable[[JsonObject], QuantizationConfig | None]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

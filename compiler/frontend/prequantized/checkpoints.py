@@ -85,13 +85,18 @@ def refuse_quantized(tensors: Mapping[str, Tensor], reason: str) -> None:
 
 def install_weights(model: torch.nn.Module, unused: Collection[str]) -> list[str]:
     """Replaces the stand-ins, and gives warnings. `unused` are the checkpoint's tensors that the model did not take."""
-    if stray := sorted(filter(_QUANTIZER_PART.fullmatch, unused)):
+    modules = dict(model.named_modules())
+    # The tensors of a part that the task leaves out do not count.
+    owners = {*modules, *(f"{model.base_model_prefix}.{path}" for path in modules)}
+    if stray := sorted(
+        name for name in unused if _QUANTIZER_PART.fullmatch(name) and name.rpartition(".")[0] in owners
+    ):
         raise UnsupportedError(
             f"the checkpoint has the tensor {stray[0]}, which is no part of a format that is supported. "
             "Convert the float checkpoint that it was made from."
         )
     in_float = []
-    for path, module in list(model.named_modules()):
+    for path, module in modules.items():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parts := list(dict.fromkeys(_stand_ins(parameter))):
                 is_whole = parameter.is_contiguous() and parameter.shape == parts[0].weight.shape

@@ -104,6 +104,7 @@ def _integers(
     if layer.has(index):
         group_of = loaded(layer.take(index, (torch.int32, torch.int64), (columns,))).long()
         in_order = torch.arange(columns) // (scheme.group or columns)
+        group_of = in_order if (group_of == -1).all() else group_of  # compressed-tensors' mark for no order
         if not torch.equal(group_of.sort().values, in_order):
             raise layer.disagreement(index, f"does not make groups of {scheme.group or columns}")
         if not torch.equal(group_of, in_order):

@@ -135,7 +135,7 @@ def test_a_config_that_disagrees_names_the_tensor(folder, settings, message):
         ({f"{Q}.qweight": None}, rf"{Q}\.qweight is missing"),
         ({f"{Q}.qzeros": torch.zeros(2, 8)}, rf"{Q}\.qzeros is float32 where int32 is expected"),
         ({f"{Q}.g_idx": torch.zeros(64).int()}, rf"{Q}\.g_idx does not make groups of 32"),
-        ({"model.layers.0.mlp.act.scales": torch.ones(96)}, r"mlp\.act\.scales, which is no part of a format"),
+        ({"model.layers.0.mlp.act_fn.scales": torch.ones(96)}, r"mlp\.act_fn\.scales, which is no part of a format"),
     ],
 )
 def test_a_wrong_tensor_is_named(folder, changes, message):

@@ -1,0 +1,81 @@
+"""A real model, written by auto-round in each published format, against the tokens that its own libraries generate.
+
+    python -m benchmarks.published [--model ID] [--keep DIR] [FORMAT ...]
+
+Needs the extra `writers`.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import compiler
+
+# By the name of the format: auto-round's name for it, and whether its grid is symmetric.
+FORMATS = {"gptq": ("auto_gptq", True), "awq": ("auto_awq", False), "compressed-tensors": ("llm_compressor", True)}
+PROMPTS = ("The capital of France is", "def fibonacci(n):", "Once upon a time, a small robot")
+NEW_TOKENS = 24
+GROUP = 64
+
+
+def write(model_id: str, name: str, folder: Path) -> None:
+    """Saves the checkpoint, and in `expected.json` its greedy continuations when transformers loads it again."""
+    import torch
+    import transformers
+    from auto_round import AutoRound
+
+    layout, symmetric = FORMATS[name]
+    writer = AutoRound(model_id, bits=4, group_size=GROUP, sym=symmetric, iters=0, disable_opt_rtn=True)
+    writer.quantize_and_save(str(folder), format=layout)
+    checkpoint = next(folder.rglob("config.json")).parent
+    # compressed-tensors reads its own format, and auto-round's plain PyTorch kernels the other two.
+    reader = (
+        {} if name == "compressed-tensors" else {"quantization_config": transformers.AutoRoundConfig(backend="torch")}
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, **reader).float()
+    tokenizer, texts = transformers.AutoTokenizer.from_pretrained(checkpoint), []
+    for prompt in PROMPTS:
+        inputs = tokenizer(prompt, return_tensors="pt")
+        tokens = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False)[0, inputs.input_ids.shape[1] :]
+        texts.append(tokenizer.decode(tokens, skip_special_tokens=True))
+    (folder / "expected.json").write_text(json.dumps(texts))
+
+
+def compare(name: str, folder: Path) -> bool:
+    checkpoint = next(folder.rglob("model.safetensors")).parent
+    entry = {"id": str(checkpoint), "name": name, "targets": "stablehlo", "sequence_length": 16, "kv_cache": 48}
+    (folder / "list.yaml").write_text(json.dumps({"models": [entry]}))
+    command = [sys.executable, "-m", "luigi", "--module", "pipelines", "ConvertAll", "--config", "list.yaml"]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+    bundle = compiler.load_bundle(folder / "artifacts" / name / "none/stablehlo")
+    expected = json.loads((folder / "expected.json").read_text())
+    equal = sum(
+        bundle.generate(p, max_new_tokens=NEW_TOKENS) == text for p, text in zip(PROMPTS, expected, strict=True)
+    )
+    program = bundle.manifest["programs"][0]
+    size = (bundle.path / program.get("weights", program)["file"]).stat().st_size
+    ratio = size / (checkpoint / "model.safetensors").stat().st_size
+    print(f"{name}: {bundle.status}, {equal} of {len(PROMPTS)} texts equal, {ratio:.2f} of the checkpoint's size")
+    return bundle.status == "verified" and equal == len(PROMPTS)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("formats", nargs="*", default=list(FORMATS))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--keep", type=Path, help="a folder for the checkpoints, which are then written only once")
+    arguments, passed = parser.parse_args(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.formats:
+            folder = (arguments.keep or Path(scratch)).absolute() / name
+            if not (folder / "expected.json").exists():
+                write(arguments.model, name, folder)
+            passed.append(compare(name, folder))
+    return not all(passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
