@@ -13,6 +13,7 @@ from compiler.runtime.buckets import run_bucketed
 from compiler.runtime.generation import Generator
 from compiler.runtime.manifests import checked_manifest, read_json
 from compiler.runtime.programs import Programs
+from compiler.spec.devices import HOST
 from compiler.spec.manifest import Json
 
 
@@ -37,6 +38,10 @@ class Bundle(Programs):
         """The outputs by name. Of several shape buckets, the smallest that fits is used, with padding."""
         if len(self.specs) == 1:
             return self.program(*self.specs)(**inputs)
+        if HOST in self.specs:
+            host, main = ({spec.name for spec in program.inputs} for program in self.specs.values())
+            self.program(HOST)(**{name: x for name, x in inputs.items() if name in host})
+            return self.program([*self.specs][-1])(**{n: x for n, x in inputs.items() if n in main or n not in host})
         if self.spec.model.buckets is None:
             names = ", ".join(self.specs)
             raise InputError(f"this bundle has the programs {names}. Use `generate`, or `program(name)`.")

@@ -50,7 +50,7 @@ def _with_initial_state(program: ProgramSpec, folder: Path) -> ProgramSpec:
     inputs = []
     for spec in program.inputs:
         first = folder / program.samples[0] / f"{spec.name}.npy"
-        if spec.carried_from and load_array(first, spec).any():
+        if spec.carried_from in {output.name for output in program.outputs} and load_array(first, spec).any():
             spec = spec.but(initial=shutil.copyfile(first, folder / f"{program.name}.{spec.name}.npy").name)
         inputs.append(spec)
     return program.but(inputs=inputs)
