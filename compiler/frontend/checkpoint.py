@@ -167,7 +167,7 @@ def _load_weights(
         tensors = prequantized.with_stand_ins(stored, quantization, metadata, transposed)
     model, report = streaming.load_model(model_class, folder, config, tensors, ignore_mismatched_sizes=True, **source)
     if quantization is not None:
-        warnings += [*quantization.warnings, *prequantized.install_weights(model, report["unexpected_keys"])]
+        warnings += prequantized.install_weights(model, quantization, stored, report["unexpected_keys"])
     missing = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
     return model, missing, set(report["unexpected_keys"])
 

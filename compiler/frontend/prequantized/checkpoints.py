@@ -83,18 +83,22 @@ def refuse_quantized(tensors: Mapping[str, Tensor], reason: str) -> None:
             )
 
 
-def install_weights(model: torch.nn.Module, unused: Collection[str]) -> list[str]:
+def install_weights(
+    model: torch.nn.Module, config: QuantizationConfig, tensors: Mapping[str, Tensor], unused: Collection[str]
+) -> list[str]:
     """Replaces the stand-ins, and gives warnings. `unused` are the checkpoint's tensors that the model did not take."""
-    modules = dict(model.named_modules())
-    # The tensors of a part that the task leaves out do not count.
-    owners = {*modules, *(f"{model.base_model_prefix}.{path}" for path in modules)}
-    if stray := sorted(
-        name for name in unused if _QUANTIZER_PART.fullmatch(name) and name.rpartition(".")[0] in owners
-    ):
-        raise UnsupportedError(
-            f"the checkpoint has the tensor {stray[0]}, which is no part of a format that is supported. "
-            "Convert the float checkpoint that it was made from."
-        )
+    modules = dict(model.named_modules(remove_duplicate=False))
+    for name in sorted(filter(_QUANTIZER_PART.fullmatch, unused)):
+        path, _, part = name.rpartition(".")
+        path = path if path in modules else path.removeprefix(f"{model.base_model_prefix}.")
+        if path not in modules:  # a part that the task leaves out
+            continue
+        if not (config.method == "awq" and part == "scales" and name in tensors and tensors[name].dim() == 1):
+            raise UnsupportedError(
+                f"the checkpoint has the tensor {name}, which is no part of a format that is supported. "
+                "Convert the float checkpoint that it was made from."
+            )
+        model.set_submodule(path, _ScaledActivation(modules[path], tensors[name]))
     in_float = []
     for path, module in modules.items():
         for name, parameter in list(module.named_parameters(recurse=False)):
@@ -107,11 +111,26 @@ def install_weights(model: torch.nn.Module, unused: Collection[str]) -> list[str
                 if any(part.weight.input_rounding for part in parts) and not (is_plain and takes_input):
                     in_float.append(f"{path}.{name}")
     if not in_float:
-        return []
+        return list(config.warnings)
     return [
+        *config.warnings,
         f"The checkpoint quantizes the inputs of {in_float[0]} and {len(in_float) - 1} more such weights, but they are "
-        "not in plain linear layers, so those inputs stay float32."
+        "not in plain linear layers, so those inputs stay float32.",
     ]
+
+
+class _ScaledActivation(torch.nn.Module):
+    """AWQ scales a weight's input channels. Where no earlier weight can undo that, the activation function does."""
+
+    scales: Tensor
+
+    def __init__(self, activation: torch.nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.activation, self.training = activation, False
+        self.register_buffer("scales", scales.float())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(x) / self.scales
 
 
 def _source(tensor: object) -> object:

@@ -10,9 +10,15 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from compiler import conversion
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.hub import checkpoint_files
 from compiler.frontend.prequantized.checkpoints import _view
+from compiler.graph.weights import is_lazy
+from compiler.lowering.walker import Walker
+from compiler.primitives.tosa.builder import TosaBuilder
+from compiler.primitives.value import in_order
+from tests import tiny
 from tests.frontend.checkpoints import assert_converts, converted, edit_json, float_checkpoint, load
 from tests.support import TARGETS
 
@@ -98,6 +104,78 @@ def test_another_task_finds_the_weights_under_its_own_names(folder):
     with torch.no_grad():
         logits = whole.module.model.lm_head(trunk.module(*whole.example)["last_hidden_state"])
         torch.testing.assert_close(logits, whole.module(*whole.example)["logits"])
+
+
+def as_compressed_tensors(tensors, layer):
+    words = {part: tensors.pop(layer + part) for part in ("qweight", "qzeros", "scales", "g_idx")}
+    shape = torch.tensor([words["scales"].shape[1], len(words["g_idx"])])
+    parts = {"packed": words["qweight"].T, "zero_point": words["qzeros"].T, "scale": words["scales"].T}
+    return {f"{layer}weight_{part}": x for part, x in (parts | {"g_idx": words["g_idx"], "shape": shape}).items()}
+
+
+def as_awq(tensors, layer):
+    def nibbles(words):
+        return (words[..., None] >> torch.arange(0, 32, 4) & 15).flatten(1)
+
+    def packed(values):
+        return (values.unflatten(1, (-1, 8))[..., [0, 2, 4, 6, 1, 3, 5, 7]] << torch.arange(0, 32, 4)).sum(2).int()
+
+    del tensors[f"{layer}g_idx"]
+    values, zeros = nibbles(tensors[f"{layer}qweight"].T).T, nibbles(tensors[f"{layer}qzeros"])
+    return {f"{layer}qweight": packed(values), f"{layer}qzeros": packed(zeros)}
+
+
+def awq(name, weight):
+    parts = gptq(name, weight)
+    parts |= as_awq(parts, name.removesuffix("weight"))
+    return parts
+
+
+@pytest.mark.parametrize("method", ["compressed-tensors", "awq"])
+def test_the_same_integers_in_another_layout_give_the_same_logits(folder, method):
+    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
+    if method == "awq":  # it has no activation order
+        tensors = {name: x.sort().values if name.endswith("g_idx") else x for name, x in tensors.items()}
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(
+        folder / "config.json", quantization_config={"quant_method": "gptq", "group_size": 32, "format": "gptq_v2"}
+    )
+    expected = logits_of(folder)
+    for layer in [name.removesuffix("qweight") for name in tensors if name.endswith("qweight")]:
+        tensors |= (as_awq if method == "awq" else as_compressed_tensors)(tensors, layer)
+    save_file({name: x.contiguous() for name, x in tensors.items()}, folder / "model.safetensors")
+    settings = compressed({"num_bits": 4, "group_size": 32, "symmetric": False}) | {"group_size": 32}
+    edit_json(folder / "config.json", quantization_config=settings | {"quant_method": method, "version": "gemm"})
+    assert torch.equal(logits_of(folder), expected)
+
+
+def logits_of(folder):
+    program = load(folder).probe
+    return tiny.run(program, program.example)["logits"]
+
+
+def test_awq_divides_an_activation_by_the_scales_that_the_next_layer_has_taken(tmp_path):
+    folder, layer = float_checkpoint(tmp_path, "gpt_neox"), "gpt_neox.layers.0.mlp."
+    rewritten(folder, awq)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "awq", "group_size": 32})
+    expected, tensors = logits_of(folder), {k: x.clone() for k, x in load_file(folder / "model.safetensors").items()}
+    tensors[f"{layer}act.scales"] = torch.tensor([2.0, 4.0, 0.5]).repeat_interleave(32)
+    tensors[f"{layer}dense_4h_to_h.scales"] *= torch.tensor([[2.0], [4.0], [0.5]])
+    save_file(tensors, folder / "model.safetensors")
+    torch.testing.assert_close(logits_of(folder), expected, rtol=1e-3, atol=1e-3)
+
+
+def test_large_weights_are_neither_held_nor_copied(tmp_path):
+    folder = float_checkpoint(tmp_path, hidden_size=512, intermediate_size=4096)
+    rewritten(folder, gptq, quant_method="gptq", group_size=32)
+    exported = conversion.export(load(folder), None, thorough=False)
+    function = Walker(TosaBuilder()).lower(exported.graphs["main"])
+    constants = [value.data for value in in_order(function.outputs.values()) if value.data is not None]
+    assert sum(x.numel() * x.element_size() for x in constants if is_lazy(x)) > 3 * 2**20
+    assert sum(x.numel() * x.element_size() for x in constants if not is_lazy(x)) < 2**20
+    (tmp_path / "cache").mkdir()
+    exported.save(tmp_path / "cache")
+    assert sum(file.stat().st_size for file in (tmp_path / "cache").rglob("*")) < 2**20
 
 
 def test_a_view_of_a_weight_needs_no_indices():
