@@ -128,6 +128,12 @@ def index_put(b: IntegerBuilder, x: Any, indices: Any, source: Any, accumulate: 
     return joined(b, [x, source], lambda values: lower(values[0], indices, values[1], False))
 
 
+@integer_rule(aten.index_copy)
+def index_copy(b: IntegerBuilder, x: Any, dim: int, indices: Value, source: Any) -> Fixed:
+    lower = by_rule(b)
+    return joined(b, [x, source], lambda values: lower(values[0], dim, indices, values[1]))
+
+
 @integer_rule(aten.slice_scatter, aten.select_scatter)
 def scatter(b: IntegerBuilder, x: Any, source: Any, *args: Any) -> Fixed:
     lower = by_rule(b)

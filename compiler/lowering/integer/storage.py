@@ -15,6 +15,7 @@ from compiler.quantize.plan import Layer
 _PASSING = {*VIEWS, *SELECTIONS, *MAX_POOLS}
 _PASSING |= {aten.cat, aten.constant_pad_nd, aten.relu, aten.clamp, aten.hardtanh}
 _PASSING |= {aten.where, aten.index_put, aten.slice_scatter, aten.select_scatter, aten.copy, aten.neg}
+_PASSING |= {aten.index_copy}
 # Small values matter to these as much as large ones, which no one scale of 8 or 16 bits allows for.
 _RELATIVE = {aten.log, aten.rsqrt, aten.sqrt, aten.reciprocal}
 _WINDOWED = {aten.conv2d, aten.convolution, *MAX_POOLS, *AVERAGE_POOLS}
