@@ -121,12 +121,19 @@ def subtract(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Complex:
     return add(b, x, y, -alpha)
 
 
-def _turns(inputs: Size, outputs: Size, length: Size, sign: int, normalization: int) -> torch.Tensor:
+def dft_matrix(inputs: Size, outputs: Size, length: Size, sign: int, normalization: int) -> torch.Tensor:
     if not is_static((inputs, outputs, length)) or length > _MAX_TRANSFORM:
         raise Refusal(f"a Fourier transform needs a fixed length of at most {_MAX_TRANSFORM}")
     steps = torch.arange(inputs)[:, None] * torch.arange(outputs) % length
     turns = torch.exp(steps.double() * (sign * 2j * math.pi / length))
     return turns / length ** (normalization / 2)
+
+
+def real_dft_matrix(inputs: Size, length: Size, normalization: int) -> torch.Tensor:
+    turns = dft_matrix(inputs, length, length, 1, normalization)
+    turns[1 : (length + 1) // 2] *= 2  # each of these stands for its conjugate too
+    turns[length // 2 + 1 :] = 0
+    return turns
 
 
 def _times(b: Builder, x: Value, dim: int, matrix: torch.Tensor) -> Value:
@@ -139,7 +146,7 @@ def _times(b: Builder, x: Value, dim: int, matrix: torch.Tensor) -> Value:
 def transform(b: Builder, x: Complex, dims: list[int], normalization: int, forward: bool) -> Complex:
     for dim in dims:
         length = x.real.shape[dim]
-        turns = _turns(length, length, length, -1 if forward else 1, normalization)
+        turns = dft_matrix(length, length, length, -1 if forward else 1, normalization)
         cos, sin = (Complex(_times(b, x.real, dim, m), _times(b, x.imag, dim, m)) for m in (turns.real, turns.imag))
         x = Complex(cos.real - sin.imag, cos.imag + sin.real)
     return x
@@ -148,7 +155,7 @@ def transform(b: Builder, x: Complex, dims: list[int], normalization: int, forwa
 @_complex_rule(aten._fft_r2c.default)
 def transform_real(b: Builder, x: Value, dims: list[int], normalization: int, onesided: bool) -> Complex:
     *others, dim = dims
-    turns = _turns(x.shape[dim], b.out.shape[dim], x.shape[dim], -1, normalization)
+    turns = dft_matrix(x.shape[dim], b.out.shape[dim], x.shape[dim], -1, normalization)
     first = Complex(_times(b, x, dim, turns.real), _times(b, x, dim, turns.imag))
     return transform(b, first, others, normalization, True)
 
@@ -157,7 +164,5 @@ def transform_real(b: Builder, x: Value, dims: list[int], normalization: int, on
 def transform_to_real(b: Builder, x: Complex, dims: list[int], normalization: int, length: Size) -> Value:
     *others, dim = dims
     x = transform(b, x, others, normalization, False)
-    turns = _turns(x.real.shape[dim], length, length, 1, normalization)
-    turns[1 : (length + 1) // 2] *= 2  # each of these stands for its conjugate too
-    turns[length // 2 + 1 :] = 0
+    turns = real_dft_matrix(x.real.shape[dim], length, normalization)
     return _times(b, x.real, dim, turns.real) - _times(b, x.imag, dim, turns.imag)
