@@ -11,6 +11,7 @@ from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION, StablehloSection
 from compiler.spec.variant import Variant
 from compiler.targets.programs import PrimitiveBackend, ProgramFiles
 from compiler.targets.stablehlo.builder import StablehloBuilder
+from compiler.targets.stablehlo.composites import CompositeWalker, TypedCompositeWalker
 from compiler.targets.stablehlo.emitter import StablehloEmitter
 from compiler.targets.stablehlo.quantized_types import TypedBuilder, TypedEmitter, TypedWalker
 from compiler.targets.stablehlo.splicing import StandIns, write_spliced
@@ -18,11 +19,14 @@ from compiler.targets.stablehlo.weight_forms import tune_products
 
 
 def _lower(graph: Graph, variant: Variant) -> Function:
+    walker, typed_walker = (
+        (CompositeWalker, TypedCompositeWalker) if variant.target.composites else (Walker, TypedWalker)
+    )
     if variant.target.quantized_types:
-        function = TypedWalker(TypedBuilder()).lower(graph)
+        function = typed_walker(TypedBuilder()).lower(graph)
     else:
         b = StablehloBuilder()
-        function = tune_products(Walker(b).lower(graph), b, external=variant.target.weights == "external")
+        function = tune_products(walker(b).lower(graph), b, external=variant.target.weights == "external")
     sources = {name: graph.annotation(name).carried_from for name in graph.inputs}
     function.carried = {name: source for name, source in sources.items() if source in graph.outputs and source}
     return function

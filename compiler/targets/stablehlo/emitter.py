@@ -227,6 +227,10 @@ class StablehloEmitter(Emitter):
         numbers = stablehlo.DotDimensionNumbers.get(batch, batch, [a.rank - 1], [depth])
         return self.hlo("dot_general", value, a, b, dot_dimension_numbers=numbers, **_precision(a))
 
+    @handles(P.COMPOSITE)
+    def emit_composite(self, value: Value, *operands: Value, composite: Any) -> Any:
+        return composite.emit(self, value, *operands)
+
     @handles(P.BARRIER)
     def emit_barrier(self, value: Value, x: Value) -> Any:
         return self.hlo("optimization_barrier", value, x)
