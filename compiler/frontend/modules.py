@@ -4,6 +4,7 @@ import inspect
 import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -15,21 +16,25 @@ from compiler.data import tensors as tensor_data
 from compiler.data.batches import Data, Metric
 from compiler.data.sampling import MAX_EVALUATION_SAMPLES, Given, choose_samples
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend import shapes
+from compiler.frontend import extents, shapes
+from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
+from compiler.frontend.noise import Draws, with_noise_inputs
 from compiler.frontend.replica import eval_replica
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import Call, flat_outputs
+from compiler.frontend.state import carrying, with_carried_state
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
+from compiler.graph.size_guards import resized
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.readers import Sizes
-from compiler.spec.variant import Variant
+from compiler.spec.targets import TARGETS
+from compiler.spec.variant import Shapes, Variant
 
 logger = logging.getLogger("compiler")
 
 _SYNTHETIC_SAMPLES = 8
-_LONGEST_GUESS = 512
 # These describe how to load or feed a checkpoint, and mean nothing for a ready module.
 _CHECKPOINT_KEYS = ("task", "config", "image_size", "audio_seconds", "kv_cache", "columns", "allow_missing_weights")
 
@@ -58,24 +63,50 @@ def subject_from_module(
     """`calibration` yields argument tuples, and is read only if the recipe asks for data."""
     _refuse_checkpoint_keys(variant)
     args, kwargs = _as_arguments(args), dict(kwargs or {})
-    if isinstance(model, torch.export.ExportedProgram):
-        if not args and not kwargs and model.example_inputs:
-            args, kwargs = model.example_inputs
-        model = model.module(check_guards=False)
+    exported = model if isinstance(model, torch.export.ExportedProgram) else None
+    if exported is not None:
+        if not args and not kwargs and exported.example_inputs:
+            args, kwargs = exported.example_inputs
+        model = exported.module(check_guards=False)
     replica = eval_replica(_plain_module(model))
     use_dense_experts(replica)
     if _caches_by_default(replica, args):
         kwargs = {"use_cache": False, **kwargs}
     call = Call(replica, args, kwargs)
-    module = FlatModule(replica, call, variant.shapes.outputs)
-    if variant.shapes.outputs is not None:
+    asked, declared = variant.shapes, {}
+    if exported is not None and asked.dynamic_axes is None:
+        asked, declared = _with_own_symbols(exported, call, variant)
+    with Draws() as draws:
+        module = with_carried_state(
+            FlatModule(replica, call, asked.outputs), call.names, call.example, asked.size_bound
+        )
+    if asked.outputs is not None:
         with torch.no_grad():
             module(*call.example)  # names a wrong output now, and not from inside a trace
 
-    sizes = _requested_sizes(variant, call)
-    programs, probe, buckets = shapes.programs_of(_family(module, call, sizes), sizes)
+    sizes = _requested_sizes(asked, call)
+    family = replace(_family(module, call, sizes), size_bound=asked.size_bound)
+    programs, probe, buckets = shapes.programs_of(*with_dynamic_axes(family, sizes, asked, declared))
     data = cache(partial(_data, probe, call, variant, calibration))
-    return Subject(programs, probe, data, facts=ModelFacts(buckets=buckets))
+    subject = carrying(Subject(programs, probe, data, facts=ModelFacts(buckets=buckets)))
+    return with_noise_inputs(subject) if draws.seen else subject
+
+
+def _with_own_symbols(
+    exported: torch.export.ExportedProgram, call: Call, variant: Variant
+) -> tuple[Shapes, dict[str, range]]:
+    """An exported program's symbolic sizes count as `dynamic_axes`, but for those that another key sets."""
+    asked, (axes, ranges) = variant.shapes, extents.declared_axes(exported, call.names)
+    set_axes = [axis for axis, given in enumerate((asked.batch_size, asked.sequence_length)) if given is not None]
+    taken = {label for own in axes.values() for axis, label in own.items() if axis in set_axes}
+    axes = {name: {axis: label for axis, label in own.items() if label not in taken} for name, own in axes.items()}
+    axes = {name: own for name, own in axes.items() if own}
+    if axes and not TARGETS[variant.target.name].symbolic_sizes:
+        raise UnsupportedError(
+            f"the exported program has symbolic sizes in {', '.join(axes)}, and only StableHLO has those.\n"
+            "Set `dynamic_axes: {}` to keep the sizes of the example, or give `batch_size` or `sequence_length`."
+        )
+    return replace(asked, dynamic_axes=axes), ranges
 
 
 def _refuse_checkpoint_keys(variant: Variant) -> None:
@@ -111,18 +142,24 @@ def _caches_by_default(model: torch.nn.Module, args: Sequence[Any]) -> bool:
     return "use_cache" in list(inspect.signature(model.forward).parameters)[len(args) :]
 
 
-def _requested_sizes(variant: Variant, call: Call) -> dict[str, Sizes]:
+def _requested_sizes(asked: Shapes, call: Call) -> dict[str, Sizes]:
     """The sizes that the user set. Without them a module keeps the shapes of its example."""
-    asked = {BATCH: variant.shapes.batch_size, SEQUENCE: variant.shapes.sequence_length}
-    sizes = {symbol: wanted for symbol, wanted in asked.items() if wanted is not None}
-    if SEQUENCE in sizes and not any(x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point()) for x in call.example):
+    given = {BATCH: asked.batch_size, SEQUENCE: asked.sequence_length}
+    sizes = {symbol: wanted for symbol, wanted in given.items() if wanted is not None}
+    # A matrix of floats is a batch of waveforms only if nothing else is a sequence, and its length is to vary.
+    has_waveform = sizes.get(SEQUENCE) == "dynamic" and any(x.ndim == 2 for x in call.example)
+    if SEQUENCE in sizes and not (has_waveform or any(map(_is_sequence, call.example))):
         # Not an error, because a list's `defaults` reach models of every kind.
         logger.warning("sequence_length has no effect: no argument is [batch, tokens] or [batch, steps, features]")
         del sizes[SEQUENCE]
     return sizes
 
 
-def _family(module: FlatModule, call: Call, sizes: Mapping[str, Sizes]) -> shapes.Family:
+def _is_sequence(x: torch.Tensor) -> bool:
+    return x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point())
+
+
+def _family(module: torch.nn.Module, call: Call, sizes: Mapping[str, Sizes]) -> shapes.Family:
     """The batch is axis 0 and the sequence axis 1, of every input that agrees there with the first that has one."""
     axes: dict[str, dict[int, str]] = {}
     usual = {}
@@ -137,28 +174,23 @@ def _family(module: FlatModule, call: Call, sizes: Mapping[str, Sizes]) -> shape
             axes.setdefault(name, {})[axis] = symbol
 
     def example(shape: Shape) -> Inputs:
-        resized = []
-        for name, tensor in zip(call.names, call.example, strict=True):
-            for axis, symbol in axes.get(name, {}).items():
-                tensor = tensor.index_select(axis, torch.arange(shape[symbol]) % tensor.shape[axis])
-            resized.append(tensor)
-        return tuple(resized)
+        return resized(call.names, call.example, axes, shape)
 
-    def largest(symbol: str) -> int:
-        if symbol == BATCH:
-            return max(shapes.MAX_DYNAMIC_BATCH, usual[BATCH])
-        # Nothing says how long a sequence may be, so halve a guess until the model takes it.
-        length = _LONGEST_GUESS
-        while length > usual[SEQUENCE]:
-            if jitter.non_finite_outputs(module, example({**usual, SEQUENCE: length})) is not None:
-                return length
-            length //= 2
-        return usual[SEQUENCE]
+    def accepts(length: int) -> bool:
+        return jitter.non_finite_outputs(module, example(usual | {SEQUENCE: length})) is not None
 
     def sample(shape: Shape, index: int) -> Inputs | None:
         return jitter.accepted_variation(module, call.names, example(shape), index)
 
-    return shapes.Family(module, call.names, axes, example, sample, largest, usual)
+    found, largest = {}, {BATCH: max(extents.MAX_DYNAMIC_BATCH, usual.get(BATCH, 0))}
+    if sizes.get(SEQUENCE) == "dynamic":
+        first = next(x for x in call.example if x.ndim > 1 and x.shape[1])
+        guess = extents.LONGEST_SEQUENCE if _is_sequence(first) else extents.longest_guess(first, 1)
+        lengths = extents.accepted_sizes(SEQUENCE, accepts, usual[SEQUENCE], guess)
+        largest[SEQUENCE] = lengths[-1]
+        if (lengths.start, lengths.step) != (1, 1) or not _is_sequence(first):
+            found[SEQUENCE] = extents.Extent.around(lengths, usual[SEQUENCE], lengths[-1])
+    return shapes.Family(module, call.names, axes, example, sample, largest.__getitem__, usual, extents=found)
 
 
 def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[Any] | None) -> Data:

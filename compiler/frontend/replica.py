@@ -1,7 +1,7 @@
 """A stand-in for the user's model, so that converting never changes the model itself."""
 
 import types
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from typing import Any
 
 import torch
@@ -35,6 +35,10 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         module = memo[id(value)] = object.__new__(type(value))
         vars(module).update({name: _copy(attribute, memo) for name, attribute in vars(value).items()})
         return module
+    if type(value) is torch.Tensor and value.is_leaf:  # a plain attribute, which `forward` may write to
+        return memo.setdefault(id(value), value.clone())
+    if type(value) is deque:
+        return memo.setdefault(id(value), deque((_copy(item, memo) for item in value), value.maxlen))
     if type(value) in (dict, OrderedDict):
         mapping = memo[id(value)] = type(value)()
         mapping.update({key: _copy(item, memo) for key, item in value.items()})

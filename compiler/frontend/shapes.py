@@ -10,12 +10,13 @@ import torch
 
 from compiler.data.jitter import non_finite_outputs
 from compiler.frontend.closeness import nearly_equal
+from compiler.frontend.extents import MAX_DYNAMIC_BATCH as MAX_DYNAMIC_BATCH
+from compiler.frontend.extents import Extent
 from compiler.graph.program import Inputs, Program
 from compiler.spec.model_facts import Buckets
 from compiler.spec.readers import Sizes
 
 BATCH, SEQUENCE = "batch", "sequence"
-MAX_DYNAMIC_BATCH = 64
 MAX_DYNAMIC_SEQUENCE = 1024
 
 # Export specializes sizes 0 and 1, and would take two axes of one size for the same.
@@ -45,6 +46,9 @@ class Family:
     # What a shorter sequence is padded with, where that is not 0.
     padding: dict[str, int] = field(default_factory=dict)
     causal: bool = False
+    # In place of `largest`, for the symbols whose values do not simply count from 1.
+    extents: dict[str, Extent] = field(default_factory=dict)
+    size_bound: int | None = None
 
 
 def programs_of(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, Buckets | None]:
@@ -66,19 +70,27 @@ def programs_of(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Progra
 
 def _static(family: Family, name: str, shape: Shape) -> Program:
     samples = cache(partial(_samples, family, {0: shape, 1: shape}))
-    return Program(name, family.module, family.input_names, family.example(shape), samples)
+    return Program(
+        name, family.module, family.input_names, family.example(shape), samples, size_bound=family.size_bound
+    )
 
 
 def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Program:
-    largest = {symbol: family.largest(symbol) for symbol in dynamic}
-
-    def capped(sizes: Shape) -> dict[str, int]:
-        return {**fixed, **{symbol: min(sizes[symbol], largest[symbol]) for symbol in dynamic}}
-
-    smallest = capped(dict.fromkeys(dynamic, 1))
-    # One axis at its largest at a time: all at once would make samples of gigabytes.
-    small = capped({BATCH: 1, SEQUENCE: 4})
-    extremes = {2 if symbol == BATCH else 3: {**small, symbol: largest[symbol]} for symbol in dynamic}
+    extents = {symbol: family.extents.get(symbol) or _from_one(symbol, family.largest(symbol)) for symbol in dynamic}
+    traced: dict[str, int] = {}
+    for symbol, extent in extents.items():
+        free = (n for n in (*range(extent.traced, extent.sizes.stop, extent.sizes.step), *extent.sizes[::-1]) if n > 1)
+        traced[symbol] = next((size for size in free if size not in traced.values()), extent.traced)
+    small = {symbol: extent.near(1 if symbol == BATCH else 4) for symbol, extent in extents.items()}
+    shapes = {
+        0: {symbol: extent.usual for symbol, extent in extents.items()},
+        1: {symbol: extent.sizes[0] for symbol, extent in extents.items()},
+    }
+    for place, (symbol, extent) in enumerate(extents.items()):
+        # One axis at its largest at a time: all at once would make samples of gigabytes.
+        shapes[{BATCH: 2, SEQUENCE: 3}.get(symbol, 5 + place)] = small | {symbol: extent.longest}
+    if set(dynamic) - {BATCH, SEQUENCE}:  # strides leave remainders only on some sizes
+        shapes[4] = {symbol: e.near(e.usual + 1 + 2 * place) for place, (symbol, e) in enumerate(extents.items())}
     axes = {
         input_name: kept
         for input_name, symbols in family.axes.items()
@@ -86,7 +98,7 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
     }
 
     def samples() -> list[Inputs]:
-        made = _samples(family, {0: capped(_MIDDLE), 1: smallest, **extremes})
+        made = _samples(family, {index: {**fixed, **shape} for index, shape in shapes.items()})
         if SEQUENCE in dynamic and "attention_mask" in family.input_names and not family.causal:
             # Its outputs hold at any shorter length too, which is how a specialized bundle gets its samples.
             padded = _mostly_padding(family, made[-1])
@@ -97,11 +109,16 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
         name,
         family.module,
         family.input_names,
-        family.example(capped(_TRACED)),
+        family.example({**fixed, **traced}),
         cache(samples),
         symbolic_axes=axes,
-        bounds={symbol: (1, largest[symbol]) for symbol in dynamic},
+        bounds={symbol: (extent.sizes[0], extent.sizes[-1], extent.sizes.step) for symbol, extent in extents.items()},
+        size_bound=family.size_bound,
     )
+
+
+def _from_one(symbol: str, largest: int) -> Extent:
+    return Extent(range(1, largest + 1), min(_TRACED[symbol], largest), min(_MIDDLE[symbol], largest), largest)
 
 
 def _mostly_padding(family: Family, inputs: Inputs) -> Inputs:
@@ -117,8 +134,12 @@ def _mostly_padding(family: Family, inputs: Inputs) -> Inputs:
 
 
 def _samples(family: Family, shapes: Mapping[int, Shape]) -> list[Inputs]:
-    made = ((family.sample(shape, index), shape) for index, shape in shapes.items())
-    return [family.example(shape) if sample is None else sample for sample, shape in made]
+    made = [(family.sample(shape, index), shape) for index, shape in shapes.items()]
+    # Sizes that the model takes one by one may not go together.
+    runs = [
+        (x, shape) for x, shape in made if x or non_finite_outputs(family.module, family.example(shape)) is not None
+    ]
+    return [family.example(shape) if sample is None else sample for sample, shape in runs or made]
 
 
 def _buckets(family: Family, shape: Shape) -> Buckets:

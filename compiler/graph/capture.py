@@ -9,50 +9,77 @@ from typing import Any
 import sympy
 import torch
 from torch import fx
-from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from compiler.errors import UnsupportedError
-from compiler.graph import folding
+from compiler.graph import folding, padding_rules
+from compiler.graph.building import NodeBuilder, Term
+from compiler.graph.control_flow import ControlFlow
 from compiler.graph.decompositions import decomposition_table
-from compiler.graph.ir import Graph, Node, Origin, Ref, Shape, leaves, map_leaves, simplify, symbol
+from compiler.graph.ir import Graph, Node, Origin, Ref, numel, simplify, symbol
+from compiler.graph.opaque_ops import open_up
+from compiler.graph.padded_outputs import add_checks, pad_output
+from compiler.graph.padding import Padding
 from compiler.graph.program import Program
 from compiler.graph.refusals import Problem, Refusal, unsupported
+from compiler.graph.size_guards import require_one_path
 from compiler.graph.strided import strided_indices
 from compiler.graph.torch_internals import (
+    TRACED_NUMBERS,
     Op,
     aten,
     complete_arguments,
+    finite_range,
     may_alias,
     mutates,
     plain_region,
     size_expression,
 )
-from compiler.graph.tracing import explain, module_path, quietly, source_line, trace
+from compiler.graph.tracing import Trace, explain, module_path, quietly, source_line, trace, traced_sizes
+from compiler.graph.trees import leaves, map_leaves
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
-_SCALARS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CONTROL_FLOW = {
+    "cond": ControlFlow.cond,
+    "while_loop": ControlFlow.while_loop,
+    "scan": ControlFlow.scan,
+    "map_impl": ControlFlow.map,
+}
 
 
 def capture(program: Program, lowered: Collection[Op]) -> Graph:
     """A functional graph, with constants folded, whose ops are in `lowered` wherever a decomposition allows."""
-    exported = trace(program)
-    # Decomposing is a second trace, as slow as the first, and most models are whole without it.
-    if all(
-        _remove_mutation(part.graph) for part in exported.graph_module.modules() if isinstance(part, fx.GraphModule)
-    ):
+    traced = trace(program)
+    graph = _without_decomposing(traced, program, lowered)
+    if graph is None:
+        table = decomposition_table(lowered)
+        open_up(traced.exported.graph_module, {*lowered, *table})
+        try:
+            with quietly():
+                traced.exported = traced.exported.run_decompositions(table)
+        except Exception as error:
+            raise explain(error, program) from error
+        graph = _Importer(traced, program, lowered).graph()
+    require_one_path(traced.exported, program, graph)
+    return graph
+
+
+def _without_decomposing(traced: Trace, program: Program, lowered: Collection[Op]) -> Graph | None:
+    """Decomposing is a second trace, as slow as the first, and most models are whole without it."""
+    parts = [part for part in traced.exported.graph_module.modules() if isinstance(part, fx.GraphModule)]
+    if all(_remove_mutation(part.graph) for part in parts):
         with contextlib.suppress(UnsupportedError):
-            graph = _Importer(exported, program, lowered).graph()
-            if all(node.op in lowered for node in graph.nodes):
+            graph = _Importer(traced, program, lowered).graph()
+            if all(node.op in lowered for node in _with_bodies(graph)):
                 return graph
-    try:
-        with quietly():
-            exported = exported.run_decompositions(decomposition_table(lowered))
-    except Exception as error:
-        raise explain(error, program) from error
-    return _Importer(exported, program, lowered).graph()
+    return None
+
+
+def _with_bodies(graph: Graph) -> list[Node]:
+    bodies = [node.kwargs["body"] for node in graph.nodes if "body" in node.kwargs]
+    return [*graph.nodes, *(node for body in bodies for node in _with_bodies(body))]
 
 
 def _remove_mutation(graph: fx.Graph) -> bool:
@@ -82,64 +109,82 @@ def _result_type(op: Op, node: fx.Node) -> torch.dtype | None:
 
 
 class _Importer:
-    def __init__(self, exported: ExportedProgram, program: Program, lowered: Collection[Op]) -> None:
-        self.exported, self.program, self.lowered = exported, program, lowered
+    def __init__(self, traced: Trace, program: Program, lowered: Collection[Op]) -> None:
+        self.exported, self.assumed_in, self.program = traced.exported, traced.assumed_in, program
         self.values: dict[fx.Node, Any] = {}
         self.symbols: dict[sympy.Basic, Any] = {}
-        self.nodes: list[Node] = []
+        for label, size in traced_sizes(self.exported, program):
+            # The trace may have found that the size is a multiple of another.
+            (part,) = size_expression(size).free_symbols
+            self.symbols.setdefault(part, sympy.solve(size_expression(size) - symbol(label), part, check=False)[0])
         self.problems: dict[Node, Problem] = {}
+        # Why a padded tensor or an unknown is missing. The ops that go on to use it are not at fault.
+        self.blamed: dict[Ref | sympy.Symbol, Problem] = {}
         self.inputs: dict[str, Ref] = {}
+        self.g = NodeBuilder(lowered)
+        ranges = {size: finite_range(values) for size, values in self.exported.range_constraints.items()}
+        self.p = Padding(self.g, map(symbol, program.bounds), program.size_bound, ranges)
+        self.p.assumed = [] if self.assumed_in else None
+        self.control = ControlFlow(self.p, self._inline, program.bounds)
 
     def graph(self) -> Graph:
         specs = iter(self.exported.graph_signature.input_specs)
         self._refuse_state()
+        self.p.in_outputs = self.p.unknowns([self._ref(node.meta["val"]).shape for node in self._outputs()])
         for node in self.exported.graph.nodes:
             if node.op == "placeholder":
                 self.values[node] = self._placeholder(node, next(specs))
             else:
                 self._step(node)
+        graph = Graph(self.inputs, {}, self.g.nodes, dict(self.program.bounds), dict(self.program.annotations))
         names = self.exported.call_spec.out_spec.context
-        graph = Graph(self.inputs, dict(zip(names, map(self.values.get, self._outputs()), strict=True)), self.nodes)  # type: ignore[arg-type]
-        graph.bounds = dict(self.program.bounds)
+        graph.outputs = dict(zip(names, map(self.values.__getitem__, self._outputs()), strict=True))
+        problems = []
+        for name, ref in list(graph.outputs.items()):
+            try:
+                if ref in self.p.padded:
+                    pad_output(self.p, graph, name)
+            except Refusal as refusal:
+                problems.append(Problem(f"output {name}", Origin(), str(refusal)))
+        add_checks(self.p, graph, self.assumed_in)
         graph.prune()
-        if problems := [self.problems[node] for node in graph.nodes if node in self.problems]:
-            lacking = [n for n in graph.nodes if n not in self.problems and n.op not in self.lowered]
+        self._refuse(graph, problems)
+        return graph
+
+    def _refuse(self, graph: Graph, of_outputs: list[Problem]) -> None:
+        nodes = _with_bodies(graph)
+        found = {id(problem): problem for node in nodes if (problem := self.problems.get(node))}
+        if problems := [*found.values(), *of_outputs]:
+            lacking = [n for n in nodes if n not in self.problems and n.op not in self.g.lowered]
             # Ops on complex tensors have rules of their own, which only lowering knows.
             lacking = [n for n in lacking if not any(ref.dtype.is_complex for ref in (*n.operands, *n.results))]
             problems += [Problem(str(n.op), n.origin, "it has no lowering rule") for n in lacking]
             raise unsupported(problems, "cannot be converted")
-        return graph
 
     def _step(self, node: fx.Node) -> None:
         if node.op == "get_attr":
-            self.values[node] = operator.attrgetter(node.target)(node.graph.owning_module)  # type: ignore[arg-type]
+            value = operator.attrgetter(node.target)(node.graph.owning_module)  # type: ignore[arg-type]
+            self.values[node] = Ref.constant(value) if isinstance(value, torch.Tensor) else value
         elif node.op == "call_function":
+            self.g.origin = _origin(node)
             self.values[node] = self._call(node)
 
     def _inline(self, body: fx.GraphModule, arguments: Sequence[Any]) -> Any:
-        self.values.update(zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node, argument in zip(body.graph.find_nodes(op="placeholder"), arguments, strict=True):
+            self.values[node] = self._as_traced(node.meta["val"], argument) if isinstance(argument, Term) else argument
         for node in body.graph.nodes:
             self._step(node)
         return self._resolved(body.graph.output_node().args[0])
 
+    def _as_traced(self, example: Any, value: Term) -> Any:
+        """The tensor or the number of the trace that `value` holds."""
+        if isinstance(example, torch.Tensor):
+            return self.p.tensor(self._ref(example).shape, value)
+        self.p.define(self._size(example), value)
+        return self._size(example)
+
     def _resolved(self, tree: Any) -> Any:
         return map_leaves(lambda leaf: self.values.get(leaf) if isinstance(leaf, fx.Node) else leaf, tree)
-
-    def _branch(self, source: fx.Node, condition: Any, *rest: Any) -> Any:
-        """`torch.cond`: both branches run, and their results are selected. None if they differ in shape."""
-        *bodies, operands = rest
-        if isinstance(condition, bool) or (isinstance(condition, Ref) and condition.data is not None):
-            return self._inline(bodies[not (condition if isinstance(condition, bool) else condition.data)], operands)
-        pairs = list(zip(*(self._inline(body, operands) for body in bodies), strict=True))
-        if not isinstance(condition, Ref) or any(not isinstance(a, Ref) or a.shape != b.shape for a, b in pairs):
-            return None
-
-        def add(op: Op, args: tuple[Any, ...], shape: Shape, dtype: torch.dtype) -> Ref:
-            self.nodes.append(Node(op, args, {}, [Ref(shape, dtype)], _origin(source)))
-            return self.nodes[-1].results[0]
-
-        holds = add(aten.any.default, (condition,), (), torch.bool)
-        return [add(aten.where.self, (holds, a, b), a.shape, a.dtype) for a, b in pairs]
 
     def _outputs(self) -> list[fx.Node]:
         pairs = zip(self.exported.graph_signature.output_specs, self.exported.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
@@ -157,21 +202,19 @@ class _Importer:
         if state := sorted(map(module_path, read.intersection(signature.buffers_to_mutate.values()))):  # type: ignore[arg-type]
             raise UnsupportedError(
                 f"the model keeps state between calls, in {', '.join(state)}\n"
-                "A program has no state: pass these tensors in as inputs, and return their new values."
+                "Convert it as a module, through a `factory`, and those buffers become inputs and outputs."
             )
 
     def _placeholder(self, node: fx.Node, spec: Any) -> Any:
         if spec.kind == InputKind.USER_INPUT:
             name = self.program.input_names[len(self.inputs)]
-            for axis, label in self.program.symbolic_axes.get(name, {}).items():
-                self.symbols.setdefault(size_expression(node.meta["val"].shape[axis]), symbol(label))
             self.inputs[name] = self._ref(node.meta["val"], name)
             return self.inputs[name]
         data = self.exported.state_dict.get(spec.target, self.exported.constants.get(spec.target))
         return Ref.constant(data.cpu(), module_path(spec.target)) if isinstance(data, torch.Tensor) else data
 
     def _size(self, size: Any) -> Any:
-        if not isinstance(size, _SCALARS):
+        if not isinstance(size, TRACED_NUMBERS):
             return size
         # Not `subs`, which fails where the thing replaced is a whole condition.
         expression = size_expression(size).xreplace({key: sympy.sympify(value) for key, value in self.symbols.items()})
@@ -184,10 +227,6 @@ class _Importer:
     def _ref(self, example: torch.Tensor, name: str = "") -> Ref:
         return Ref(tuple(map(self._size, example.shape)), example.dtype, name)
 
-    def _depends_on_data(self, tree: Any) -> bool:
-        known = set(map(symbol, self.program.bounds))
-        return any(leaf.free_symbols - known for leaf in leaves(tree) if isinstance(leaf, sympy.Basic))
-
     def _call(self, source: fx.Node) -> Any:
         args, kwargs = self._resolved((source.args, source.kwargs))
         example = source.meta.get("val")
@@ -195,49 +234,94 @@ class _Importer:
             return args[0][args[1]]
         if (body := plain_region(source.target, args)) is not None:
             return self._inline(*body)
-        if source.target is torch.ops.higher_order.cond and (chosen := self._branch(source, *args)) is not None:
-            return chosen
-        if source.target in (aten.item.default, aten._local_scalar_dense.default) and args[0].data is not None:
-            if isinstance(example, _SCALARS):
-                self.symbols[size_expression(example)] = args[0].data.item()
-            return args[0].data.item()
-        if not any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)):
+        if source.target in (aten.item.default, aten._local_scalar_dense.default):
+            return self._item(args[0], example)
+        if source.target is aten._assert_scalar.default and self.p.assumed is not None:
+            return self._assume(args[0])
+        is_control_flow = not isinstance(source.target, Op) and source.target.__name__ in _CONTROL_FLOW  # type: ignore[union-attr]
+        if not is_control_flow and not any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)):
             return self._size(example)  # arithmetic on sizes, or an assertion
 
-        results = map_leaves(lambda leaf: self._ref(leaf) if isinstance(leaf, torch.Tensor) else leaf, example)
+        results = map_leaves(lambda x: self._ref(x) if isinstance(x, torch.Tensor) else self._size(x), example)
         refs = [leaf for leaf in leaves(results) if isinstance(leaf, Ref)]
-        node = Node(source.target, args, kwargs, refs, _origin(source))  # type: ignore[arg-type]
+        node = Node(source.target, args, kwargs, refs, self.g.origin)  # type: ignore[arg-type]
+        met = self.p.unknowns((args, kwargs))
+        problem = next((self.blamed[key] for key in (*node.operands, *met) if key in self.blamed), None)
         try:
-            self._normalize(node, source)
-            if self._depends_on_data((node.args, node.kwargs)):
-                raise Refusal("it uses a number that was read from a tensor at run time")
-            known_size = not self._depends_on_data([ref.shape for ref in refs])
-            if known_size and folding.fold(node, self.lowered):
-                return results
-            if not known_size and not self._fold_data_dependent(node):
-                raise Refusal("its output size depends on the data")
-            if folding.is_random(node):
-                raise Refusal("it draws random numbers")
+            if problem is None and is_control_flow:
+                terms = _CONTROL_FLOW[source.target.__name__](self.control, *args)  # type: ignore[union-attr,operator]
+                return [self._as_traced(*pair) for pair in zip(example, terms, strict=True)]
+            if problem is None:
+                self._normalize(node, source)
+                made = iter(self._add(node))
+                return map_leaves(lambda leaf: next(made) if isinstance(leaf, Ref) else leaf, results)
         except Refusal as refusal:
-            # Only the first op that meets an unknown size is at fault.
-            if not self._depends_on_data([operand.shape for operand in node.operands]):
-                self.problems[node] = Problem(str(node.op), node.origin, str(refusal))
-        if refs[0].data is None:
-            self.nodes.append(node)
+            problem = Problem(str(node.op), node.origin, str(refusal))
+        self.problems[node] = problem
+        missing = self.p.unknowns([results, *(ref.shape for ref in refs)]) - set(self.p.numbers)
+        self.blamed |= dict.fromkeys([*missing, *filter(self.p.varying_axes, refs)], problem)
+        self.g.nodes.append(node)
         return results
 
-    def _fold_data_dependent(self, node: Node) -> bool:
+    def _item(self, x: Ref, example: Any) -> Any:
+        if x.data is not None:
+            if isinstance(example, TRACED_NUMBERS):
+                self.symbols[size_expression(example)] = x.data.item()
+            return x.data.item()
+        self.p.define(self._size(example), self.p[x].reshape(()), self._counted(x))
+        return self._size(example)
+
+    def _counted(self, x: Ref) -> Any:
+        """The most that `x` can be, if it is how many elements of a mask are true."""
+        node = next((node for node in reversed(self.g.nodes) if x in node.results), None)
+        is_sum = node is not None and getattr(node.op, "overloadpacket", None) is aten.sum
+        return numel(node.args[0].shape) if node and is_sum and node.args[0].dtype == torch.bool else None
+
+    def _assume(self, condition: Any) -> None:
+        if not self.p.unknowns(condition) & set(self.blamed):
+            try:
+                self.p.assume(self.p.number(condition))
+            except Refusal as refusal:
+                raise unsupported([Problem("a branch", self.g.origin, str(refusal))], "cannot be converted") from None
+
+    def _add(self, node: Node) -> list[Ref]:
+        if folding.is_random(node):
+            raise Refusal("it draws random numbers")
+        if self.p.unknowns([ref.shape for ref in node.results]) and self._settle_by_constants(node):
+            return node.results
+        clamps = self.g.clamps_indices
+        # Once a check may have failed, the values are not those that PyTorch would have.
+        self.g.clamps_indices = clamps or bool(self.p.assumed or self.p.bounded)
+        try:
+            if padding_rules.needs_padding(self.p, node) and not folding.fold(node, ()):
+                self.g.clamps_indices = True
+                return padding_rules.pad(self.p, node)
+            if node.results[0].data is None:
+                self.g.append(node)
+            return node.results
+        finally:
+            self.g.clamps_indices = clamps
+
+    def _settle_by_constants(self, node: Node) -> bool:
+        """A size that depends on constants alone is a number."""
         unknown = [ref.shape for ref in node.results]
-        if not folding.fold(node, ()):
+        if node.op is aten.index.Tensor and node.args[0].data is None and not self.p.varying_axes(node.args[0]):
+            masks = [index for index in node.args[1] if index is not None and index.dtype == torch.bool]
+            if not masks or any(index.data is None for index in node.args[1] if index is not None):
+                return False
+            count = int(masks[0].data.sum())
+            node.results[0].shape = tuple(count if self.p.unknowns(size) else size for size in unknown[0])
+            self.g.append(node)
+        elif not folding.fold(node, ()):
             return False
         sizes = zip(leaves(unknown), leaves([ref.shape for ref in node.results]), strict=True)
-        self.symbols.update({size: actual for size, actual in sizes if isinstance(size, sympy.Symbol)})
+        self.symbols.update({size: actual for size, actual in sizes if self.p.unknowns(size) and size.is_Symbol})
         return True
 
     def _normalize(self, node: Node, source: fx.Node) -> None:
         """Make the op independent of memory layout, which the graph does not keep."""
         if not isinstance(node.op, Op):
-            raise Refusal("a program has no loops, and no branches whose results differ in shape")
+            raise Refusal("it has no lowering rule")
         node.args, kwargs = complete_arguments(node.op, node.args, node.kwargs)
         node.kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         if node.op in _VIEWS:
@@ -252,4 +336,6 @@ class _Importer:
 
 def _origin(node: fx.Node) -> Origin:
     stack = list((node.meta.get("nn_module_stack") or {}).values())
-    return Origin(module_path(stack[-1][0]) if stack else "", source_line(_FRAME.findall(node.stack_trace or "")))
+    called = node.meta.get("torch_fn", ("", "."))[1].split(".")[1]  # as in "function.grid_sample"
+    module = module_path(stack[-1][0]) if stack else ""
+    return Origin(module, source_line(_FRAME.findall(node.stack_trace or "")), called)

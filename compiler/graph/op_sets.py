@@ -1,6 +1,12 @@
 """Kinds of ops, as sets of op families: `node.op.overloadpacket in QUANTIZE`."""
 
+import torch
+
 from compiler.graph.torch_internals import aten, quantized
+
+# The graph's one op of its own: see control_flow.py.
+torch.library.define("hf2mlir::while_loop", "(Tensor[] carried, Tensor[] captured) -> Tensor[]")
+while_loop = torch.ops.hf2mlir.while_loop.default
 
 PER_TENSOR = frozenset({quantized.quantize_per_tensor, quantized.dequantize_per_tensor})
 PER_TOKEN = frozenset({quantized.quantize_per_token, quantized.dequantize_per_token})

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 import torch
 
+from compiler.spec.manifest import Annotation
+
 Inputs = tuple[torch.Tensor, ...]
 Outputs = dict[str, torch.Tensor]
 
@@ -23,9 +25,14 @@ class Program:
     example: Inputs
     # Inputs for verification, other than `example`. Lazy, because making them may run the model.
     samples: Callable[[], list[Inputs]]
-    # Input name -> axis -> symbol, and each symbol's inclusive bounds. `example` has distinct sizes >= 2 there.
+    # Input name -> axis -> symbol, and each symbol's least and greatest value, and perhaps its step.
+    # `example` has distinct sizes >= 2 there.
     symbolic_axes: dict[str, dict[int, str]] = field(default_factory=dict)
-    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    bounds: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # The largest value of a size that depends on the data.
+    size_bound: int | None = None
+    # What the manifest says of inputs that stand for the model's state or noise.
+    annotations: dict[str, Annotation] = field(default_factory=dict)
     # In place of `samples`, for a decode program: successive steps, from the function that gives its expected outputs
     # and the first program's first call.
     steps: Callable[[Callable[..., Outputs], Inputs, Outputs], list[Inputs]] | None = None

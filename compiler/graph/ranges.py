@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.ir import Graph, Node, Ref, Size, numel
 from compiler.graph.torch_internals import aten
 
 # Ops after which every value of the first operand is still there, unchanged.
@@ -16,6 +16,9 @@ _KEEP_BOUNDS = (*_KEEP_VALUES, aten.slice, aten.select, aten.flip, aten.gather, 
 _ARITHMETIC = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul}
 _ARITHMETIC |= dict.fromkeys((aten.bitwise_left_shift, aten.__lshift__), lambda x, by: x << min(max(by, 0), 64))
 _BY_SLICES = (aten.index_copy, aten.index_add, aten.index_reduce)
+_ALONG_AN_AXIS = (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce, *_BY_SLICES)
+INDEX_ARGUMENT = dict.fromkeys(_ALONG_AN_AXIS, 2)
+INDEX_ARGUMENT |= dict.fromkeys((aten.embedding, aten.index, aten.index_put, aten.take, aten.put), 1)
 _INT32 = torch.iinfo(torch.int32)
 
 Bounds = tuple[int, int]
@@ -25,7 +28,7 @@ def annotate_index_ranges(graph: Graph) -> None:
     """The runtimes do not check indices, so the manifest says what is valid."""
     origins = {ref: (name, 0) for name, ref in graph.inputs.items() if not ref.dtype.is_floating_point}
     for node in graph.nodes:
-        for index, low, high in _indices(node):
+        for index, low, high in valid_indices(node):
             if index in origins and isinstance(high, int):
                 name, offset = origins[index]
                 known = graph.annotation(name).range or (low - offset, high - offset)
@@ -40,11 +43,14 @@ def annotate_index_ranges(graph: Graph) -> None:
                 origins[node.results[0]] = name, offset + node.args[1]
 
 
-def _indices(node: Node) -> list[tuple[Ref, int, int]]:
+def valid_indices(node: Node) -> list[tuple[Ref, Size, Size]]:
+    """Each tensor of indices that the op takes, with the least and the greatest value that it may hold."""
     family, args = node.op.overloadpacket, node.args
     if family is aten.embedding:
         return [(args[1], 0, args[0].shape[0] - 1)]
-    if family in (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce, *_BY_SLICES):
+    if family in (aten.take, aten.put):
+        return [(args[1], -numel(args[0].shape), numel(args[0].shape) - 1)]
+    if family in _ALONG_AN_AXIS:
         return [(args[2], 0, (args[0].shape or (1,))[args[1]] - 1)]
     if family in (aten.index, aten.index_put) and all(i is None or i.dtype.itemsize > 1 for i in args[1]):
         return [(index, -size, size - 1) for index, size in zip(args[1], args[0].shape, strict=False) if index]

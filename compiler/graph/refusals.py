@@ -17,11 +17,17 @@ class Problem:
     origin: Origin
     reason: str
 
+    @property
+    def title(self) -> str:
+        """With the function that the model called, where the op is only a part of it."""
+        called = self.origin.op.strip("_")
+        return f"{called} (as {self.op})" if called and called not in self.op.replace("._", ".").split(".") else self.op
+
 
 def unsupported(problems: list[Problem], what: str) -> UnsupportedError:
     """`what` ends the sentence "2 ops ...", and reads the same after "1 op"."""
-    counts = Counter((problem.op, problem.reason) for problem in problems)
-    origins = {(problem.op, problem.reason): problem.origin for problem in reversed(problems)}
+    counts = Counter((problem.title, problem.reason) for problem in problems)
+    origins = {(problem.title, problem.reason): problem.origin for problem in reversed(problems)}
     lines = [f"  {op} x{count} in {origins[op, reason]}: {reason}" for (op, reason), count in counts.items()]
     head = f"{len(lines)} op{'s' * (len(lines) > 1)} {what}"
     remedy = "Rewrite them in the model, or use `outputs` to leave out the outputs that need them."

@@ -9,9 +9,12 @@ import sympy
 import torch
 import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
 from torch._decomp import get_decompositions
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
+from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy import functions as size_functions
 
@@ -20,6 +23,10 @@ OpFamily = OpOverloadPacket
 
 aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed
+
+TRACED_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+# A context in which a tensor that `vmap` has made a scalar can be an index.
+indexing_under_vmap = TransformGetItemToIndex
 
 _HIDDEN_VIEWS = (aten.type_as, aten._unsafe_view, aten.unsafe_split, aten.unsafe_chunk, aten.unsafe_split_with_sizes)
 
@@ -41,6 +48,78 @@ def when_a_size_is_fixed(notify: Callable[[], None]) -> Any:
             notify()
 
     return mock.patch.object(ShapeEnv, "_set_replacement", watched)
+
+
+def when_python_needs_a_value(value_of: Callable[[sympy.Basic], sympy.Basic]) -> Any:
+    """A context in which a trace goes on with `value_of` an expression, and asserts that it has that value."""
+    evaluate = ShapeEnv.evaluate_expr
+
+    def answered(sizes: ShapeEnv, expression: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        try:
+            return evaluate(sizes, expression, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            value = value_of(expression).xreplace(sizes.backed_var_to_val)
+            if value.free_symbols:
+                raise
+        truths = {sympy.true: lambda: expression, sympy.false: lambda: sympy.Not(expression)}
+        sizes.guard_or_defer_runtime_assert(truths.get(value, lambda: sympy.Eq(expression, value))(), "as traced")
+        return value
+
+    return mock.patch.object(ShapeEnv, "evaluate_expr", answered)
+
+
+def current_tracer() -> torch.fx.Tracer:
+    return get_proxy_mode().tracer  # type: ignore[union-attr]
+
+
+def traced_expressions(number: Any) -> list[sympy.Basic]:
+    """A traced number as it was made, and as what the trace has since found it to be."""
+    return [number.node._expr, number.node.expr] if isinstance(number, TRACED_NUMBERS) else []
+
+
+def size_guards(size: torch.SymInt) -> list[sympy.Basic]:
+    """What the trace that made this size assumed of its inputs' sizes."""
+    sizes = size.node.shape_env
+    return [_plain(guard.expr) for guard in sizes.guards]
+
+
+def finite_range(values: Any) -> tuple[int | None, int | None]:
+    """One of an exported program's `range_constraints`."""
+    ends = (values.lower, values.upper) if values is not None else (None, None)
+    low, high = (int(end) if isinstance(end, sympy.Integer) else None for end in ends)
+    return low, high
+
+
+def dim_name(size: torch.SymInt) -> str:
+    """The name of the `Dim` that an input's size was exported with, where the program still knows it."""
+    sizes = size.node.shape_env
+    sources = sizes.var_to_sources.get(size.node.expr, ())
+    return next(filter(None, (sizes.source_name_to_debug_name.get(source.name) for source in sources)), "")
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def replacing_kernel(name: str, replacement: Callable[..., Any]) -> Any:
+    """A context in which `torch.nn` calls `replacement(the original, *args)` in place of a built-in function."""
+    return mock.patch.object(torch._VF, name, functools.partial(replacement, getattr(torch._VF, name)))
+
+
+def python_kernel(op: Op) -> Callable[..., Any] | None:
+    """The body of an op that was defined in Python."""
+    if (definition := OPDEFS.get(op._schema.name)) is not None:
+        return definition._init_fn
+    keys = [key for key in ("CPU", "CompositeExplicitAutograd") if op.has_kernel_for_dispatch_key(key)]
+    if not (op._defined_in_python and keys):
+        return None
+    return functools.partial(
+        torch.library.get_kernel(op, "CPU").call_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU)
+    )
 
 
 def op_named(name: str) -> Op:
@@ -82,8 +161,17 @@ def registered_decompositions(ops: Iterable[Op | OpFamily]) -> dict[Any, Callabl
 
 def size_expression(size: int | torch.SymInt | torch.SymFloat | torch.SymBool) -> sympy.Basic:
     """The size in plain sympy, without PyTorch's own function classes."""
+    return _plain(sympy.sympify(size if isinstance(size, int) else size.node.expr))
+
+
+def _floor_division(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
+    """Programs divide sizes by truncating, so `-(-n // k)` becomes the quotient of a positive number."""
+    return -sympy.floor((b - 1 - a) / b) if a.is_negative else sympy.floor(a / b)
+
+
+def _plain(expression: sympy.Basic) -> sympy.Basic:
     plain: dict[Any, Callable[..., Any]] = {
-        size_functions.FloorDiv: lambda a, b: sympy.floor(a / b),
+        size_functions.FloorDiv: _floor_division,
         size_functions.CleanDiv: lambda a, b: sympy.floor(a / b),
         size_functions.Mod: sympy.Mod,
         size_functions.PythonMod: sympy.Mod,
@@ -94,6 +182,9 @@ def size_expression(size: int | torch.SymInt | torch.SymFloat | torch.SymBool) -
         size_functions.FloatTrueDiv: lambda a, b: a / b,
         size_functions.CeilToInt: sympy.ceiling,
         size_functions.FloorToInt: sympy.floor,
+        size_functions.TruncToInt: lambda a: sympy.Max(sympy.floor(a), 0) + sympy.Min(sympy.ceiling(a), 0),
+        size_functions.FloatPow: sympy.Pow,
+        size_functions.PowByNatural: sympy.Pow,
+        size_functions.OpaqueUnaryFn_sqrt: sympy.sqrt,
     }
-    expression = sympy.sympify(size if isinstance(size, int) else size.node.expr)
     return expression.replace(lambda e: type(e) in plain, lambda e: plain[type(e)](*e.args))

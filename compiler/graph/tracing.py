@@ -7,16 +7,27 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+import sympy
 import torch
 from torch.export import Dim, ExportedProgram
 
 from compiler.errors import UnsupportedError
+from compiler.graph.example_values import ExampleValues
 from compiler.graph.ir import Origin
 from compiler.graph.program import Program
-from compiler.graph.torch_internals import needed_a_value, size_expression, when_a_size_is_fixed
+from compiler.graph.recurrent import traceable_recurrence
+from compiler.graph.torch_internals import (
+    aten,
+    current_tracer,
+    needed_a_value,
+    size_expression,
+    when_a_size_is_fixed,
+    when_python_needs_a_value,
+)
 
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|compiler)[/\\]|^<")
 
@@ -45,7 +56,39 @@ def quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
-def trace(program: Program) -> ExportedProgram:
+@dataclass
+class Trace:
+    exported: ExportedProgram
+    # Where Python needed a tensor's value, and was given the example's. The trace asserts each such value.
+    assumed_in: list[Origin] = field(default_factory=list)
+
+
+def trace(program: Program) -> Trace:
+    try:
+        return Trace(_export(program))
+    except UnsupportedError as error:
+        if not needed_a_value(error):
+            raise
+    module, places, found = program.module, [], []
+    real = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
+    real += [tensor.clone() for _, tensor in module.named_buffers(remove_duplicate=False)]
+    real += [tensor.clone() for tensor in program.example]
+
+    def value_of(expression: sympy.Basic) -> sympy.Basic:
+        if not found:
+            return expression
+        places.append(_current_place(program))
+        return found[0].of(expression)
+
+    with (
+        module.register_forward_pre_hook(lambda *_: found.append(ExampleValues(current_tracer(), real))),
+        module.register_forward_hook(lambda *_: found.clear()),
+        when_python_needs_a_value(value_of),
+    ):
+        return Trace(_export(program), places)
+
+
+def _export(program: Program) -> ExportedProgram:
     example = tuple(tensor.clone() for tensor in program.example)  # one tensor given twice would be traced as one
     shapes: Any = None
     if program.symbolic_axes:
@@ -53,26 +96,68 @@ def trace(program: Program) -> ExportedProgram:
         for name, tensor in zip(program.input_names, example, strict=True):
             shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO)
     fixed_in: list[Origin] = []
-
-    def note_place() -> None:
-        fixed_in.append(_place(list(traceback.walk_stack(None))[::-1], program))
-
+    watching = when_a_size_is_fixed(lambda: fixed_in.append(_current_place(program)))
     try:
-        with torch.no_grad(), quietly(), when_a_size_is_fixed(note_place):
+        with torch.no_grad(), quietly(), watching, traceable_recurrence():
             exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
     except Exception as error:
         raise explain(error, program) from error
-    traced = exported.graph.find_nodes(op="placeholder")[::-1]
-    for name, node in zip(reversed(program.input_names), traced, strict=False):
-        if any(size_expression(node.meta["val"].shape[axis]).is_number for axis in program.symbolic_axes.get(name, {})):
-            raise UnsupportedError(
-                f"the model fixes a size that was asked to be dynamic, in {next(iter(fixed_in), Origin())}\n"
-                "Give that size as a number, or as a list of buckets."
-            )
+    _require_free_sizes(exported, program, next(iter(fixed_in), Origin()))
     return exported
 
 
+def inputs_read(program: Program) -> dict[str, set[str]]:
+    """The inputs that each output depends on. An output that is only a copy of an input is left out."""
+    exported = trace(program).exported
+    try:
+        with quietly():
+            exported = exported.run_decompositions({})
+    except Exception as error:
+        raise explain(error, program) from error
+    graph = exported.graph
+    names = zip(graph.find_nodes(op="placeholder")[::-1], program.input_names[::-1], strict=False)
+    reads = {node: {name} for node, name in names}
+    copies, steering = set(reads), set[str]()
+    for node in graph.nodes:
+        reads.setdefault(node, set().union(*(reads[operand] for operand in node.all_input_nodes)))
+        if node.target is aten.clone.default and node.args[0] in copies:
+            copies.add(node)
+        elif node.target is aten._assert_scalar.default:
+            steering |= reads[node]
+    outputs = exported.call_spec.out_spec.context
+    results = graph.output_node().args[0][-len(outputs) :]  # type: ignore[index]
+    return {name: reads[node] | steering for name, node in zip(outputs, results, strict=True) if node not in copies}
+
+
+def traced_sizes(exported: ExportedProgram, program: Program) -> list[tuple[str, Any]]:
+    """Each symbolic axis of the inputs: its symbol's name, and its size in the trace."""
+    inputs = zip(program.input_names[::-1], exported.graph.find_nodes(op="placeholder")[::-1], strict=False)
+    return [
+        (label, node.meta["val"].shape[axis])
+        for name, node in reversed(list(inputs))
+        for axis, label in program.symbolic_axes.get(name, {}).items()
+    ]
+
+
+def _require_free_sizes(exported: ExportedProgram, program: Program, fixed_in: Origin) -> None:
+    labels: dict[sympy.Basic, str] = {}
+    for label, size in traced_sizes(exported, program):
+        if (expression := size_expression(size)).is_number:
+            raise UnsupportedError(
+                f"the model fixes a size that was asked to be dynamic, in {fixed_in}\n"
+                f"Give that size ({label}) as a number, or as a list of buckets."
+            )
+        for part in expression.free_symbols:
+            if labels.setdefault(part, label) != label:
+                raise UnsupportedError(
+                    f"the model ties the size {label} to {labels[part]}, so they cannot vary apart.\n"
+                    "If they are equal, give both axes one symbol in `dynamic_axes`."
+                )
+
+
 def explain(error: Exception, program: Program) -> UnsupportedError:
+    if isinstance(error, UnsupportedError):
+        return UnsupportedError(str(error).partition("\n\nWhile executing")[0])  # fx adds its own lines
     text = str(error).strip()
     reason = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
     remedy = "Change that line so that the model runs on tensors whose values are unknown."
@@ -81,6 +166,10 @@ def explain(error: Exception, program: Program) -> UnsupportedError:
         remedy = "Use torch.where or a mask in place of the branch, or make the value a constant."
     place = _place(list(traceback.walk_tb(error.__traceback__)), program)
     return UnsupportedError(f"torch.export cannot capture {place}: {reason}\n{remedy}")
+
+
+def _current_place(program: Program) -> Origin:
+    return _place(list(traceback.walk_stack(None))[::-1], program)
 
 
 def _place(frames: list[tuple[Any, int]], program: Program) -> Origin:

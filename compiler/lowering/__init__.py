@@ -7,6 +7,7 @@ from compiler.lowering import (  # noqa: F401
     elementwise,
     functions,
     indexing,
+    loops,
     matmul,
     norms,
     pooling,

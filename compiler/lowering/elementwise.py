@@ -8,6 +8,7 @@ import torch
 
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import Op, aten
+from compiler.lowering import wrapping
 from compiler.lowering.dtypes import INT32, common_type, promoted, result_type, stored_type, working_type
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder, uniform
@@ -54,7 +55,7 @@ def _comparison(compare: Callable[[Value, Value], Value]) -> Callable[[Builder, 
     return lower
 
 
-for _kind in UNARY - {P.NOT, P.CLZ}:  # these have their ATen op's name
+for _kind in UNARY - {P.NOT, P.CLZ, P.NEG, P.ABS}:  # these have their ATen op's name
     rule(getattr(aten, _kind.value).default)((_rounding if _kind in (P.FLOOR, P.CEIL, P.ROUND) else _unary)(_kind))
 for _kind in (P.AND, P.OR, P.XOR):
     _bitwise, _operator = getattr(aten, f"bitwise_{_kind}"), getattr(aten, f"__{_kind}__")
@@ -70,6 +71,8 @@ _COMPARISONS: dict[str, Callable[[Value, Value], Value]] = {
 }
 for _name, _compare in _COMPARISONS.items():
     rule(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar, moves=True)(_comparison(_compare))
+rule(aten.neg.default)(wrapping.negate)
+rule(aten.abs.default)(wrapping.absolute)
 rule(aten.bitwise_not.default)(_unary(P.NOT))
 rule(aten.mul.Tensor, aten.mul.Scalar)(_binary(P.MUL))
 rule(aten.maximum.default)(_binary(P.MAX))
@@ -81,13 +84,13 @@ rule(aten.fmod.Tensor, aten.fmod.Scalar)(_binary(P.REM))
 @rule(aten.add.Tensor, aten.add.Scalar)
 def add(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Value:
     x, y, alpha = promoted(b, x, y, alpha)
-    return x + y * alpha
+    return wrapping.add(b, x, y * alpha)
 
 
 @rule(aten.sub.Tensor, aten.sub.Scalar)
 def sub(b: Builder, x: Any, y: Any, alpha: Any = 1) -> Value:
     x, y, alpha = promoted(b, x, y, alpha)
-    return x - y * alpha
+    return wrapping.subtract(b, x, y * alpha)
 
 
 @rule(aten.rsub.Scalar)
@@ -105,15 +108,15 @@ def _remainder_and_shift(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
 def remainder(b: Builder, x: Any, y: Any) -> Value:
     x, y = promoted(b, x, y)
     rest, shifted = _remainder_and_shift(b, x, y)
-    return b.select(shifted, rest + y, rest)
+    return b.select(shifted, wrapping.add(b, rest, y), rest)
 
 
 @rule(aten.floor_divide.default)
 def floor_divide(b: Builder, x: Any, y: Any) -> Value:
     x, y = promoted(b, x, y)
     rest, shifted = _remainder_and_shift(b, x, y)
-    whole = b.unary(P.ROUND, b.rounded_quotient(x - rest, y)) if x.is_float else x / y
-    whole = b.select(shifted, whole - 1, whole)
+    whole = b.unary(P.ROUND, b.rounded_quotient(x - rest, y)) if x.is_float else wrapping.quotient(b, x, y)
+    whole = b.select(shifted, wrapping.subtract(b, whole, 1), whole)
     return b.select(b.equal(y, 0), x / y, whole) if x.is_float else whole
 
 
@@ -122,7 +125,7 @@ def div(b: Builder, x: Any, y: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode == "floor":
         return floor_divide(b, x, y)
     x, y = promoted(b, x, y)
-    quotient = x / y
+    quotient = wrapping.quotient(b, x, y)
     return quotient if rounding_mode is None else trunc(b, quotient)
 
 
@@ -167,7 +170,7 @@ def power(b: Builder, x: Any, y: Any) -> Value:
     result, square = b.scalar(1, x.dtype), x
     for position in range(31):
         result, square = b.select(b.equal((y >> position) & 1, 1), result * square, result), square * square
-    return b.select((y < 0) & ~b.equal(b.abs(x), 1), 0, result)
+    return b.select((y < 0) & ~b.equal(wrapping.absolute(b, x), 1), 0, result)
 
 
 @rule(aten.round.decimals)
@@ -230,7 +233,8 @@ def where(b: Builder, condition: Value, x: Any, y: Any) -> Value:
 
 @rule(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(b: Builder, x: Value, mask: Value, fill: Any) -> Value:
-    return where(b, mask, fill, x)
+    is_truth = x.dtype == torch.bool and isinstance(fill, int | float)  # also of an infinity, which no integer holds
+    return where(b, mask, bool(fill) if is_truth else fill, x)
 
 
 @rule(aten.clamp.default, aten.clamp.Tensor, aten.hardtanh.default)
@@ -239,6 +243,8 @@ def clamp(b: Builder, x: Value, low: Any, high: Any) -> Value:
     if all(isinstance(bound, int | float | None) and bound == bound for bound in (low, high)):
         if not x.is_float:
             low, high = (None if bound is None else int(bound) for bound in (low, high))
+            if b.out.dtype == torch.uint8:  # PyTorch lets a negative bound wrap around
+                low, high = (bound if bound is None or bound >= 0 else bound % 256 for bound in (low, high))
             if (low or 0) > INT32.max or (high or 0) < INT32.min:
                 raise Refusal("its bounds do not fit in 32 bits")
         return b.clamp(x, low, high)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import numel
+from compiler.graph.ir import Size, is_static, numel
 from compiler.graph.torch_internals import aten
 from compiler.lowering.convolution import per_axis
 from compiler.lowering.registry import rule
@@ -37,7 +37,15 @@ class Windows:
         axes = zip(
             self.x.shape[1:-1], self.counts, self.kernel, self.strides, self.dilations, self.padding, strict=True
         )
-        return [(p, max((n - 1) * s + d * (k - 1) + 1 - size - p, 0)) for size, n, k, s, d, p in axes]
+        return [
+            (p, max((n - 1) * s + d * (k - 1) + 1 - size - p, 0) if isinstance(size, int) else p + s - 1)
+            for size, n, k, s, d, p in axes
+        ]
+
+    def pooled(self, b: Builder, combine: str) -> Value:
+        """An axis of symbolic size has the most padding that it could need, and so perhaps a window too many."""
+        result = b.pool(combine, self.x, self.kernel, self.strides, self.pads)
+        return b.window(result, [0] * result.rank, (result.shape[0], *self.counts, result.shape[-1]))
 
     def taps(self, b: Builder, x: Value, fill: Any) -> Iterator[Value]:
         """Each position of the kernel, across all windows."""
@@ -53,7 +61,7 @@ def _max_pool(rank: int, with_indices: bool) -> Callable[..., Any]:
         native = max(windows.dilations) == 1 and x.dtype in (torch.float32, torch.int8)
         results = list(_scan_windows(b, windows)) if with_indices or not native else []
         if native:
-            results[:1] = [b.pool("max", windows.x, windows.kernel, windows.strides, windows.pads)]
+            results[:1] = [windows.pooled(b, "max")]
         return [b.move_axis(result, -1, 1) for result in results[: 1 + with_indices]]
 
     return lower
@@ -84,6 +92,8 @@ def _avg_pool(rank: int) -> Callable[..., Value]:
         divisor: int | None = None,
     ) -> Value:
         windows = Windows.of(b, x, rank, kernel, stride, padding)
+        if not is_static(x.shape[-rank:]):
+            return b.move_axis(_mean_of_windows(b, windows, count_include_pad, divisor), -1, 1)
         real, padded = torch.ones(()), torch.ones(())
         for size, count, k, s, p in zip(
             x.shape[-rank:], windows.counts, windows.kernel, windows.strides, windows.padding, strict=True
@@ -94,10 +104,28 @@ def _avg_pool(rank: int) -> Callable[..., Value]:
         divisors = torch.full_like(real, divisor) if divisor else padded if count_include_pad else real
         if not x.is_float:
             return b.move_axis(sum(windows.taps(b, windows.x, 0)) / b.const(divisors.int()[..., None]), -1, 1)  # type: ignore[arg-type]
-        mean = b.pool("mean", windows.x, windows.kernel, windows.strides, windows.pads)
+        mean = windows.pooled(b, "mean")
         return b.move_axis(mean * b.const((real / divisors)[..., None]), -1, 1)
 
     return lower
+
+
+def _mean_of_windows(b: Builder, windows: Windows, counts_padding: bool, divisor: int | None) -> Value:
+    """For symbolic sizes, whose divisors are known only at run time."""
+    total = windows.pooled(b, "sum")
+    axes = zip(windows.x.shape[1:-1], windows.counts, windows.kernel, windows.strides, windows.padding, strict=True)
+    for axis, (size, count, kernel, stride, padding) in enumerate([] if divisor else axes, 1):
+        starts, margin = b.iota(count, axis, total.rank) * stride - padding, padding * counts_padding
+        total = total / b.cast(b.minimum(starts + kernel, size + margin) - b.maximum(starts, -margin), total.dtype)
+    return total / (divisor or 1)
+
+
+def _mean_by_shares(b: Builder, x: Value, axis: int, count: Size) -> Value:
+    """Adaptive windows of symbolic sizes, as a product with each element's share in each."""
+    size = x.shape[axis]
+    places, windows = b.iota(size, 0, 2), b.iota(count, 1, 2)
+    inside = b.cast(((places + 1) * count > windows * size) & (places * count < (windows + 1) * size), x.dtype)
+    return b.move_axis(b.matmul(b.move_axis(x, axis, -1), inside / b.reduce("sum", inside, [0])), -1, axis)
 
 
 def _adaptive_avg_pool(b: Builder, x: Value, sizes: list[int]) -> Value:
@@ -105,7 +133,9 @@ def _adaptive_avg_pool(b: Builder, x: Value, sizes: list[int]) -> Value:
     x = b.mean(x, [axis for axis in axes if b.out.shape[axis] == 1])
     for axis in axes:
         size, count = x.shape[axis], b.out.shape[axis]
-        if size != count and size % count == 0:
+        if size != count and not is_static((*x.shape[-len(sizes) :], count)):
+            x = _mean_by_shares(b, x, axis, count)
+        elif size != count and size % count == 0:
             last = b.move_axis(b.with_rank(x, len(sizes) + 2), 1, -1)
             kernel = [size // count if other == axis else 1 for other in axes]
             pooled = b.move_axis(b.pool("mean", last, kernel, kernel, [(0, 0)] * len(sizes)), -1, 1)

@@ -9,6 +9,7 @@ import torch
 from compiler.graph.ir import numel
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
+from compiler.lowering import wrapping
 from compiler.lowering.dtypes import promoted, stored_type
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder, highest, lowest
@@ -32,7 +33,7 @@ def _accumulated(b: Builder, x: Value) -> Value:
 @rule(aten.sum.dim_IntList, aten.sum.default)
 def total(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
     x = _accumulated(b, x)
-    return b.reduce("max" if x.dtype == torch.bool else "sum", x, axes_of(x, dims))
+    return b.reduce("max", x, axes_of(x, dims)) if x.dtype == torch.bool else wrapping.total(b, x, axes_of(x, dims))
 
 
 @rule(aten.prod.dim_int, aten.prod.default)
@@ -111,7 +112,8 @@ def scan(b: Builder, kind: Primitive, x: Value, dim: int, identity: Any) -> Valu
         pairs = b.select(earlier, b.reshape(x, replaced(x.shape, axis, 1, length)), identity)
         return b.reshape(b.reduce({P.ADD: "sum", P.MUL: "prod"}.get(kind, kind.value), pairs, [axis + 1]), x.shape)
     while shift < length:
-        x, shift = b.binary(kind, x, _delayed(b, x, axis, shift, identity)), shift * 2
+        before = _delayed(b, x, axis, shift, identity)
+        x, shift = wrapping.add(b, x, before) if kind == P.ADD else b.binary(kind, x, before), shift * 2
     return x
 
 

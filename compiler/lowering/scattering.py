@@ -7,6 +7,7 @@ import torch
 from compiler.graph.ir import numel
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
+from compiler.lowering import wrapping
 from compiler.lowering.elementwise import floor_divide
 from compiler.lowering.indexing import advanced_index, is_mask, wrapped
 from compiler.lowering.reductions import scan
@@ -33,7 +34,7 @@ def write(b: Builder, x: Value, indices: Value, rows: Value, reduce: str | None,
         combine = {"sum": "max", "prod": "min"}.get(combine or "", combine)
     if combine and not include_self:
         x = b.put(x, indices, b.full(rows.shape, identity_of(combine, x.dtype), x.dtype))
-    return b.put(x, indices, rows, combine)
+    return wrapping.put_sums(b, x, indices, rows) if combine == "sum" else b.put(x, indices, rows, combine)
 
 
 def write_along(b: Builder, x: Value, dim: int, indices: Value, source: Value, *reduction: Any) -> Value:
@@ -97,7 +98,7 @@ def _put_under_mask(b: Builder, x: Value, axis: int, mask: Value, values: Value,
         return x
     values = b.with_rank(b.reshape(values, values.shape[max(values.rank - x.rank, 0) :]), x.rank)
     values = values if values.shape[axis] == 1 else _in_turn(b, mask, values, axis)
-    return b.select(b.along(mask, axis, x.rank), x + values if accumulate else values, x)
+    return b.select(b.along(mask, axis, x.rank), wrapping.add(b, x, values) if accumulate else values, x)
 
 
 @rule(aten.masked_scatter.default, moves=True)

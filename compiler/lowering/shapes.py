@@ -6,7 +6,7 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.graph.ir import Size
+from compiler.graph.ir import Size, is_static, simplify
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering.dtypes import stored_type
@@ -129,7 +129,12 @@ def flip(b: Builder, x: Value, dims: list[int]) -> Value:
 @rule(aten.constant_pad_nd.default, moves=True)
 def constant_pad(b: Builder, x: Value, amounts: list[int], fill: Any) -> Value:
     pads = list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-    return b.pad(x, [(0, 0)] * (x.rank - len(pads)) + pads, fill)
+    pads = [(0, 0)] * (x.rank - len(pads)) + pads
+    if is_static(amounts):
+        return b.pad(x, pads, fill)
+    # The sign of a symbolic amount, which says whether it pads or crops, is known only at run time.
+    grown = b.pad(x, [(simplify(sympy.Max(before, 0)), simplify(sympy.Max(after, 0))) for before, after in pads], fill)
+    return b.window(grown, [sympy.Max(-before, 0) for before, _ in pads], b.out.shape)
 
 
 def _padding(source_of: Callable[[Value, Size], Value]) -> Callable[[Builder, Value, list[int]], Value]:

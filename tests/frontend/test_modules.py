@@ -152,7 +152,7 @@ def test_symbolic_sizes_are_sampled_at_one_and_at_the_largest():
 
     found = subject(Positions(), torch.ones(1, 5).long(), batch_size="dynamic", sequence_length="dynamic")
     (program,) = found.programs
-    assert program.bounds == {"batch": (1, 64), "sequence": (1, 64)}
+    assert program.bounds == {"batch": (1, 64, 1), "sequence": (1, 64, 1)}
     assert {(1, 1), (64, 4), (1, 64)} < {tuple(ids.shape) for (ids,) in program.samples()}
     assert not found.probe.symbolic_axes and found.probe.example[0].shape == (1, 5)
 

@@ -31,6 +31,8 @@ class Case:
     # Errors allowed beside each value, and beside the largest value, which a sum's cancellation needs.
     relative: float = 2e-5
     of_largest: float = 2e-6
+    # What the trace sees, if not `inputs`.
+    example: tuple | None = None
 
     def __post_init__(self):
         with torch.no_grad():
@@ -96,7 +98,7 @@ def _run(graph, owners, cases, target):
 
 
 def _convert(cases, targets):
-    inputs = {f"x{i}.{j}": x for i, case in enumerate(cases) for j, x in enumerate(case.inputs)}
+    inputs = {f"x{i}.{j}": x for i, case in enumerate(cases) for j, x in enumerate(case.example or case.inputs)}
     graph = capture_program(Program("main", Together(cases), list(inputs), tuple(inputs.values()), list))
     owners = {name: cases[int(name[1:].partition(".")[0])] for name in (*graph.inputs, *graph.outputs)}
     outcomes = {case: {} for case in cases}

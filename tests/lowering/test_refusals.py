@@ -31,7 +31,7 @@ class Special(nn.Module):
 
 class Router(nn.Module):
     def forward(self, x):
-        return x.nonzero().sum() + torch.rand_like(x)
+        return x.nonzero(), torch.poisson(x)
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -40,10 +40,8 @@ def test_one_error_lists_every_op(target, tmp_path):
     message = refusal(model, (torch.rand(3),), tmp_path, target)
     assert message.startswith("3 ops")
     assert f"aten.digamma.default x2 in 0.1 ({line_of(Special.forward, 1)}): it has no lowering rule" in message
-    assert (
-        f"aten.nonzero.default x1 in 1 ({line_of(Router.forward, 1)}): its output size depends on the data" in message
-    )
-    assert re.search(r"aten.rand\S* x1 in 1 .*: it draws random numbers", message)
+    assert f"aten.nonzero.default x1 in 1 ({line_of(Router.forward, 1)}): a size depends on the data" in message
+    assert re.search(r"aten.poisson\S* x1 in 1 .*: it draws random numbers", message)
 
 
 def test_the_error_does_not_blame_ops_that_convert(tmp_path):
@@ -51,15 +49,19 @@ def test_the_error_does_not_blame_ops_that_convert(tmp_path):
     assert message.startswith("1 op ")
 
 
-class Branching(nn.Module):
+class InNumpy(nn.Module):
     def forward(self, x):
-        return x if x.sum() > 0 else -x
+        return x * x.numpy().sum()
 
 
 def test_a_failed_export_names_the_module_and_the_line(tmp_path):
-    message = refusal(nn.Sequential(nn.ReLU(), Branching()), (torch.rand(3),), tmp_path)
-    assert f"torch.export cannot capture 1 ({line_of(Branching.forward, 1)})" in message
-    assert "depends on a tensor's values" in message
+    message = refusal(nn.Sequential(nn.ReLU(), InNumpy()), (torch.rand(3),), tmp_path)
+    assert f"torch.export cannot capture 1 ({line_of(InNumpy.forward, 1)})" in message
+
+
+def test_an_error_names_the_function_that_the_model_called(tmp_path):
+    message = refusal(lambda x: torch.special.multigammaln(x, 2), (torch.rand(3) + 1,), tmp_path)
+    assert "special_multigammaln (as aten.lgamma.default) x1" in message
 
 
 TABLE = torch.randn(50000, 2)
