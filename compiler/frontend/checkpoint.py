@@ -149,7 +149,7 @@ def _load_weights(
 ) -> tuple[Any, set[str], set[str]]:
     """The model, the names of the weights that the checkpoint lacks, and those of the ones that are left over."""
     source = {"local_files_only": True, "trust_remote_code": variant.source.trust_remote_code}
-    quantization, metadata = read_quantization_config(folder), {}
+    quantization, metadata = read_quantization_config(folder), dict[str, str]()
     for file in checkpoint_files.weight_files(folder):
         metadata |= safetensors_header(file)[1] if file.suffix == ".safetensors" else {}
     stored, tensors = streaming.open_tensors(folder) or {}, None

@@ -124,7 +124,7 @@ def _normalizing(tokenizer: Any, first: Any) -> Any:
     if (backend := copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))) is None:
         return None
     own = backend.normalizer
-    steps = [] if own is None else list(own) if isinstance(own, normalizers.Sequence) else [own]
+    steps = [] if own is None else list(own) if isinstance(own, normalizers.Sequence) else [own]  # type: ignore[call-overload]
     backend.normalizer = normalizers.Sequence([first, *steps])
     kept = {name: getattr(tokenizer, name) for name in (*_TOKENIZER_SETTINGS, "model_input_names")}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **tokenizer.special_tokens_map, **kept)

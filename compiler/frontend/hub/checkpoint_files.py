@@ -124,10 +124,6 @@ def refuse_unsupported(folder: Path, label: str, names: Iterable[str]) -> None:
         )
 
 
-def refuse_packed_weights(folder: Path, label: str) -> None:
-    refuse_unsupported(folder, label, ())
-
-
 def sentence_modules(folder: Path) -> list[SentenceModule]:
     modules = read_json(folder / "modules.json", list[SentenceModule]) if (folder / "modules.json").is_file() else []
     for path in (Path(module.path) for module in modules):

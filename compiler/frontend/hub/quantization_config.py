@@ -200,7 +200,7 @@ def _compressed_tensors(settings: JsonObject) -> QuantizationConfig | None:
     _refuse_set(title, settings, "kv_cache_scheme", "transform_config", "moe_sparsity_config")
     if (sparsity := (config.sparsity_config or {}).get("format", "dense")) != "dense":
         raise _Unsupported(f"{title} in the {sparsity} format")
-    by_target = {}
+    by_target: dict[str, LayerSchemes] = {}
     for group in config.config_groups.values():
         if (layout := group.format or config.format) not in _COMPRESSED_FORMATS:
             raise _Unsupported(f"{title} in the {layout} format")

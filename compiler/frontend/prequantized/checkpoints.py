@@ -64,7 +64,7 @@ def _quantized_weights(
             yield name, torchao_tensors.from_file(layer, name, metadata), False
         return
     layout = FORMATS[config.method]
-    markers = {found[1]: found[0] for name in tensors if (found := re.fullmatch(layout.marker, name))}
+    markers = {match[1]: name for name in tensors if (match := re.fullmatch(layout.marker, name))}
     for prefix, marker in markers.items():
         layer = Layer(prefix, tensors, config)
         if (schemes := config.schemes_of(prefix.removesuffix("."))) is None:
