@@ -7,6 +7,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from compiler.errors import UnsupportedError
 from compiler.frontend.prequantized.kernels import KERNELS, Grid
+from compiler.frontend.prequantized.recurrent import RECURRENT_KERNELS
 from compiler.graph.ir import leaves, map_leaves
 from compiler.graph.torch_internals import Op, OpFamily, quantized
 
@@ -25,6 +26,8 @@ class Emulation(torch.overrides.TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         tensors = [leaf for leaf in leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         grid = next((self.grids[tensor] for tensor in tensors if tensor in self.grids), None)
+        if isinstance(func, OpFamily) and func in RECURRENT_KERNELS:
+            return RECURRENT_KERNELS[func](*args, **kwargs)
         if isinstance(func, Op | OpFamily) and str(func).startswith("quantized."):
             if (kernel := KERNELS.get(str(func).split(".")[1])) is None:
                 raise UnsupportedError(f"the eager quantized op {func} is not supported. Leave its module in float.")

@@ -40,6 +40,17 @@ class Unpacked(torch.nn.Module):
         return quantized.dequantize_per_channel(self.weight, self.scales, self.zero_points, self.axis, *storage)
 
 
+class UnpackedCell(torch.nn.Module):
+    """One direction of one layer of a recurrent module."""
+
+    def __init__(self, packed: Any) -> None:
+        super().__init__()
+        kind, _, _, flags, (of_input, of_hidden) = packed.__getstate__()[0]
+        dtype = torch.float16 if kind == "quantized_fp16" else torch.qint8
+        self.of_input, self.of_hidden = _unpacked(of_input, dtype), _unpacked(of_hidden, dtype)
+        self.reduce_range = any(flags)
+
+
 def is_eager_quantized(module: torch.nn.Module) -> bool:
     from_library = any(kind.__module__.startswith(_OWNERS) for kind in type(module).__mro__)
     return from_library or any(isinstance(value, torch.ScriptObject) for value in vars(module).values())
@@ -67,8 +78,10 @@ def without_packing(path: str) -> str:
     return ".".join(part for part in path.split(".") if not part.startswith("_packed_"))
 
 
-def _unpacked(packed: Any, dtype: torch.dtype | None) -> Unpacked | None:
+def _unpacked(packed: Any, dtype: torch.dtype | None) -> Any:
     kind = packed._type().name()
+    if kind == "CellParamsBase":
+        return UnpackedCell(packed)
     if kind == "LinearPackedParamsBase" and dtype == torch.float16:
         weight, bias = torch.ops.quantized.linear_unpack_fp16(packed)
         return Unpacked(weight.half(), bias, {})

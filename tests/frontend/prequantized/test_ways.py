@@ -144,9 +144,8 @@ def test_a_half_model_multiplies_in_16_bits(target, tmp_path):
 
 def test_what_is_not_supported_is_named(tmp_path):
     x = torch.randn(3, 2, 4)
-    recurrent = eager.quantize_dynamic(nn.Sequential(nn.LSTM(4, 4)))
     prelu = statically_quantized(Stubbed(lambda m, x: m.act(x), act=nn.PReLU()), (x,), qconfig=eager.default_qconfig)
     open_ended = statically_quantized(nn.Sequential(eager.QuantStub(), nn.Linear(4, 4)), (x,))
-    for model, words in [(recurrent, "LSTM in 0"), (prelu, "quantized.prelu"), (open_ended, "DeQuantStub")]:
+    for model, words in [(prelu, "quantized.prelu"), (open_ended, "DeQuantStub")]:
         with pytest.raises(compiler.ConversionError, match=words):
             compiler.convert(model, (x,), target="tosa", out_dir=tmp_path / "bundle")
