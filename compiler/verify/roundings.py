@@ -120,7 +120,7 @@ class Roundings:
             assert actual[0] is not None
             yield Rounded(args[0].float(), actual[0].float(), 1.0)
         else:
-            args, kwargs = map_leaves(_widened, (args, kwargs))
+            args, kwargs = map_leaves(widened, (args, kwargs))
             results = call(node, args, kwargs)
             hidden = self._hidden_error(node, args, kwargs, results[0])
             for ref, exact, found in zip(node.results, results, actual, strict=True):
@@ -177,7 +177,8 @@ class Roundings:
         return 0.0 if scale is None else float(scale.max())
 
 
-def _widened(leaf: object) -> object:
+def widened(leaf: object) -> object:
+    """An argument of an op that computes in float32 what this one does in fewer bits."""
     if isinstance(leaf, Tensor) and is_narrow(leaf.dtype):
         return leaf.float()
     return torch.float32 if isinstance(leaf, torch.dtype) and is_narrow(leaf) else leaf
