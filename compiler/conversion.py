@@ -1,24 +1,18 @@
 """The steps of a conversion, in memory. `compiler.convert` and the pipeline's stages both run these."""
 
 import difflib
-from functools import partial
 from pathlib import Path
-
-import torch
 
 from compiler.errors import InputError
 from compiler.frontend.prequantized import capture_as_given
 from compiler.frontend.subject import Subject
-from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, is_static
-from compiler.graph.program import Outputs, Program
+from compiler.graph.program import Program
 from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
 from compiler.lowering.registry import RULES
-from compiler.primitives.simulation import real_values
 from compiler.quantize.plan import Plan
 from compiler.recipes.integer.host import with_host_program
-from compiler.recipes.integer.rewrite import simulate
 from compiler.recipes.planner import apply_plan, make_plan
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.recipes import RECIPES
@@ -26,6 +20,7 @@ from compiler.spec.variant import Variant
 from compiler.verify import references
 from compiler.verify.duration import multiplications
 from compiler.verify.exported import Exported, Sample
+from compiler.verify.integer_rules import check_rules
 from compiler.verify.programs import verify as verify
 
 
@@ -44,50 +39,23 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
     """Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified."""
     captured = {program.name: capture_program(program) for program in subject.programs}
     graphs = captured if plan is None else apply_plan(plan, captured)
-    samples: dict[str, list[Sample]] = {}
-    for program in subject.programs:
-        name, graph = program.name, graphs[program.name]
-        if not thorough:
-            calls = [program.example]
-        elif plan is not None and program.steps is not None:
-            first = list(samples.values())[-1][0]
-            calls = program.steps(
-                partial(_run_with, graph),
-                tuple(first.inputs.values()),
-                real_values(graphs[list(samples)[-1]], first.expected),
-            )
-        else:
-            calls = program.samples()
-        samples[name] = references.eager_samples(program, calls)
-        if plan is not None:
-            references.require_faithful(captured[name], samples[name][0])
-            samples[name] = references.quantized_samples(graph, samples[name])
+    samples = references.samples_of(subject.programs, captured, None if plan is None else graphs, thorough)
+    rules = {}
+    if plan is not None and plan.integer is not None and thorough:
+        rules = {name: check_rules(graph, plan, samples[name]) for name, graph in captured.items()}
     if (parts := with_host_program(graphs, plan)) is not graphs:
-        graphs, samples = parts, _chained_samples(parts, *samples.values())
-    tolerances = {name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()}
-    report, warnings = (plan.report, subject.warnings + plan.warnings) if plan else (None, subject.warnings)
-    work = {name: multiplications(graph) for name, graph in captured.items()}
+        graphs, samples = parts, references.chained_samples(parts, *samples.values())
     return Exported(
-        tolerances, subject.facts, report, warnings, work, graphs=graphs, samples=samples, save_files=subject.save_files
+        graphs=graphs,
+        samples=samples,
+        tolerances={name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()},
+        model=subject.facts,
+        quantization=plan.report if plan else None,
+        warnings=subject.warnings + (plan.warnings if plan else []),
+        multiplications={name: multiplications(graph) for name, graph in captured.items()},
+        integer_rules=rules,
+        save_files=subject.save_files,
     )
-
-
-def _chained_samples(graphs: dict[str, Graph], whole: list[Sample]) -> dict[str, list[Sample]]:
-    """Of programs that are run in turn, each on the model's inputs and the outputs of those before it."""
-    samples: dict[str, list[Sample]] = {name: [] for name in graphs}
-    for sample in whole:
-        known = dict(sample.inputs)
-        for name, graph in graphs.items():
-            inputs = {
-                key: known[key if key in known else graph.annotation(key).carried_from or key] for key in graph.inputs
-            }
-            samples[name].append(Sample(inputs, run(graph, list(inputs.values()))))
-            known |= samples[name][-1].expected
-    return samples
-
-
-def _run_with(graph: Graph, *inputs: torch.Tensor) -> Outputs:
-    return simulate(graph, inputs)
 
 
 def extract(whole: Exported, module: str) -> Exported:

@@ -12,13 +12,12 @@ import torch
 from compiler.errors import ConversionError, VerificationError
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node, Ref, map_refs
-from compiler.graph.op_sets import DEQUANTIZE
 from compiler.graph.slicing import fixed_refs, subgraph
 from compiler.graph.trees import map_leaves
 from compiler.spec.variant import Variant
 from compiler.verify.exported import Sample
 from compiler.verify.layers import Divergence, Tapped
-from compiler.verify.roundings import is_narrow
+from compiler.verify.roundings import undoes_rounding
 
 _MAX_TRIALS = 400
 _OTHER_CAUSES = (
@@ -85,20 +84,14 @@ def locate(
         )
     repeats = ", where the first of those with equal shapes stands for them all" * (len(signatures) < len(wanted))
     if suspects is not None:
-        return (
-            f"Each op of that layer is right when it is lowered alone{repeats}. So they go wrong where they are fused."
-        )
+        return f"Each op there is right when it is lowered alone{repeats}. So they go wrong where they are joined."
     return f"Each op is right when it is lowered alone{repeats}. So {_OTHER_CAUSES}"
 
 
 def _as_fused(node: Node, producers: dict[Ref, Node]) -> tuple[list[Node], list[Ref]]:
     """The node after the dequantizations and widening casts that it is fused with, and all of their operands."""
-
-    def widens(source: Node) -> bool:
-        return len(source.operands) == 1 and is_narrow(source.operands[0].dtype) > is_narrow(source.results[0].dtype)
-
     sources = dict.fromkeys(producers[ref] for ref in node.operands if ref in producers)
-    chosen = [*(source for source in sources if source.op.overloadpacket in DEQUANTIZE or widens(source)), node]
+    chosen = [*(source for source in sources if undoes_rounding(source)), node]
     return chosen, [operand for each in chosen for operand in each.operands]
 
 

@@ -18,7 +18,7 @@ import torch
 
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
-from compiler.graph.ir import Graph, Kwargs, Node, Ref
+from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, fixed_refs
 from compiler.graph.program import Outputs
 from compiler.graph.torch_internals import aten
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
@@ -27,14 +27,17 @@ from compiler.runtime.samples import Arrays, replay
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import Sample, program_array
-from compiler.verify.roundings import Roundings
+from compiler.verify.roundings import Roundings, undoes_rounding
 
 
 class Divergence(VerificationError):
     """`nodes` are the ops that lead to the first wrong tensor from those that were found right."""
 
     def __init__(self, reason: str, nodes: Sequence[Node]) -> None:
-        super().__init__(f"{nodes[-1].origin}: {reason}" if nodes else reason)
+        # Undoing a rounding belongs to the layer that made it, which may be another than the one that reads it.
+        layers = [node.origin for node in nodes if not undoes_rounding(node)] or [Origin()]
+        span = f", or one after it up to {layers[-1].module or layers[-1]}" * (layers[0].module != layers[-1].module)
+        super().__init__(f"the first layer that diverges is {layers[0]}{span}: {reason}")
         self.reason, self.nodes = reason, nodes
 
 
@@ -81,7 +84,7 @@ class Tapped:
 
     def follow(self, inputs: Sequence[torch.Tensor], observed: Arrays) -> Followed:
         """`observed` are the outputs that a program of `graph` gave on these inputs. Raises at the first wrong one."""
-        worst = Followed()
+        worst, right = Followed(), list[Node]()
 
         def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
             if node not in self.roundings.nodes:
@@ -91,25 +94,34 @@ class Tapped:
                 if not (found := rounded.sqnr()) >= FLOAT_FLOOR_DB:
                     how = f"agrees with PyTorch to {found:.1f} dB, and needs {FLOAT_FLOOR_DB:g}"
                     how = how if math.isfinite(found) else "holds NaN or infinity where PyTorch does not"
-                    raise self._divergence(f"the result of {node.op}, before it is rounded, {how}", node.results[0])
+                    raise self._divergence(
+                        f"the result of {node.op}, before it is rounded, {how}", node.results[0], right
+                    )
                 worst.roundings = min(worst.roundings, found)
+            right.append(node)
             pairs = zip(actual, node.results, strict=True)
             return [torch.empty(0) if tensor is None else tensor.to(ref.dtype) for tensor, ref in pairs]
 
         for name, tensor in run(self.original, inputs, execute).items():
             expected = program_array(name, tensor)
             if reason := shortfall(expected, observed[name], FLOAT_FLOOR_DB if tensor.is_floating_point() else None):
-                raise self._divergence(f"the output {name} {reason}", self.original.outputs[name])
+                raise self._divergence(f"the output {name} {reason}", self.original.outputs[name], right)
             worst.outputs = min(worst.outputs, sqnr(expected, observed[name]))
         return worst
 
-    def _divergence(self, reason: str, wrong: Ref) -> Divergence:
-        wanted, nodes = {wrong}, []
+    def _divergence(self, reason: str, wrong: Ref, right: Sequence[Node]) -> Divergence:
+        """What has led to a right rounding is not suspected, such as the residual stream so far."""
+        cleared, fixed = set(self._leading_to([node.results[0] for node in right])), fixed_refs(self.original)
+        nodes = [node for node in self._leading_to([wrong]) if node not in cleared and node.results[0] not in fixed]
+        return Divergence(reason, nodes)
+
+    def _leading_to(self, refs: Sequence[Ref]) -> list[Node]:
+        wanted, nodes = set(refs), []
         for node in reversed(self.original.nodes):
-            if wrong in node.results or (wanted.intersection(node.results) and node not in self.roundings.nodes):
+            if wanted.intersection(node.results):
                 wanted.update(node.operands)
                 nodes.append(node)
-        return Divergence(reason, nodes[::-1])
+        return nodes[::-1]
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:

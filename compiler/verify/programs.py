@@ -152,7 +152,7 @@ class _Verifier:
                     followed = tapped.follow(list(sample.inputs.values()), observed)
                 except Divergence as found:
                     place = locate(tapped.original, sample, self.variant, self.reproducer, found.nodes)
-                    raise Mismatch(f"the first layer that diverges is {found}.\n{place}", name, index) from None
+                    raise Mismatch(f"{found}.\n{place}", name, index) from None
                 yield followed, digest([observed[output] for output in sample.expected]) == self.digests[name][index]
 
     @cached_property

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from compiler.errors import VerificationError
-from compiler.graph.interpreter import call, run
+from compiler.graph.interpreter import call, run, run_each
 from compiler.graph.ir import Graph, Kwargs, Node
 from compiler.graph.op_sets import QUANTIZE
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.primitives.simulation import program_inputs
+from compiler.primitives.simulation import program_inputs, real_values
+from compiler.recipes.integer.rewrite import simulate
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, shortfall
 from compiler.verify.exported import Sample, Tolerance, as_array
 from compiler.verify.roundings import quantization_step, rounding_nodes
@@ -30,7 +31,46 @@ _MARGIN_TO_ORIGINAL_DB = {"many": 3.0, "few": 12.0}
 _LOWEST_FLOOR_DB = 3.0
 
 
-def eager_samples(program: Program, calls: Sequence[Inputs]) -> list[Sample]:
+def samples_of(
+    programs: Sequence[Program], captured: dict[str, Graph], quantized: dict[str, Graph] | None, thorough: bool
+) -> dict[str, list[Sample]]:
+    """Calls of each program, expecting what the model gives, or what its quantized graph does if there is one."""
+    samples: dict[str, list[Sample]] = {}
+    for before, program in zip([None, *programs], programs, strict=False):
+        name = program.name
+        if not thorough:
+            calls = [program.example]
+        elif quantized is not None and before is not None and program.steps is not None:
+            opening = samples[before.name][0]
+            calls = program.steps(
+                lambda *inputs, graph=quantized[name]: simulate(graph, inputs),
+                tuple(opening.inputs.values()),
+                real_values(quantized[before.name], opening.expected),
+            )
+        else:
+            calls = program.samples()
+        samples[name] = _eager_samples(program, calls)
+        if quantized is not None:
+            _require_faithful(captured[name], samples[name][0])
+            samples[name] = _quantized_samples(quantized[name], samples[name])
+    return samples
+
+
+def chained_samples(graphs: dict[str, Graph], whole: list[Sample]) -> dict[str, list[Sample]]:
+    """Of programs that are run in turn, each on the model's inputs and the outputs of those before it."""
+    samples: dict[str, list[Sample]] = {name: [] for name in graphs}
+    for sample in whole:
+        known = dict(sample.inputs)
+        for name, graph in graphs.items():
+            inputs = {
+                key: known[key if key in known else graph.annotation(key).carried_from or key] for key in graph.inputs
+            }
+            samples[name].append(Sample(inputs, run(graph, list(inputs.values()))))
+            known |= samples[name][-1].expected
+    return samples
+
+
+def _eager_samples(program: Program, calls: Sequence[Inputs]) -> list[Sample]:
     samples, spoiled = [], []
     for inputs in calls:
         with torch.no_grad():
@@ -47,7 +87,7 @@ def eager_samples(program: Program, calls: Sequence[Inputs]) -> list[Sample]:
     return samples
 
 
-def require_faithful(graph: Graph, sample: Sample) -> None:
+def _require_faithful(graph: Graph, sample: Sample) -> None:
     """A quantized graph becomes the reference, so the float graph that it is made from must be right."""
     outputs = run(graph, list(sample.inputs.values()))
     for name, tolerance in tolerances(graph, [sample]).items():
@@ -55,12 +95,12 @@ def require_faithful(graph: Graph, sample: Sample) -> None:
             raise VerificationError(f"the captured graph is not the model: its output {name} {reason}")
 
 
-def quantized_samples(graph: Graph, eager: Sequence[Sample]) -> list[Sample]:
+def _quantized_samples(graph: Graph, eager: Sequence[Sample]) -> list[Sample]:
     """The same calls, expecting what the quantized graph gives."""
     keeps_original, samples = bool(rounding_nodes(graph)), []
-    for sample in eager:
-        inputs = program_inputs(graph, list(sample.inputs.values()))
-        expected = run(graph, list(inputs.values()))
+    calls = [program_inputs(graph, list(sample.inputs.values())) for sample in eager]
+    results = run_each(graph, [tuple(inputs.values()) for inputs in calls])
+    for sample, inputs, expected in zip(eager, calls, results, strict=True):
         if spoiled := [name for name, tensor in expected.items() if tensor.isnan().any()]:
             raise VerificationError(
                 f"the quantized model gives NaN in {', '.join(spoiled)}. Use `keep_float` or a wider recipe."

@@ -75,6 +75,12 @@ def _rounds_to_narrow(node: Node) -> bool:
     return not is_copy or node.operands[0].dtype != dtype
 
 
+def undoes_rounding(node: Node) -> bool:
+    """Whether the op only gives the real numbers that rounded ones stand for."""
+    is_cast = node.op.overloadpacket in _CASTS and is_narrow(node.args[0].dtype) > is_narrow(node.results[0].dtype)
+    return is_cast or node.op.overloadpacket in DEQUANTIZE
+
+
 def _moves(node: Node) -> bool:
     family = node.op.overloadpacket
     return family in _CASTS or (node.op in RULES and RULES[node.op].moves and family not in QUANTIZE | DEQUANTIZE)

@@ -98,7 +98,7 @@ def test_a_program_without_roundings_is_not_lowered_again(tmp_path):
 def test_the_first_wrong_layer_and_its_op_are_named(tmp_path, monkeypatch):
     break_rule(monkeypatch, aten.gelu.default, lambda b, y: y * 1.002)
     message = failure(tmp_path, "int8-dynamic", "tosa")
-    assert re.search(r"first layer that diverges is down \(test_layers\.py:\d+\)", message)
+    assert re.search(r"first layer that diverges is up \(test_layers\.py:\d+\), or one after it up to down", message)
     assert "first op that diverges is aten.gelu.default in gate" in message
 
 
