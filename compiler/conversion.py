@@ -7,6 +7,7 @@ from compiler.errors import InputError
 from compiler.frontend.prequantized import capture_as_given
 from compiler.frontend.subject import Subject
 from compiler.graph.ir import Graph, is_static
+from compiler.graph.padded_outputs import as_captured
 from compiler.graph.program import Program
 from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
@@ -39,7 +40,8 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
     """Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified."""
     captured = {program.name: capture_program(program) for program in subject.programs}
     graphs = captured if plan is None else apply_plan(plan, captured)
-    samples = references.samples_of(subject.programs, captured, None if plan is None else graphs, thorough)
+    programs = [as_captured(program, captured[program.name]) for program in subject.programs]
+    samples = references.samples_of(programs, captured, None if plan is None else graphs, thorough)
     rules = {}
     if plan is not None and plan.integer is not None and thorough:
         rules = {name: check_rules(graph, plan, samples[name]) for name, graph in captured.items()}

@@ -191,7 +191,9 @@ class _Checker:
 
     def _size(self, step: Step, ref: Ref, tensor: Tensor) -> Tensor:
         """The typical error with which the op may get this operand."""
-        spacing = self._spacing(step, self.simulation.trace.reals[ref], tensor)
+        x = self.simulation.trace.reals[ref]
+        # An NPU's norm rounds the mean to its operand's own grid.
+        spacing = max(self._spacing(step, x, tensor), float(x.scale.max()) * (self._is_on_npu and step.summed > 1))
         last_bits = tensor.abs().clamp(max=-MASK_LEVEL) * 2**-21
         return last_bits + math.sqrt(spacing**2 / 12 + self.fuzz.get(ref, 0) ** 2)
 

@@ -70,7 +70,7 @@ def recorded(runtime: Runtime, digests: list[bytes]) -> Runtime:
 def weak_checks(program: ProgramSpec, samples: Sequence[Sample]) -> Iterator[str]:
     for output in program.outputs:
         first, *others = (sample.expected[output.name] for sample in samples)
-        if others and all(torch.equal(first, other) for other in others):
+        if others and not output.check and all(torch.equal(first, other) for other in others):
             yield f"no sample changed the output {output.name} of {program.name}, so its check is weak"
 
 
