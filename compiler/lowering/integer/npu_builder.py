@@ -24,6 +24,8 @@ from compiler.spec.devices import Device
 _FUSED_WITH_RESCALE = {P.DENSE_CONV: P.SCALED_CONV, P.DEPTHWISE_CONV: P.SCALED_CONV, P.OFFSET_MATMUL: P.SCALED_MATMUL}
 # The device works on this many channels at once, so a convolution of fewer wastes the rest.
 _LANES = 8
+# It stores channels in blocks of this many.
+_BLOCK = 16
 # Vela makes an op for each output pixel of a convolution with a longer stride.
 _MAX_STRIDE = 3
 # Up to this length, the largest of a row is cheaper to find in one op than by halving the row.
@@ -35,9 +37,11 @@ _MAX_SLICES = 1024
 class NpuBuilder(IntegerBuilder):
     device: Device
 
-    def __init__(self, extensions: Collection[str] | None, device: Device) -> None:
+    def __init__(self, extensions: Collection[str] | None, device: Device, largest: int) -> None:
+        """`largest` is the number of elements in the model's largest tensor."""
         super().__init__(extensions)
         self.device, self.title = device, device.name
+        self.largest = largest
         self.wraps_integers = P.XOR in device.lacks  # it has nothing to wrap them with
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
@@ -175,7 +179,7 @@ class NpuBuilder(IntegerBuilder):
 
     @handles(P.CONV)
     def _conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Value:
-        x, geometry = self.without_padding(x, geometry)
+        x, geometry = self.without_padding(self._in_halves(x), geometry)
         if geometry["groups"] == 1 and (kernel := constant_data(weight)) is not None:
             for axis in range(x.rank - 2, 0, -1):
                 stride, is_last = geometry["strides"][axis - 1], axis == x.rank - 2
@@ -184,6 +188,38 @@ class NpuBuilder(IntegerBuilder):
                     x, kernel, geometry = self._stride_into_channels(x, kernel, geometry, axis, value.shape[axis])
                     weight = self.const(kernel.contiguous())
         return super()._conv(value, x, weight, bias, **geometry)
+
+    def _in_halves(self, x: Value) -> Value:
+        """An inverted bottleneck's expansion is the peak of SRAM. Half of its channels at a time takes no more work."""
+        depthwise, half = _before_activation(x), x.shape[-1] // (2 * _BLOCK) * _BLOCK
+        if depthwise.kind != P.DEPTHWISE_CONV or depthwise.operands[1].shape[-1] != 1 or not half:
+            return x
+        expansion = _before_activation(depthwise.source)
+        if expansion.kind != P.DENSE_CONV or numel(expansion.shape) < max(
+            self.largest, 4 * numel(expansion.source.shape)
+        ):
+            return x
+        return self.concat([self._channels(x, 0, half), self._channels(x, half, x.shape[-1] - half)], -1)
+
+    def _channels(self, x: Value, start: int, count: int) -> Value:
+        """Some channels of `x`, computed alone from the last dense convolution on."""
+        (source, *constants), attributes = x.operands, x.attributes.copy()
+        if x.kind in (P.DENSE_CONV, P.DEPTHWISE_CONV):
+            weight, bias = constants[0], self.broadcast(constants[1], x.shape[-1:])
+            constants = [
+                self.slice(weight, 0 if x.kind == P.DENSE_CONV else 2, start, count),
+                self.slice(bias, 0, start, count),
+            ]
+        elif len(attributes.get("shifts", ())) > 1:
+            attributes["multipliers"] = attributes["multipliers"][start : start + count]
+            attributes["shifts"] = attributes["shifts"][start : start + count]
+        source = source if x.kind == P.DENSE_CONV else self._channels(source, start, count)
+        consumer, self.origin = self.origin, x.origin
+        part, self.origin = (
+            self.node(x.kind, [source, *constants], (*x.shape[:-1], count), x.dtype, **attributes),
+            consumer,
+        )
+        return part
 
     def _stride_into_channels(
         self, x: Value, kernel: torch.Tensor, geometry: Any, axis: int, count: int
@@ -202,3 +238,9 @@ class NpuBuilder(IntegerBuilder):
         x = self.slice(x, axis, 0, size + min(after, 0))
         pads = replaced(geometry["pads"], axis - 1, (before, max(after, 0)))
         return x, kernel, geometry | {"strides": replaced(geometry["strides"], axis - 1, 1), "pads": pads}
+
+
+def _before_activation(x: Value) -> Value:
+    while x.kind in (P.RESCALE, P.CLAMP, P.TABLE):
+        x = x.source
+    return x

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, map_refs
+from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, map_refs, numel
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import curves, shapes
@@ -47,7 +47,8 @@ class IntegerWalker(Walker):
     def __init__(self, graph: Graph, plan: Plan) -> None:
         assert plan.integer is not None
         extensions, device = plan.integer.extensions, plan.integer.device
-        super().__init__(NpuBuilder(extensions, DEVICES[device]) if device else IntegerBuilder(extensions))
+        largest = max((numel(ref.shape) for node in graph.nodes for ref in node.results), default=0)
+        super().__init__(NpuBuilder(extensions, DEVICES[device], largest) if device else IntegerBuilder(extensions))
         self.integer, self.keys = plan.integer, tensor_keys(graph)
         self.graph, self.plan, self.users = graph, plan, graph.users()
         self.sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}

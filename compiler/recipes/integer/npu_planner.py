@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, cast
 
 import torch
 
@@ -26,9 +26,12 @@ from compiler.spec.devices import DEVICES
 from compiler.spec.quantization import QuantizationReport
 
 _RANKING_BATCHES = 6
+# A step that saves less than this share of the loss that is left is never taken.
+_LEAST_SHARE = 0.0005
 # These take a scale for each channel of their result at no cost. After any other op, smoothing is an op of its own.
 _SMOOTHING_FREELY = (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.layer_norm, aten.native_layer_norm)
-_COSTLY_SMOOTHING_GAIN = 4.0
+# That op costs as much as this many outputs of a linear layer, and must cut the error by as large a share.
+_SMOOTHING_COST = 512
 # The cycles that widening adds for each element, from Vela's estimates for an NPU of 256 MACs.
 _ELEMENT_CYCLES = {16: 0.25, 32: 4.0}
 _TABLE_CYCLES, _EMULATED_TABLE_CYCLES, _EMULATED_PRODUCT_CYCLES = 1.5, 12.0, 1.2
@@ -59,7 +62,8 @@ class NpuPlanner(IntegerPlanner):
                 source = producers.get(source.args[0])
             is_alone = all(user.op is site.node.op for user in users[site.input])
             if source is None or source.op.overloadpacket not in _SMOOTHING_FREELY or not is_alone:
-                site.smoothing_gain = _COSTLY_SMOOTHING_GAIN if site.kind == "linear" else float("inf")
+                gain = 1.15 + _SMOOTHING_COST / len(site.weight)
+                site.smoothing_gain = gain if site.kind == "linear" else float("inf")
         return sites
 
     def draft(self, raised: Sequence[Step]) -> Plan:
@@ -78,7 +82,19 @@ class NpuPlanner(IntegerPlanner):
         return steps, sum(step.gain for step in (*all_steps, *self._widenings))
 
     def goals(self, budget: float) -> list[Goal]:
-        return [replace(goal, cost=lambda step: step.cycles + 1) for goal in super().goals(budget)]  # type: ignore[attr-defined]
+        """A few tensors can ruin the first measurement, which then says nothing of how much else to widen. So the
+        first goal takes only what the estimates themselves ask for."""
+        total = self.steps()[1]
+
+        def allows(enough: float, steps: Sequence[Step]) -> bool:
+            left = total - sum(step.gain for step in steps[:-1])
+            return left > enough and steps[-1].gain > _LEAST_SHARE * left and self.is_open(steps[-1])
+
+        def cycles(step: Step) -> float:
+            return cast(Widening, step).cycles + 1
+
+        # An estimate is a squared error, which is twice the loss.
+        return [Goal(budget / 2, cycles, partial(allows, enough)) for enough in (budget, 0)]
 
     def precision(self, plan: Plan, key: str) -> str:
         assert plan.integer is not None

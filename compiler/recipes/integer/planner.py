@@ -91,13 +91,12 @@ class IntegerPlanner(Planner):
 
     def goals(self, budget: float) -> list[Goal]:
         least = _LEAST_SHARE * self.steps()[1]
+        return [Goal(budget / 2, allows=lambda steps: steps[-1].gain > least and self.is_open(steps[-1]))]
 
-        def allows(steps: Sequence[Step]) -> bool:
-            site = steps[-1].sites[0]
-            is_pinned = site.kind == "attention" and self.variant.shapes.cache_dtype == "int8"
-            return steps[-1].gain > least and site.key not in self.required and not is_pinned
-
-        return [Goal(budget / 2, allows=allows)]
+    def is_open(self, step: Step) -> bool:
+        """Whether the entry leaves it to the search. A wider attention would need a wider cache."""
+        is_pinned = step.sites[0].kind == "attention" and self.variant.shapes.cache_dtype == "int8"
+        return step.sites[0].key not in self.required and not is_pinned
 
     def precision(self, plan: Plan, key: str) -> str:
         is_wide = key in plan.layers and plan.layers[key].activations == WIDENED

@@ -20,6 +20,9 @@ CONVOLUTIONS = {
     "padded": lambda: nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(4, 4, 3, 2, groups=4), nn.Hardswish()),
     "resized": lambda: nn.Sequential(nn.Upsample(scale_factor=2), nn.ReflectionPad2d(1), nn.Conv2d(4, 6, 3)),
     "bilinear": lambda: nn.Sequential(nn.Conv2d(4, 6, 1), nn.Upsample(scale_factor=2, mode="bilinear")),
+    "bottleneck": lambda: nn.Sequential(
+        nn.Conv2d(4, 48, 1), nn.ReLU6(), nn.Conv2d(48, 48, 3, 2, 1, groups=48), nn.SiLU(), nn.Conv2d(48, 4, 1)
+    ),
     "pooled": lambda: nn.Sequential(nn.Conv2d(4, 6, 1), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)),
 }
 QUICK = {("norms", U55), ("attention", U85), ("stem", U55), ("long_strides", U85), ("linear", U55)}
