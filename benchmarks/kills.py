@@ -37,6 +37,13 @@ def is_alive(process: psutil.Process) -> bool:
         return False
 
 
+def survivors(family: list[psutil.Process]) -> int:
+    deadline = time.monotonic() + 5
+    while any(map(is_alive, family)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return sum(map(is_alive, family))
+
+
 def kill_once(command: list[str], chance: random.Random) -> tuple[str, int]:
     """The last line before the kill, and how many processes outlived it."""
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as run:
@@ -46,10 +53,7 @@ def kill_once(command: list[str], chance: random.Random) -> tuple[str, int]:
             sys.exit("the batch was finished before the last kill; give it more --models")
         family = run.children(recursive=True)
         run.kill()
-    deadline = time.monotonic() + 5
-    while any(map(is_alive, family)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return lines[-1].strip(), sum(map(is_alive, family))
+    return lines[-1].strip(), survivors(family)
 
 
 def main() -> None:
@@ -58,7 +62,7 @@ def main() -> None:
     parser.add_argument("--models", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    chance, survivors = random.Random(arguments.seed), 0
+    chance, outlived = random.Random(arguments.seed), 0
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         models = save_models(folder, arguments.models)
@@ -67,15 +71,15 @@ def main() -> None:
         for number in range(arguments.kills):
             workers = 1 + number % 2
             line, left = kill_once([*command, "--workers", str(workers)], chance)
-            survivors += left
+            outlived += left
             whole = len(programs(folder / "killed"))
             print(f"kill {number + 1}, --workers {workers}, after [{line}]: {whole} program files whole", flush=True)
         measure(command)
         expected, actual = programs(folder / "undisturbed"), programs(folder / "killed")
         bundles = len(index_of(folder / "killed"))
     same = sum(actual.get(name) == digest for name, digest in expected.items())
-    print(f"{same} of {len(expected)} program files in {bundles} bundles are identical; {survivors} processes survived")
-    sys.exit(actual != expected or survivors > 0)
+    print(f"{same} of {len(expected)} program files in {bundles} bundles are identical; {outlived} processes survived")
+    sys.exit(actual != expected or outlived > 0)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Hashing, listing and measuring files."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -46,9 +47,32 @@ def link_or_copy(source: Path, destination: Path) -> None:
         shutil.copyfile(source, destination)
 
 
+def copy_files(source: Path, destination: Path) -> None:
+    """Unlike `shutil.copytree`, this leaves the permissions behind, which may be those of a read-only folder."""
+    for name in names_under(source):
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, destination / name)
+
+
 def remove_tree(folder: Path) -> None:
     with suppress(FileNotFoundError):
         shutil.rmtree(folder)
+
+
+def follow_umask(folder: Path) -> None:
+    """Gives what is in a new folder the permissions that the folder got. Some writers keep their files private."""
+    mode = folder.stat().st_mode & 0o7777
+    for path in folder.rglob("*"):
+        # A file with several links belongs to another folder too. Some file systems have no permissions.
+        if not path.is_symlink() and (path.is_dir() or path.stat().st_nlink == 1):
+            with suppress(OSError):
+                path.chmod(mode if path.is_dir() else mode & 0o666)
+
+
+def kept_name(file: Path) -> Path:
+    """A free name beside `file`, for a version of it that a user has edited."""
+    names = (file.with_name(f"{file.stem}.kept-{number}{file.suffix}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def require_space(folder: Path, needed: int) -> None:

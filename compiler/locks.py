@@ -10,12 +10,15 @@ from compiler import files
 
 
 @contextmanager
-def locked(file: Path) -> Iterator[None]:
-    """An exclusive lock that dies with its process, and leaves no file behind otherwise."""
+def locked(file: Path, *, wait: bool = True) -> Iterator[None]:
+    """An exclusive lock that dies with its process, and leaves no file behind otherwise.
+
+    Without `wait`, a lock that is held raises BlockingIOError.
+    """
     while True:
         file.parent.mkdir(parents=True, exist_ok=True)
         with file.open("a") as stream:
-            fcntl.flock(stream, fcntl.LOCK_EX)
+            fcntl.flock(stream, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             if _is_at(file, stream.fileno()):  # or else the last holder has removed it meanwhile
                 try:
                     yield
@@ -33,10 +36,10 @@ def _is_at(file: Path, descriptor: int) -> bool:
 
 
 @contextmanager
-def scratch_folder(stem: Path) -> Iterator[Path]:
+def scratch_folder(stem: Path, *, wait: bool = True) -> Iterator[Path]:
     """The empty folder `<stem>building`, which one process at a time holds, and which is removed afterwards."""
     folder = stem.with_name(f"{stem.name}building")
-    with locked(stem.with_name(f"{stem.name}lock")):
+    with locked(stem.with_name(f"{stem.name}lock"), wait=wait):
         files.remove_tree(folder)
         folder.mkdir()
         try:

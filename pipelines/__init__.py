@@ -2,11 +2,13 @@
 
 from pipelines import luigi_defaults
 from pipelines.tasks.batches import Convert, ConvertAll, Extract
-from pipelines.tasks.housekeeping import Check, Prune
+from pipelines.tasks.checks import Check
+from pipelines.tasks.housekeeping import Compare, Prune
 from pipelines.tasks.stages import Bundle, Download, Export, Lower, Quantize, Verify
 
 __all__ = [
-    "Bundle", "Check", "Convert", "ConvertAll", "Download", "Export", "Extract", "Lower", "Prune", "Quantize", "Verify",
+    "Bundle", "Check", "Compare", "Convert", "ConvertAll", "Download", "Export", "Extract", "Lower", "Prune",
+    "Quantize", "Verify",
 ]  # fmt: skip
 
 luigi_defaults.apply()

@@ -18,7 +18,7 @@ from pipelines.cache.store import Store
 from pipelines.execution.run import Outcome
 from pipelines.results import index
 
-_NEEDS_THE_LIST = ("calibration", "evaluation", "trust_remote_code", "config")
+_NEEDS_THE_LIST = ("calibration", "evaluation", "trust_remote_code", "config", "base")
 
 
 @dataclass

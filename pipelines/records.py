@@ -18,11 +18,15 @@ def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
+def encoded(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
 def write_text(file: Path, text: str) -> None:
     """Replaces `file` in one step."""
     partial = file.with_name(f".{file.name}.partial")
     with locks.locked(partial):
-        partial.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
+        partial.write_bytes(encoded(text))
         partial.replace(file)
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import msgspec
 
 from compiler.errors import InputError
-from compiler.spec.manifest import Json, Source
+from compiler.spec.manifest import Json
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from pipelines.cache import factory_reads, software
-from pipelines.cache.checkpoint import Checkpoint
+from pipelines.cache.checkpoint import Checkpoint, source
 from pipelines.cache.store import Store
 from pipelines.records import digest
 
@@ -21,6 +21,7 @@ Inputs = dict[str, str]
 _CAUSES = {
     "commit": "new commit",
     "checkpoint": "checkpoint edited",
+    "base": "base model changed",
     "factory": "factory edited",
     "calibration": "calibration data edited",
     "evaluation": "evaluation data edited",
@@ -28,11 +29,12 @@ _CAUSES = {
     "code": "hf2mlir changed",
     "libraries": "libraries changed",
 }
-_BY_CONTENT = ("id", "factory", "revision", "calibration", "evaluation")
+STAGES = ("quantize", "export", "extract", "lower", "verify", "bundle")
+_BY_CONTENT = ("id", "base", "factory", "revision", "calibration", "evaluation")
 
 
 def stage_order(module: str = "") -> tuple[str, ...]:
-    return ("quantize", "export", *(("extract",) if module else ()), "lower", "verify", "bundle")
+    return tuple(stage for stage in STAGES if module or stage != "extract")
 
 
 def require_data(variant: Variant) -> None:
@@ -45,31 +47,42 @@ def require_data(variant: Variant) -> None:
 def read_inputs(store: Store, variant: Variant, checkpoint: Checkpoint) -> Inputs:
     require_data(variant)
     variant = variant.effective()
-    if variant.source.factory:
-        inputs = _factory_inputs(store, variant.source.factory)
-    elif checkpoint.commit:
-        inputs = {"commit": checkpoint.download_key}
-    else:
-        path = checkpoint.path
-        folder = path if path.is_dir() else path.parent
-        inputs = {"checkpoint": digest([path.name, store.digests(folder, checkpoint.names)])}
+    factory = variant.source.factory
+    inputs = _factory_inputs(store, factory) if factory else checkpoint_inputs(store, checkpoint)
     for role in ("calibration", "evaluation"):
         if data := getattr(variant.data, role):
             inputs[role] = digest(store.digests(data, _data_files(data)) if data.is_dir() else _of_file(store, data))
     return inputs
 
 
-def stage_keys(variant: Variant, inputs: Inputs, source: Source, module: str = "") -> dict[str, str]:
-    """Each key covers the one before it. `source` is what the manifest says of the model's origin."""
+def checkpoint_inputs(store: Store, checkpoint: Checkpoint) -> Inputs:
+    inputs = {}
+    for part in checkpoint.parts:
+        if part.commit:
+            label, content = "commit", part.download_key
+        else:
+            path = Path(part.path)
+            label, content = (
+                "checkpoint",
+                digest([path.name, store.digests(path if path.is_dir() else path.parent, part.names)]),
+            )
+        label = "base" if part is checkpoint.base else label if part is checkpoint else f"commit of {part.location}"
+        inputs[label] = content
+    return inputs
+
+
+def stage_keys(variant: Variant, inputs: Inputs, checkpoint: Checkpoint, module: str = "") -> dict[str, str]:
+    """Each key covers the one before it."""
     model, recipe = [inputs, _settings(variant.without_target())], RECIPES[variant.recipe.name]
     # An integer-only plan is judged by simulating its lowering.
     planned = [model, recipe.integer_only and software.code("lower")]
     own = {
         "quantize": planned if recipe.quantizes else None,  # the empty plan is the same for every model
-        "export": model,
+        "export": [model, [part.path for part in checkpoint.parts]],  # which it refers to for its weights
         "extract": module,
-        "lower": _settings(variant),
-        "bundle": [variant.name, msgspec.to_builtins(source)],
+        "lower": [_settings(variant.but(verify=True)), variant.recipe.npu and software.npu_compiler()],
+        "verify": variant.target.verify,
+        "bundle": [variant.name, msgspec.to_builtins(source(variant, checkpoint, module))],
     }
     keys: dict[str, str] = {}
     previous = None

@@ -11,7 +11,7 @@ from pipelines.cache import checkpoint, factory_reads, keys
 from pipelines.cache.receipts import Receipt
 from pipelines.cache.store import Hashes, Store
 
-_BY_NEED = ("quantize", "export", "extract", "lower", "verify", "reproducers", "factories", "pins", "download", "runs")
+_BY_NEED = (*keys.STAGES, "reproducers", "factories", "pins", "download", "runs")
 # Notes about folders elsewhere, which go when that folder has gone.
 _BY_FOLDER: dict[str, type[Receipt | Hashes]] = {"receipts": Receipt, "digests": Hashes}
 
@@ -22,7 +22,7 @@ def unneeded(store: Store, variants: Sequence[Variant]) -> list[Path]:
         path
         for kind in _BY_NEED
         for key, path in store.held(kind)
-        if key not in needed[kind] or path.name not in (key, f"{key}.json")
+        if key not in needed[kind] or path.name not in (key, f"{key}.json", store.resume_folder(key).name)
     ]
     going = set(found)
     for section, kind in _BY_FOLDER.items():
@@ -52,14 +52,14 @@ def _needed(store: Store, variants: Sequence[Variant]) -> defaultdict[str, set[s
     for variant in variants:
         try:
             found = checkpoint.locate(store, variant, hub_timeout=0, ask_hub=False)
-            needed["pins"].add(found.pin_key)
+            needed["pins"].update(part.pin_key for part in found.parts)
             inputs = keys.read_inputs(store, variant, found)
         except (ConversionError, OSError):
             continue  # nothing in the cache can serve a model that is not there
-        needed["download"].add(found.download_key)
+        needed["download"].update(part.download_key for part in found.parts)
         if variant.source.factory:
             needed["factories"].add(factory_reads.memo_key(variant.source.factory))
-        for stage, key in keys.stage_keys(variant, inputs, checkpoint.source(variant, found)).items():
+        for stage, key in keys.stage_keys(variant, inputs, found).items():
             needed[stage].add(key)
     needed["reproducers"] = needed["verify"]
     return needed

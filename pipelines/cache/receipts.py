@@ -18,6 +18,7 @@ class Receipt(Struct):
     options: Json  # `Variant.given()`
     seconds: dict[str, float]
     warnings: list[str]
+    peak_memory: dict[str, int] = {}
     sha256: dict[str, str] = {}
 
 
@@ -34,13 +35,15 @@ def recorded(store: Store, destination: Path) -> dict[str, str]:
     return receipt.sha256 if receipt else {}
 
 
-def publish(store: Store, scratch: Path, receipt: Receipt) -> None:
+def publish(store: Store, scratch: Path, receipt: Receipt) -> list[str]:
+    """Returns the publisher's notes."""
     destination, names = Path(receipt.folder), files.names_under(scratch)
     for name in names:
         _limit_sharing(scratch / name, destination / name)
-    publishing.publish(scratch, destination, recorded(store, destination))
+    notes = publishing.publish(scratch, destination, recorded(store, destination))
     receipt.sha256 = store.digests(destination, names, ours=True)
     store.remember("receipts", digest(destination), receipt)
+    return notes
 
 
 def _limit_sharing(file: Path, predecessor: Path) -> None:

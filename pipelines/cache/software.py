@@ -16,7 +16,7 @@ _COMPILER = Path(compiler.__file__).parent
 _FOLDERS = {"export": ("verify",), "lower": ("targets",), "bundle": ("bundle",)}
 _MODEL_LIBRARIES = (
     "torch", "transformers", "tokenizers", "sentencepiece", "safetensors", "numpy", "scipy", "pillow", "soundfile",
-    "sympy", "timm", "torchvision", "chardet", "pyarrow", "ml_dtypes",
+    "sympy", "timm", "torchvision", "chardet", "pyarrow", "ml_dtypes", "protobuf",
 )  # fmt: skip
 _LIBRARIES = {
     "quantize": _MODEL_LIBRARIES,
@@ -36,6 +36,10 @@ def code(stage: str) -> str:
 def libraries(stage: str) -> dict[str, str | None]:
     versions = {name: installed().get(name) for name in _LIBRARIES.get(stage, ())}
     return {"python": "{}.{}".format(*sys.version_info), **versions}
+
+
+def npu_compiler() -> str | None:
+    return installed().get("ethos_u_vela")
 
 
 @cache

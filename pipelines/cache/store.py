@@ -12,6 +12,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from compiler import files, locks
+from compiler.errors import InputError
 from pipelines import records
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ class Entry(Struct):
     built_from: list[str]  # the digest of `sha256` of each entry that the stage read
     seconds: float
     warnings: list[str]
+    peak_memory: int = 0
 
 
 class Hashes(Struct):
@@ -39,8 +41,16 @@ class Store:
     root: Path
     read_only: bool = False
 
+    @property
+    def is_writable(self) -> bool:
+        return all(os.access(path, os.W_OK) for path in (self.root, self.users.parent, self.users) if path.exists())
+
     def folder(self, stage: str, key: str) -> Path:
         return self.root / stage / key
+
+    def resume_folder(self, key: str) -> Path:
+        """Where Quantize keeps its finished blocks until it ends. Only the holder of `building` may use it."""
+        return self.root / "quantize" / f"{key}.resume"
 
     def find(self, stage: str, key: str, built_from: list[str] | None = None) -> Entry | None:
         """The entry, if it is undamaged and was built from the same upstream files."""
@@ -50,6 +60,11 @@ class Store:
         return entry if files.names_under(folder) == sorted(entry.sha256) and self.holds(folder, entry.sha256) else None
 
     def building(self, stage: str, key: str) -> AbstractContextManager[Path]:
+        if self.read_only:
+            raise InputError(
+                f"the cache {self.root} is read-only, and lacks this model's {stage} stage; "
+                "make it writable, or give another --cache-dir"
+            )
         return locks.scratch_folder(self.root / stage / f"{key}.")
 
     def add(self, stage: str, key: str, scratch: Path, entry: Entry) -> Entry:
@@ -60,6 +75,7 @@ class Store:
             if earlier := self.find(stage, key, entry.built_from):
                 return earlier
             files.remove_tree(folder)
+            files.follow_umask(scratch)
             scratch.rename(folder)
             entry.sha256 = self.digests(folder, files.names_under(folder), ours=True)
             self.remember(stage, key, entry)

@@ -15,12 +15,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, Pipe
-from typing import IO, Any, NoReturn
+from typing import IO, Any, Literal, NoReturn
 
 from compiler.errors import ConversionError
+from compiler.files import readable_size
+from pipelines.execution.memory import Gauge
 
 _PR_SET_PDEATHSIG = 1
 _MAX_LOG_BYTES = 1 << 20
+_POLL_SECONDS = 0.05
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 # The leader of a process group, which kills all of it once its input closes. Even `kill -9` of this process does that.
 _LEADER = ("/bin/sh", "-c", "read _; kill -s KILL 0")
@@ -32,9 +35,17 @@ class Result:
     error: str | None = None
     log: str = ""  # all that the process printed, and its traceback
     warnings: list[str] = field(default_factory=list)
+    peak_memory: int = 0
+    stopped_for: Literal["time", "memory"] | None = None
 
 
-def call(work: Callable[[], object], timeout: float, on_note: Callable[[str], None] = lambda text: None) -> Result:
+def call(
+    work: Callable[[], object],
+    timeout: float,
+    on_note: Callable[[str], None] = lambda text: None,
+    on_progress: Callable[[str, int, int], None] = lambda activity, done, total: None,
+    allows_memory: Callable[[int], bool] = lambda used: True,
+) -> Result:
     """`work` returns what can be pickled. Nothing that it starts outlives this call, or this process."""
     with tempfile.TemporaryFile() as output, subprocess.Popen(_LEADER, stdin=subprocess.PIPE, process_group=0) as group:
         assert group.stdin
@@ -47,7 +58,7 @@ def call(work: Callable[[], object], timeout: float, on_note: Callable[[str], No
             _serve(work, parent, group.pid, writer, output, unused=(reader.fileno(), group.stdin.fileno()))
         writer.close()
         try:
-            result = _listen(child, reader, timeout, on_note)
+            result = _listen(child, reader, timeout, on_note, on_progress, allows_memory)
         finally:
             reader.close()
             os.killpg(group.pid, signal.SIGKILL)
@@ -77,12 +88,23 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
 
 
-def _listen(child: int, reader: Connection, timeout: float, on_note: Callable[[str], None]) -> Result | None:
+def _listen(
+    child: int,
+    reader: Connection,
+    timeout: float,
+    on_note: Callable[[str], None],
+    on_progress: Callable[[str, int, int], None],
+    allows_memory: Callable[[int], bool],
+) -> Result | None:
     """None when the child ended without a word."""
-    deadline = time.monotonic() + timeout
+    deadline, gauge, peak = time.monotonic() + timeout, Gauge(child), 0
     warnings: list[str] = []
     while time.monotonic() < deadline:
-        if not reader.poll(0.2):
+        peak = max(peak, used := gauge.read())
+        if not allows_memory(used):
+            _show_where(child, patience=0.02)
+            return Result(error=f"it was stopped at {readable_size(used)} of memory", stopped_for="memory")
+        if not reader.poll(_POLL_SECONDS):
             # The pipe stays open if the child left a fork of its own behind.
             if os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT) and not reader.poll():
                 return None
@@ -92,13 +114,21 @@ def _listen(child: int, reader: Connection, timeout: float, on_note: Callable[[s
         except (EOFError, OSError):
             return None
         if isinstance(message, Result):
-            message.warnings = list(dict.fromkeys(warnings))
+            message.warnings, message.peak_memory = list(dict.fromkeys(warnings)), peak
             return message
-        level, text = message
-        (warnings.append if level >= logging.WARNING else on_note)(text)
-    os.kill(child, signal.SIGUSR2)  # has it print where it is stuck
-    time.sleep(0.2)
-    return Result(error=f"timed out after {timeout:g} s; raise --stage-timeout if it needs longer")
+        level, content = message
+        if level == logging.DEBUG:
+            on_progress(*content)
+        else:
+            (warnings.append if level >= logging.WARNING else on_note)(content)
+    _show_where(child, patience=0.2)
+    return Result(error=f"timed out after {timeout:g} s; raise --stage-timeout if it needs longer", stopped_for="time")
+
+
+def _show_where(child: int, patience: float) -> None:
+    """Has it print its stack into its log."""
+    os.kill(child, signal.SIGUSR2)
+    time.sleep(patience)
 
 
 def _describe_death(code: int) -> str:
@@ -113,10 +143,16 @@ def _describe_death(code: int) -> str:
 class _Forwarder(logging.Handler):
     def __init__(self, writer: Connection) -> None:
         super().__init__()
-        self.writer = writer
+        self.writer, self.next_progress = writer, 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.writer.send((record.levelno, record.getMessage()))
+        if record.levelno >= logging.INFO:
+            self.writer.send((record.levelno, record.getMessage()))
+        elif (progress := getattr(record, "progress", None)) and (
+            record.created >= self.next_progress or progress[1] in (0, progress[2])
+        ):
+            self.next_progress = record.created + _POLL_SECONDS
+            self.writer.send((logging.DEBUG, progress))
 
 
 def _serve(
@@ -135,7 +171,7 @@ def _serve(
         faulthandler.register(signal.SIGUSR2, 2)
         logger, forwarder = logging.getLogger("compiler"), _Forwarder(writer)
         logger.handlers, logger.propagate = [forwarder], False
-        logger.setLevel(logging.INFO)
+        logger.setLevel(logging.DEBUG)
         try:
             result = Result(work())
         except BaseException as error:

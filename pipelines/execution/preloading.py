@@ -1,13 +1,16 @@
 """Importing the heavy libraries once, in the process that every stage is forked from."""
 
+import ctypes
 import gc
 import importlib
 import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 # Imports only: a process that has run a torch op, XLA or MLIR cannot be forked safely.
 _FOR_EVERY_MODEL = (
     "compiler.stages",
@@ -34,12 +37,21 @@ def share_cores(workers: int) -> None:
 
 @cache
 def preload(with_transformers: bool) -> None:
+    _tune_allocation()
     with _silence():
         for name in _FOR_EVERY_MODEL + (_FOR_CHECKPOINTS if with_transformers else ()):
             # A stage that needs the module meets the same error, and reports it as that model's.
             with suppress(Exception):
                 importlib.import_module(name)
     gc.freeze()  # or each fork's collections would touch, and so copy, every page
+
+
+def _tune_allocation() -> None:
+    """With large tensors, page faults take half the time unless pages are huge and freed blocks are used again."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # which torch reads once
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 @contextmanager

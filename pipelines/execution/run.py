@@ -3,18 +3,21 @@
 import atexit
 import tempfile
 import uuid
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from msgspec import Struct, field
 
 from compiler import files, locks
+from compiler.errors import InputError
 from pipelines import records
 from pipelines.cache.checkpoint import Checkpoint
 from pipelines.cache.store import Store
 from pipelines.records import digest
 
+TEMPORARY_PREFIX = "hf2mlir-"
 # Locks and folders that are held until the process ends.
 _held = ExitStack()
 atexit.register(_held.close)
@@ -32,6 +35,7 @@ class Outcome(Struct):
     keys: dict[str, str] = {}
     contents: dict[str, str] = {}
     seconds: dict[str, float] = {}
+    peak_memory: dict[str, int] = {}
     ran: list[str] = []
     warnings: list[str] = []
 
@@ -52,7 +56,10 @@ def outcome(file: Path) -> Outcome:
 
 def join(store: Store, run_id: str) -> Path:
     """The folder for a run's records. Workers with one `run_id` share it, for as long as any of them lives."""
-    _held.enter_context(locks.presence(store.users))
+    if store.read_only and run_id:
+        raise InputError(f"workers with a --run-id meet in the cache, and {store.root} is read-only; make it writable")
+    if not store.read_only:
+        _held.enter_context(locks.presence(store.users))
     if not run_id:
         return private_records()
     folder = store.root / "runs" / digest(run_id)
@@ -67,4 +74,12 @@ def join(store: Store, run_id: str) -> Path:
 
 def private_records() -> Path:
     """Outside the cache, so that a failure can still be recorded when the cache's disk is full."""
-    return Path(_held.enter_context(tempfile.TemporaryDirectory(prefix="hf2mlir-run-", ignore_cleanup_errors=True)))
+    return _held.enter_context(temporary_folder())
+
+
+@contextmanager
+def temporary_folder() -> Iterator[Path]:
+    """One that the next run removes, should this one be killed."""
+    with locks.scratch_folder(Path(tempfile.gettempdir(), f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}.")) as folder:
+        folder.chmod(0o700)
+        yield folder

@@ -1,27 +1,31 @@
 """What each stage does in a run: look in the cache, or else call the compiler in a process of its own."""
 
-import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from compiler import files, locks
+from compiler import locks
 from compiler.bundle import publishing
 from compiler.errors import ConversionError
-from compiler.spec.manifest import Source
-from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from pipelines import records, terminal
 from pipelines.cache import checkpoint, factory_reads, keys, receipts
+from pipelines.cache.receipts import Receipt
 from pipelines.cache.store import Entry
-from pipelines.execution import isolation, memory, preloading, run
+from pipelines.execution import estimates, isolation, memory, run
+from pipelines.execution.calls import LOADS_THE_MODEL, Call
 from pipelines.execution.run import Outcome, Run
 from pipelines.execution.secrets import redacted
 from pipelines.records import digest
 
-_LOADS_THE_MODEL = ("quantize", "export")
+
+@dataclass
+class Forecast:
+    pending: list[str]  # the stages that would run
+    memory: int | None = None  # the largest of their estimates
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Job:
                     if entry.source.factory:
                         factory_reads.own_file(entry.source.factory)
                     found = outcome.checkpoint = checkpoint.locate(self.run.store, entry, self.run.hub_timeout)
-                    outcome.warnings = [found.note] if found.note else []
+                    outcome.warnings = found.notes
                 records.write(file, outcome)
         return run.outcome(file)
 
@@ -62,9 +66,25 @@ class Job:
         outcome = self.planned()
         if outcome.error or not (receipt := receipts.current(self.run.store, self.destination, outcome.keys["bundle"])):
             return None
-        outcome.stage, outcome.seconds = "bundle", receipt.seconds
+        outcome.stage, outcome.seconds, outcome.peak_memory = "bundle", receipt.seconds, receipt.peak_memory
         outcome.warnings += receipt.warnings
         return outcome
+
+    def forecast(self) -> Forecast:
+        outcome, store = self.planned(), self.run.store
+        if outcome.error or self.up_to_date():
+            return Forecast([], error=outcome.error)
+        pending = [stage for stage, key in outcome.keys.items() if not store.find(stage, key)]
+        forecast = Forecast(pending if self._is_downloaded(outcome) else ["download", *pending])
+        if outcome.checkpoint.location:
+            forecast.memory = max(estimates.memory(stage, self.variant, outcome.checkpoint) for stage in pending)
+        with _recording_failure(outcome):
+            estimates.require_fit(self.variant, outcome.checkpoint, memory.budget(self.run.memory_gib))
+        forecast.error = outcome.error
+        return forecast
+
+    def _is_downloaded(self, outcome: Outcome) -> bool:
+        return all(checkpoint.is_downloaded(self.run.store, part) for part in outcome.checkpoint.parts)
 
     @property
     def destination(self) -> Path:
@@ -75,20 +95,19 @@ class Job:
         outcome = upstream or self.locate()
         if not outcome.error:
             outcome.stage = stage
+            call = Call(self.run, self.variant, self.module, outcome)
             with _recording_failure(outcome):
-                {"download": self._download, "bundle": self._publish}.get(stage, self._build)(outcome)
+                {"download": self._download, "bundle": self._publish}.get(stage, self._build)(call, outcome)
             if outcome.error:
-                self._tell(stage, "failed")
+                call.report.end("failed")
         return outcome
 
-    def _download(self, outcome: Outcome) -> None:
-        found = outcome.checkpoint
-        if not self.variant.source.config:  # which may cut the model down
-            memory.require_fit(found.weight_bytes, memory.budget(self.run.memory_gib))
-        if not checkpoint.is_downloaded(self.run.store, found):
-            self._isolated(outcome, lambda: self._snapshot(outcome))
+    def _download(self, call: Call, outcome: Outcome) -> None:
+        estimates.require_fit(self.variant, outcome.checkpoint, memory.budget(self.run.memory_gib))
+        if not self._is_downloaded(outcome):
+            call.download()
 
-    def _build(self, outcome: Outcome) -> None:
+    def _build(self, call: Call, outcome: Outcome) -> None:
         stage, store = outcome.stage, self.run.store
         key, built_from = self._fresh_key(outcome), list(outcome.contents.values())
         entry = store.find(stage, key, built_from)
@@ -96,38 +115,34 @@ class Job:
             with store.building(stage, key) as scratch:
                 entry = store.find(stage, key, built_from)  # another run may have made it while this one waited
                 if entry is None:
-                    warnings = self._compile(outcome, scratch)
+                    warnings = call.compile(key, scratch)
                     key = self._fresh_key(outcome)
-                    entry = store.add(stage, key, scratch, Entry({}, built_from, outcome.seconds[stage], warnings))
-        outcome.keys[stage], outcome.seconds[stage] = key, entry.seconds
-        outcome.contents[stage] = digest(entry.sha256)
+                    built = Entry({}, built_from, outcome.seconds[stage], warnings, outcome.peak_memory[stage])
+                    entry = store.add(stage, key, scratch, built)
+        outcome.keys[stage], outcome.contents[stage] = key, digest(entry.sha256)
+        outcome.seconds[stage], outcome.peak_memory[stage] = entry.seconds, entry.peak_memory
         outcome.warnings += entry.warnings
 
-    def _publish(self, outcome: Outcome) -> None:
-        store = self.run.store
+    def _publish(self, call: Call, outcome: Outcome) -> None:
+        store, folder = self.run.store, self.destination
         key = outcome.keys["bundle"] = self._keys(outcome)["bundle"]
-        with publishing.building(self.destination, receipts.recorded(store, self.destination)) as scratch:
-            if receipts.current(store, self.destination, key) is None:
-                outcome.warnings += self._compile(outcome, scratch)
-                lasting = [warning for warning in outcome.warnings if warning != outcome.checkpoint.note]
-                receipt = receipts.Receipt(str(self.destination), key, self.variant.given(), outcome.seconds, lasting)
-                receipts.publish(store, scratch, receipt)
+        with publishing.building(folder, receipts.recorded(store, folder)) as scratch:
+            if receipts.current(store, folder, key) is None:
+                outcome.warnings += call.compile(key, scratch)
+                lasting = [warning for warning in outcome.warnings if warning not in outcome.checkpoint.notes]
+                figures = (outcome.seconds, lasting, outcome.peak_memory)
+                for note in receipts.publish(store, scratch, Receipt(str(folder), key, self.variant.given(), *figures)):
+                    terminal.say(f"note: {note}")
 
     def _keys(self, outcome: Outcome) -> dict[str, str]:
-        return keys.stage_keys(self.variant, outcome.inputs, self._source(outcome), self.module)
-
-    def _source(self, outcome: Outcome) -> Source:
-        return checkpoint.source(self.variant, outcome.checkpoint, self.module)
-
-    def _snapshot(self, outcome: Outcome) -> Path | None:
-        # Asked again by each stage that loads the model, which may run on another machine than the download did.
-        checkpoint.fetch(self.run.store, outcome.checkpoint, self.run.hub_timeout)
-        return outcome.checkpoint.path if outcome.checkpoint.location else None
+        return keys.stage_keys(self.variant, outcome.inputs, outcome.checkpoint, self.module)
 
     def _fresh_key(self, outcome: Outcome) -> str:
         """A result must never be filed under the digest of content other than that which it was made from."""
-        reads = outcome.stage in _LOADS_THE_MODEL
-        inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint) if reads else outcome.inputs
+        if outcome.stage in LOADS_THE_MODEL:
+            inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint)
+        else:
+            inputs = outcome.inputs | keys.checkpoint_inputs(self.run.store, outcome.checkpoint)
         for label, before in outcome.inputs.items():
             if label != "libraries" and inputs.get(label) != before:  # which may differ between machines
                 what = label.replace("factory reads ", "file ")
@@ -135,90 +150,11 @@ class Job:
         outcome.inputs = inputs
         return self._keys(outcome)[outcome.stage]
 
-    def _compile(self, outcome: Outcome, out: Path) -> list[str]:
-        """Runs the stage into `out` and returns its warnings."""
-        stage, store, factory = outcome.stage, self.run.store, self.variant.source.factory
-        weight_bytes = self._weight_bytes(outcome)
-        files.require_space(out, self._space_needed(stage, weight_bytes))
-        preloading.preload(self.variant.source.is_checkpoint)
-
-        def work() -> list[str]:
-            if not factory or stage not in _LOADS_THE_MODEL:
-                self._call_compiler(outcome, out)
-                return []
-            data = filter(None, (self.variant.data.calibration, self.variant.data.evaluation))
-            with factory_reads.watching(factory, [store.folder("quantize", ""), out, *data]) as paths:
-                self._call_compiler(outcome, out)
-            return paths
-
-        needed, available = memory.estimate(stage, weight_bytes), memory.budget(self.run.memory_gib)
-        waiting = f"waiting for {files.readable_size(needed)} of memory"
-        with memory.admitted(store.root, needed, available, lambda: self._tell(stage, waiting)):
-            result = self._isolated(outcome, work)
-        if factory and result.value:
-            factory_reads.learn(store, factory, result.value)
-        return list(map(redacted, result.warnings))
-
-    def _call_compiler(self, outcome: Outcome, out: Path) -> None:
-        from compiler import stages
-
-        variant = self.variant.effective()
-        done = {stage: self.run.store.folder(stage, key) for stage, key in outcome.keys.items()}
-        exported = done.get("extract") or done.get("export") or Path()
-        match outcome.stage:
-            case "quantize":
-                stages.quantize(self._snapshot(outcome), variant, out)
-            case "export":
-                stages.export(self._snapshot(outcome), variant, done["quantize"], out)
-            case "extract":
-                stages.extract(exported, self.module, out)
-            case "lower":
-                stages.lower(exported, variant, out)
-            case "verify":
-                reproducer = self.run.store.folder("reproducers", self._keys(outcome)["verify"])
-                files.remove_tree(reproducer)
-                reproducer.parent.mkdir(exist_ok=True)
-                stages.verify(exported, done["lower"], variant, out, reproducer)
-            case "bundle":
-                stages.bundle(exported, done["lower"], done["verify"], variant, self._source(outcome), out)
-
-    def _weight_bytes(self, outcome: Outcome) -> int:
-        for stage in ("extract", "export"):
-            if stage in outcome.contents:
-                return files.size_of(self.run.store.folder(stage, outcome.keys[stage]))
-        return 0 if self.variant.source.config else outcome.checkpoint.weight_bytes
-
-    def _space_needed(self, stage: str, weight_bytes: int) -> int:
-        """A lower bound, so that nothing is refused that would have fitted."""
-        if stage == "export":
-            return weight_bytes // 8 if RECIPES[self.variant.recipe.name].quantizes else weight_bytes
-        return weight_bytes // 2 if stage == "lower" else 0
-
-    def _isolated(self, outcome: Outcome, work: Callable[[], object]) -> isolation.Result:
-        stage, start = outcome.stage, time.monotonic()
-        is_instant = stage == "quantize" and not RECIPES[self.variant.recipe.name].quantizes
-        tell = (lambda text: None) if is_instant else (lambda text: self._tell(stage, redacted(text)))
-        tell("started")
-        result = isolation.call(work, self.run.stage_timeout, tell)
-        if result.error:
-            outcome.log = result.log
-            raise ConversionError(result.error)
-        outcome.seconds[stage] = round(time.monotonic() - start, 2)
-        outcome.ran.append(stage)
-        tell(f"done in {outcome.seconds[stage]:.1f} s")
-        return result
-
-    def _tell(self, stage: str, text: str) -> None:
-        depth = {"download": 1, "quantize": 2, "export": 2, "extract": 2}.get(stage, 3)
-        terminal.progress(stage, "/".join(self.variant.label.split("/")[:depth]), text)
-
 
 @contextmanager
 def _recording_failure(outcome: Outcome) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        outcome.error, outcome.log = (
-            redacted(isolation.describe(error)),
-            redacted(outcome.log or traceback.format_exc()),
-        )
+        outcome.error = redacted(isolation.describe(error))
+        outcome.log = redacted(outcome.log or traceback.format_exc())

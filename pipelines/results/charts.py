@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from compiler import files
 from compiler.spec.quantization import QuantizationReport
-from pipelines.results.summary import Summary
+from pipelines.results.summary import NOT_FINITE, Summary
 
 WIDTH, HEIGHT = 420, 220
 LEFT, RIGHT, TOP, BOTTOM = 64, 408, 14, 184
@@ -54,8 +54,8 @@ def size_against_loss(recipes: Sequence[Summary]) -> Chart | None:
             if is_beside and abs(other.label_y - label_y) < _LINE_HEIGHT:
                 label_y = other.label_y - _LINE_HEIGHT
         span = (_scale(low, losses, BOTTOM, TOP), _scale(high, losses, BOTTOM, TOP))
-        tip = f"{recipe}: {files.readable_size(size)}, {summary.accuracy}"
-        marks.append(Mark(x, y, recipe, tip, summary.entry.status, max(label_y, 10), span))
+        tip = f"{recipe}: {files.readable_size(size)}, {summary.judgement or 'float'}"
+        marks.append(Mark(x, y, recipe, tip, summary.verdict or "", max(label_y, 10), span))
     return Chart(
         marks,
         [(_scale(size, sizes, LEFT, RIGHT), f"{size / unit:g}") for size in sizes],
@@ -93,8 +93,7 @@ def _losses(summary: Summary) -> tuple[float, ...]:
     if summary.entry.quantize == "none":
         return 0.0, 0.0, 0.0
     losses = (summary.quality.loss, *summary.quality.interval) if summary.quality else ()
-    finite = tuple(loss for loss in losses if loss is not None)
-    return finite if finite == losses else ()
+    return losses if all(abs(loss) < NOT_FINITE for loss in losses) else ()
 
 
 def _ticks(low: float, high: float) -> list[float]:

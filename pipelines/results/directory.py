@@ -1,6 +1,7 @@
 """The index and the reports at the top of the artifacts directory, written together under one lock."""
 
-import itertools
+import csv
+import hashlib
 import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -9,10 +10,10 @@ from compiler import files, locks
 from compiler.errors import InputError
 from compiler.spec.manifest import FORMAT_VERSION
 from compiler.spec.variant import Variant
-from pipelines import terminal
+from pipelines import records, terminal
 from pipelines.execution.run import Outcome, Run
-from pipelines.records import digest, write_text
 from pipelines.results import index, page, tables
+from pipelines.results.index import Index
 from pipelines.results.summary import Summary, summarize
 
 # How each of the reports starts, by which it is told from a user's file of the same name.
@@ -21,16 +22,15 @@ _BEGINNINGS = {
     "ops.csv": ",".join(tables.OPS_COLUMNS),
     "report.html": page.BEGINNING,
 }
-_NAMES = ("index.json", *_BEGINNINGS)
 
 
 def claim(artifacts: Path) -> None:
     """Refuses a directory in which the index or a report would replace someone else's file."""
-    version = files.read_object(artifacts / "index.json").get("format_version")
+    version = files.read_object(artifacts / index.NAME).get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise InputError(f"{artifacts / 'index.json'} has format {version}; upgrade, or use another --artifacts-dir")
-    present = [artifacts / name for name in _NAMES if os.path.lexists(artifacts / name)]
-    if present and not any(map(_is_ours, present)):
+        raise InputError(f"{artifacts / index.NAME} has format {version}; upgrade, or use another --artifacts-dir")
+    present = [artifacts / name for name in (index.NAME, *_BEGINNINGS) if os.path.lexists(artifacts / name)]
+    if present and not any(map(_begins_like_a_report, present)) and index.read(artifacts) is None:
         raise InputError(f"{present[0]} was not written by hf2mlir; move it, or choose another --artifacts-dir")
     artifacts.mkdir(parents=True, exist_ok=True)
 
@@ -40,40 +40,51 @@ def update(run: Run, outcomes: Sequence[tuple[Variant, Outcome]], listed: Collec
     artifacts = run.artifacts
     labels = [variant.label for variant, _ in outcomes]
     # Each of a run's workers gets here, and must not take the first one's index for the previous run's.
-    done = run.records / f"indexed-{digest([artifacts, labels])}"
+    done = run.records / f"indexed-{records.digest([artifacts, labels])}"
     with locks.locked(artifacts / ".hf2mlir-lock"):
-        entries = index.read(artifacts)
-        if entries is not None and done.exists() and set(labels) <= {entry.label for entry in entries}:
-            summaries = [summarize(artifacts, entry) for entry in entries]
-        else:
-            for name in _NAMES:
-                _set_aside_if_foreign(artifacts / name)
-            if entries is None:
-                entries = [entry for entry in index.found_on_disk(artifacts) if entry.label not in labels]
+        earlier = index.load(artifacts)
+        entries = earlier.bundles if earlier else [e for e in index.found_on_disk(artifacts) if e.label not in labels]
+        is_current = done.exists() and set(labels) <= {entry.label for entry in entries}
+        if not is_current:
             entries = index.merge(artifacts, entries, outcomes, listed)
-            index.write(artifacts, entries)
-            summaries = [summarize(artifacts, entry) for entry in entries]
-            write_text(artifacts / "report.csv", tables.report_csv(summaries))
-            write_text(artifacts / "ops.csv", tables.ops_csv(summaries))
-            write_text(artifacts / "report.html", page.render(summaries, artifacts))
+        summaries = {entry.label: summarize(artifacts, entry) for entry in entries}
+        if not is_current:
+            _write(artifacts, list(summaries.values()), earlier)
             done.touch()
-    by_label = {summary.entry.label: summary for summary in summaries}
-    return [by_label[label] for label in labels]
+    return [summaries[label] for label in labels]
 
 
-def _is_ours(file: Path) -> bool:
-    if file.name == "index.json":
-        return index.read(file.parent) is not None
-    if not file.is_file():
+def _write(artifacts: Path, summaries: list[Summary], earlier: Index | None) -> None:
+    texts = {
+        "report.csv": tables.report_csv(summaries),
+        "ops.csv": tables.ops_csv(summaries),
+        "report.html": page.render(summaries, artifacts),
+    }
+    hashes = {name: hashlib.sha256(records.encoded(text)).hexdigest() for name, text in texts.items()}
+    edited = [name for name in texts if not _is_as_written(artifacts / name, hashes[name], earlier)]
+    for file in (artifacts / name for name in edited + [index.NAME] * (earlier is None)):
+        if os.path.lexists(file):
+            kept = file.rename(files.kept_name(file))
+            terminal.say(f"note: {file} is not as hf2mlir left it, so it is kept as {kept.name}")
+    for name, text in texts.items():
+        records.write_text(artifacts / name, text)
+    index.write(artifacts, Index(FORMAT_VERSION, [summary.entry for summary in summaries], hashes))
+
+
+def _is_as_written(report: Path, new_sha256: str, earlier: Index | None) -> bool:
+    if not _begins_like_a_report(report):
+        return False
+    if earlier is None or earlier.reports:
+        return files.sha256(report) in (new_sha256, earlier and earlier.reports.get(report.name))
+    # The first release noted no hashes, so only rows and columns that came or went can be seen.
+    if report.name != "report.csv":
+        return True
+    header, *rows = csv.reader(report.read_text(encoding="utf-8", errors="replace").splitlines(keepends=True))
+    return len(rows) == len(earlier.bundles) and set(header) <= set(tables.REPORT_COLUMNS)
+
+
+def _begins_like_a_report(file: Path) -> bool:
+    if file.name not in _BEGINNINGS or not file.is_file():
         return False
     with file.open("rb") as stream:
         return stream.read(200).startswith(_BEGINNINGS[file.name].encode())
-
-
-def _set_aside_if_foreign(file: Path) -> None:
-    """Such as a report that was edited in a spreadsheet, or a damaged index."""
-    if os.path.lexists(file) and not _is_ours(file):
-        names = (file.with_name(f"{file.stem}.kept-{number}{file.suffix}") for number in itertools.count(1))
-        kept = next(name for name in names if not os.path.lexists(name))
-        file.rename(kept)
-        terminal.say(f"note: {file} is not as hf2mlir left it, so it is kept as {kept.name}")

@@ -2,29 +2,28 @@
 
 from collections.abc import Sequence
 
+from compiler.files import readable_size
 from pipelines import terminal
-from pipelines.cache import checkpoint
+from pipelines.execution import memory
 from pipelines.execution.steps import Job
 from pipelines.results.tables import STAGES
 
-_CACHED, _WOULD_RUN = "cached", "would run"
-
 
 def show(jobs: Sequence[Job]) -> None:
-    rows, failures = [], {}
+    rows, failures, current = [], {}, 0
     for job in jobs:
-        planned = job.planned()
-        if planned.error:
-            failures[job.variant.name] = planned.error
+        forecast = job.forecast()
+        if forecast.error:
+            failures[job.variant.name, forecast.error] = None
             states = ["would fail", *[""] * (len(STAGES) - 1)]
-        elif job.up_to_date():
-            states = [_CACHED] * len(STAGES)
         else:
-            cached = [checkpoint.is_downloaded(job.run.store, planned.checkpoint)]
-            cached += [job.run.store.find(stage, planned.keys[stage]) is not None for stage in STAGES[1:-1]]
-            states = [_CACHED if is_cached else _WOULD_RUN for is_cached in (*cached, False)]
-        rows.append([job.variant.name, job.variant.recipe.name, job.variant.target.name, *states])
-    terminal.say(terminal.table(("model", "recipe", "target", *STAGES), rows))
-    for name, error in failures.items():
+            states = ["would run" if stage in forecast.pending else "cached" for stage in STAGES]
+            current += not forecast.pending
+        peak = readable_size(forecast.memory) if forecast.memory else "unknown" if "would run" in states else ""
+        rows.append([job.variant.name, job.variant.recipe.name, job.variant.target.name, *states, peak])
+    terminal.say(terminal.table(("model", "recipe", "target", *STAGES, "memory"), rows))
+    for name, error in failures:
         terminal.say(f"\n{name} would fail: {error}")
-    terminal.say(f"\n{sum(row[-1] == _CACHED for row in rows)} of {len(rows)} bundles are up to date")
+    limit = readable_size(memory.budget(jobs[0].run.memory_gib))
+    terminal.say(f"\nmemory is the estimated peak of the largest stage that would run; the limit is {limit}")
+    terminal.say(f"{current} of {len(rows)} bundles are up to date")

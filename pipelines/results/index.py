@@ -12,12 +12,14 @@ from msgspec.structs import replace
 
 from compiler import files
 from compiler.spec.manifest import MANIFEST, Manifest, Status
+from compiler.spec.quality import Verdict
+from compiler.spec.recipes import NONE
 from compiler.spec.variant import Variant
 from pipelines import records
 from pipelines.cache import keys
 from pipelines.execution.run import Outcome
 
-LOGS = "_logs"
+NAME, LOGS = "index.json", "_logs"
 
 
 class Made(Struct, kw_only=True, omit_defaults=True):
@@ -37,9 +39,11 @@ class Entry(Made):
     listed: Annotated[bool, Meta(description="Whether the last ConvertAll list has it")]
     path: Annotated[str, Meta(description="The bundle's folder, relative to the index")] | None = None
     commit: str | UnsetType | None = UNSET
+    quality: Annotated[Verdict, Meta(description="Of a quantized bundle, against its budget")] | None = None
     change: Literal["new", "same", "changed"] | None = None
     cause: Annotated[str, Meta(description="Why the program changed")] | None = None
     seconds: Annotated[dict[str, float], Meta(description="What each stage took when it last ran")] | None = None
+    peak_memory: Annotated[dict[str, int], Meta(description="In bytes, without mapped files")] = {}
     ran: Annotated[list[str], Meta(description="The stages that were not cached when last asked for")] | None = None
     warnings: list[str] = []
     stage: str = ""
@@ -66,18 +70,23 @@ class Index(Struct):
 
     format_version: Literal[1]
     bundles: list[Entry]
+    reports: Annotated[dict[str, str], Meta(description="Their SHA-256, by which an edited report is known")] = {}
 
 
-def read(artifacts: Path) -> list[Entry] | None:
+def load(artifacts: Path) -> Index | None:
     """None when there is no index, or not a whole one."""
     with suppress(msgspec.ValidationError):
-        entries = msgspec.convert(files.read_object(artifacts / "index.json"), Index).bundles
-        return entries if all(entry.is_sound for entry in entries) else None
+        index = msgspec.convert(files.read_object(artifacts / NAME), Index)
+        return index if all(entry.is_sound for entry in index.bundles) else None
     return None
 
 
-def write(artifacts: Path, entries: list[Entry]) -> None:
-    records.write_text(artifacts / "index.json", json.dumps(msgspec.to_builtins(Index(1, entries)), indent=2) + "\n")
+def read(artifacts: Path) -> list[Entry] | None:
+    return index.bundles if (index := load(artifacts)) else None
+
+
+def write(artifacts: Path, index: Index) -> None:
+    records.write_text(artifacts / NAME, json.dumps(msgspec.to_builtins(index), indent=2) + "\n")
 
 
 def manifest_of(folder: Path) -> Manifest | None:
@@ -124,6 +133,10 @@ def _published(artifacts: Path, name: str, recipe: str, target: str) -> Entry | 
     if manifest is None or (manifest.quantize, manifest.target) != (recipe, target):
         return None
     entry = Entry(name, recipe, target, manifest.status, False, change="same", program_sha256=program_sha256(manifest))
+    # An extract has no report of its own.
+    entry.quality = (
+        manifest.quantization.verdict if manifest.quantization else None if recipe == NONE.name else "unjudged"
+    )
     return replace(entry, path=entry.label, commit=(manifest.source and manifest.source.commit) or None)
 
 
@@ -131,7 +144,10 @@ def _carried_over(artifacts: Path, entry: Entry) -> Entry | None:
     is_there = (artifacts / entry.label).is_dir()
     if entry.status == "failed":
         return replace(entry, stale_path=entry.stale_path if is_there else None)
-    return replace(entry, change="same", cause=None) if is_there else None
+    # An earlier release's entry has no `quality`.
+    published = None if entry.quality or entry.quantize == NONE.name else _published(artifacts, *entry.label.split("/"))
+    quality = published.quality if published else entry.quality
+    return replace(entry, change="same", cause=None, quality=quality) if is_there else None
 
 
 def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry | None) -> Entry:
@@ -158,4 +174,5 @@ def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry | 
             entry.change = "new"
         elif last.program_sha256 != entry.program_sha256:
             entry.change, entry.cause = "changed", keys.cause(last.inputs or entry.inputs, entry.inputs)
-    return replace(entry, seconds=outcome.seconds, ran=outcome.ran, warnings=list(dict.fromkeys(outcome.warnings)))
+    entry.seconds, entry.peak_memory, entry.ran = outcome.seconds, outcome.peak_memory, outcome.ran
+    return replace(entry, warnings=list(dict.fromkeys(outcome.warnings)))

@@ -26,6 +26,7 @@ def render(summaries: Sequence[Summary], artifacts: Path) -> str:
     body = template.render(
         summaries=summaries,
         counts={status: counts[status] for status in _STATUSES if counts[status]},
+        unjudged=sum(summary.verdict == "unjudged" for summary in summaries),
         failures=_failures(summaries, artifacts),
         models=models,
         model_numbers={name: number for number, name in enumerate(models)},

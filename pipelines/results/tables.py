@@ -11,6 +11,7 @@ _IDENTITY = ("name", "quantize", "target")
 REPORT_COLUMNS = (
     *_IDENTITY, "status", "bytes", "sqnr_db", "metric", "float_value", "value", "loss", "max_loss", "samples",
     "change", "cause", "listed", "commit", "path", "stage", "error", *(f"{stage}_seconds" for stage in STAGES),
+    "quality", "data_files", "npu_cycles", "npu_sram_bytes", "npu_flash_bytes",
 )  # fmt: skip
 OPS_COLUMNS = (*_IDENTITY, "op", "type", "count")
 
@@ -23,6 +24,8 @@ def report_csv(summaries: Sequence[Summary]) -> str:
         row["bytes"] = summary.bytes
         row["sqnr_db"] = summary.verification and summary.verification.min_sqnr_db
         row["max_loss"] = summary.quantization and summary.quantization.max_loss
+        row["data_files"] = "; ".join(map(str, summary.quantization.data)) if summary.quantization else None
+        row |= {f"npu_{figure}": getattr(summary, figure) for figure in ("cycles", "sram_bytes", "flash_bytes")}
         rows.append([row.get(column) for column in REPORT_COLUMNS])
     return _csv(REPORT_COLUMNS, rows)
 

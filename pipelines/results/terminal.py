@@ -10,6 +10,7 @@ from pipelines.results.summary import Summary
 from pipelines.terminal import say, table
 
 _MAX_ERROR_LINES = 30
+_HEADER = ("model", "recipe", "target", "status", "size", "agreement", "quality", "NPU", "change")
 
 
 def print_results(summaries: Sequence[Summary], artifacts: Path) -> None:
@@ -23,7 +24,9 @@ def print_results(summaries: Sequence[Summary], artifacts: Path) -> None:
                     say(f"  log: {artifacts / summary.entry.log}")
 
     counts = Counter(summary.entry.status for summary in summaries)
-    say("\n" + table(("model", "recipe", "target", "status", "size", "accuracy", "change"), list(map(_row, summaries))))
+    columns = zip(_HEADER, *map(_row, summaries), strict=True)
+    header, *rows = zip(*(column for column in columns if any(column[1:])), strict=True)
+    say("\n" + table(header, rows))
     say(f"\n{', '.join(f'{count} {status}' for status, count in counts.items())}; see {artifacts / 'report.html'}")
 
 
@@ -43,7 +46,7 @@ def _row(summary: Summary) -> list[str]:
     entry = summary.entry
     identity = [entry.name, entry.quantize, entry.target]
     if entry.status == "failed":
-        cause = textwrap.shorten(entry.error, 48, placeholder="...")
-        kept = "earlier bundle kept" if entry.stale_path else ""
-        return [*identity, f"failed ({entry.stage})", "", cause, kept]
-    return [*identity, entry.status, files.readable_size(summary.bytes or 0), summary.accuracy, summary.change]
+        cause = textwrap.shorten(entry.error, 48, placeholder="...") + " (earlier bundle kept)" * bool(entry.stale_path)
+        return [*identity, f"failed ({entry.stage})", "", "", "", "", cause]
+    figures = [files.readable_size(summary.bytes or 0), summary.agreement, summary.judgement, summary.npu_cost]
+    return [*identity, entry.status, *figures, summary.change]

@@ -4,21 +4,20 @@ import logging
 import multiprocessing
 import os
 import signal
-import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import luigi
+from luigi.cmdline_parser import CmdlineParser
 
 from compiler.errors import ConversionError, InputError
 from pipelines import terminal
 from pipelines.cache.store import Store
-from pipelines.execution import isolation, preloading, run
+from pipelines.execution import interruption, isolation, leftovers, preloading, run
 
 
 class Unsuccessful(Exception):
@@ -66,16 +65,19 @@ class Task(luigi.Task):
 
     @cached_property
     def context(self) -> run.Run:
-        store = Store(_absolute(self.cache_dir), read_only=self.changes_nothing)
+        cache, artifacts = absolute(self.cache_dir), absolute(self.artifacts_dir)
+        store = Store(cache, read_only=self.changes_nothing or not Store(cache).is_writable)
         if self.is_command:
-            _start_command()
+            clean_up = partial(leftovers.remove, store, None if self.changes_nothing else artifacts)
+            _start_command(clean_up)
             if min(self.stage_timeout, self.hub_timeout) <= 0 or self.memory_gib < 0:
                 raise InputError("--stage-timeout, --hub-timeout and --memory-gib must be above 0")
             records = run.private_records() if self.changes_nothing else run.join(store, self.run_id)
+            clean_up()
         else:
             records = Path(self.records)
         limits = (self.stage_timeout, self.hub_timeout, self.memory_gib)
-        return run.Run(_absolute(self.artifacts_dir), store, records, *limits)
+        return run.Run(artifacts, store, records, *limits)
 
     def complete(self) -> bool:
         return False
@@ -111,25 +113,18 @@ def _tell_of_lost_process(task: Task, message: str) -> None:
     terminal.say(f"warning: {message}", is_error=True)
 
 
-def _absolute(path: str | Path) -> Path:
+def absolute(path: str | Path) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 
-def _start_command() -> None:
+def _start_command(clean_up: Callable[[], None]) -> None:
     workers = luigi.interface.core().workers
     if workers > 1:
         preloading.share_cores(workers)
         multiprocessing.set_start_method("fork", force=True)  # any other would import torch again for each task
-    if sys.excepthook is sys.__excepthook__:
-        sys.excepthook = _explain_interrupt
+    if CmdlineParser.get_instance():  # a program that calls luigi.build keeps its KeyboardInterrupt
+        interruption.stop_on_interrupt(clean_up)
 
 
 def _is_unexplained(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], Unsuccessful))
-
-
-def _explain_interrupt(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-    if issubclass(kind, KeyboardInterrupt):
-        terminal.say("\ninterrupted; the finished stages are kept, and the next run goes on from them", is_error=True)
-    else:
-        sys.__excepthook__(kind, error, trace)

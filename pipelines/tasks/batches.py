@@ -61,6 +61,7 @@ class Batch(Task):
                 pending.append(task.job.variant)
         if pending:
             terminal.say(f"converting {len(pending)} of {len(bundles)} bundles")
+            terminal.go_live(sum(not task.complete() for task in bundles))
             preloading.preload(any(each.source.is_checkpoint for each in pending))
 
     def requires(self) -> list[Stage]:

@@ -6,8 +6,8 @@ from compiler import files, locks
 from compiler.errors import InputError
 from pipelines import model_list, terminal
 from pipelines.cache import pruning
-from pipelines.results import check
-from pipelines.tasks.base import Task, Unsuccessful
+from pipelines.results import comparison
+from pipelines.tasks.base import Task, Unsuccessful, absolute
 
 
 class Housekeeping(Task):
@@ -36,10 +36,12 @@ class Prune(Housekeeping):
             terminal.say(f"{'would free' if self.dry_run else 'freed'} {size} in {store.root}")
 
 
-class Check(Housekeeping):
-    """Verifies an artifacts directory by its hashes, and by running each program on its samples."""
+class Compare(Housekeeping):
+    """Sets the artifacts directory beside an earlier one, and fails if a bundle has regressed."""
+
+    before = luigi.Parameter(description="the earlier artifacts directory")
 
     def run(self) -> None:
         with self.running():
-            if not check.check_directory(self.context):
+            if not comparison.compare(absolute(self.before), self.context.artifacts):
                 raise Unsuccessful

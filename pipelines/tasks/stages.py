@@ -61,6 +61,8 @@ class Stage(Task):
     def requires(self) -> "list[Stage]":
         try:
             upstream = self.upstream()
+            if self.is_command:
+                terminal.go_live()
         except (ConversionError, OSError):
             return []  # `run` meets the same error, and reports it
         return [upstream] if upstream else []
@@ -72,7 +74,10 @@ class Stage(Task):
             upstream = self.upstream()
             outcome = self.job.perform(self.stage, upstream.outcome() if upstream else None)
             records.write(self.record, outcome)
+            if self.stage == "bundle":
+                terminal.count_bundle(has_failed=outcome.error is not None)
             if self.is_command:
+                terminal.end_live()
                 self.conclude(outcome)
 
     def conclude(self, outcome: Outcome) -> None:
@@ -159,7 +164,10 @@ class Bundle(Stage):
 
 
 def conclude(task: Task, outcomes: list[tuple[Variant, Outcome]], listed: set[str] | None) -> None:
+    terminal.end_live()
     summaries = directory.update(task.context, outcomes, listed)
     print_results(summaries, task.context.artifacts)
-    if any(summary.entry.status != "verified" for summary in summaries):
-        raise Unsuccessful
+    for (variant, _), summary in zip(outcomes, summaries, strict=True):
+        expected = "verified" if variant.target.verify else "unverified"
+        if summary.entry.status != expected or summary.verdict == "over":
+            raise Unsuccessful

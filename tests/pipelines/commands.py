@@ -7,6 +7,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
 from dataclasses import dataclass
@@ -34,22 +35,21 @@ def installed_command(*arguments, cwd, env=None):
     return Ended(done.returncode, done.stdout + done.stderr)
 
 
-def _luigi(arguments, cwd, log, env):
+def _luigi(arguments, cwd, log, env, prelude):
     os.setsid()
     os.chdir(cwd)
     os.environ.update(env)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
+    tempfile.tempdir = None
+    exec(prelude, {})
     sys.argv = ["luigi", "--module", "pipelines", *arguments]
     import luigi.cmdline
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         luigi.cmdline.luigi_run(sys.argv[1:])
-    except KeyboardInterrupt:
-        sys.excepthook(*sys.exc_info())
-        sys.exit(130)
     finally:
         atexit._run_exitfuncs()
 
@@ -57,11 +57,11 @@ def _luigi(arguments, cwd, log, env):
 class Started:
     """The same command, forked from a process that has imported torch already, which saves ten seconds a run."""
 
-    def __init__(self, arguments, cwd, log, env):
+    def __init__(self, arguments, cwd, log, env, prelude):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.pipelines.preloaded"])
         self.log = log
-        self.process = context.Process(target=_luigi, args=(list(map(str, arguments)), cwd, log, env))
+        self.process = context.Process(target=_luigi, args=(list(map(str, arguments)), cwd, log, env, prelude))
         with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)):
             self.process.start()
         self.pid = self.process.pid
@@ -98,18 +98,19 @@ class Project:
     def list(self, *models, **defaults):
         self.write("list.yaml", yaml.safe_dump({"defaults": {"targets": "tosa", **defaults}, "models": list(models)}))
 
-    def start(self, *arguments, env=None):
+    def start(self, *arguments, env=None, prelude=""):
+        """`prelude` is Python code that the command's process runs first."""
         log = self.scratch / f"{uuid.uuid4().hex}.log"
         log.touch()
-        return Started(arguments, self.folder, log, {"TMPDIR": str(self.scratch), **(env or {})})
+        return Started(arguments, self.folder, log, {"TMPDIR": str(self.scratch), **(env or {})}, prelude)
 
-    def run(self, *arguments, expect=0, env=None):
-        ended = self.start(*arguments, env=env).wait()
+    def run(self, *arguments, expect=0, **settings):
+        ended = self.start(*arguments, **settings).wait()
         assert ended.status == expect, ended.output
         return ended.output
 
-    def convert(self, *arguments, expect=0, env=None):
-        return self.run("ConvertAll", "--config", "list.yaml", *arguments, expect=expect, env=env)
+    def convert(self, *arguments, expect=0, **settings):
+        return self.run("ConvertAll", "--config", "list.yaml", *arguments, expect=expect, **settings)
 
     def index(self):
         bundles = json.loads((self.artifacts / "index.json").read_text())["bundles"]

@@ -4,6 +4,7 @@ import hashlib
 import json
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -25,6 +26,7 @@ class LocalHub(ThreadingHTTPServer):
         self.gated, self.private = set(), set()
         # Statuses, or "hang", for the next requests about a model and for the next downloads.
         self.mishaps = {"api": [], "GET": []}
+        self.limited_until, self.turned_away = 0, 0
         self.downloaded = []
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -51,6 +53,9 @@ class _Handler(BaseHTTPRequestHandler):
         if mishaps := hub.mishaps.get("api" if is_api else self.command):
             mishap = mishaps.pop(0)
             return hub.closing.wait() if mishap == "hang" else self.answer(mishap, {"Retry-After": "0"})
+        if is_api and (wait := hub.limited_until - time.monotonic()) > 0:
+            hub.turned_away += 1
+            return self.answer(429, {"RateLimit": f'"api";r=0;t={int(wait)}'})
         if model in hub.private:
             return self.answer(401, {"X-Error-Message": f"refused {self.headers.get('Authorization')}"})
         if model not in hub.branches:

@@ -2,6 +2,8 @@
 
 import json
 
+import numpy as np
+
 NETS = '''
 import ctypes
 import os
@@ -21,6 +23,26 @@ def small(seed=0, width=8):
 
 def other():
     return small(seed=1)
+
+
+def medium():
+    return small(width=64)
+
+
+def counts():
+    from compiler import progress
+
+    for number in progress.track(range(5), "counting"):
+        time.sleep(0.06)
+        while number == 2 and not (HERE / "seen").exists():
+            time.sleep(0.02)
+    return small()
+
+
+def hoards():
+    hoard = torch.ones(150 << 20)
+    time.sleep(1.5)
+    return small(seed=int(hoard[0]))
 
 
 def wide():
@@ -50,6 +72,11 @@ def stalls():
         helper.wait()
     return small()
 '''
+
+
+def save_samples(file):
+    """For the factory `medium`."""
+    np.savez(file, input=np.random.default_rng(0).normal(size=(16, 2, 64)).astype(np.float32))
 
 
 def save_checkpoint(folder, seed=0, **saving):

@@ -22,10 +22,19 @@ from tests.pipelines.local_hub import closed_endpoint
 SMALL = {"name": "small", "factory": "nets.py:small"}
 STALLS = {"name": "stalls", "factory": "nets.py:stalls"}
 CONVERT = ("ConvertAll", "--config", "list.yaml")
+# Drops all of Linux's capabilities, by which root may write anywhere.
+OBEY_PERMISSIONS = """
+import ctypes
+assert ctypes.CDLL(None).capset((ctypes.c_uint32 * 2)(0x20080522, 0), (ctypes.c_uint32 * 6)()) == 0
+"""
 
 
 def contents(folder):
     return {name: (folder / name).read_bytes() for name in files.names_under(folder)}
+
+
+def leftovers(project):
+    return [path for place in (project.folder, project.scratch) for path in place.rglob("*building")]
 
 
 def stalled_processes(project):
@@ -48,9 +57,49 @@ def test_a_stopped_run_leaves_no_process_and_the_next_one_resumes(project, fault
     assert "Traceback" not in ended.output
     wait_until(lambda: all(map(is_gone, processes)), "every process ends")
 
+    assert bool(leftovers(project)) or fault == "Ctrl-C"
+
+    project.run("Download", "--config", "list.yaml", "--model", "stalls")  # which has no use for those folders
+    assert leftovers(project) == []
     project.convert()
     assert project.index()["stalls/none/tosa"]["ran"] == ["export", "lower", "verify", "bundle"]
-    assert not list(project.cache.rglob("*.building"))
+
+
+def test_ctrl_c_inside_a_fork_hook_still_stops_the_run(project):
+    project.list(SMALL)
+    press = "import os, signal; os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))"
+    ended = project.start(*CONVERT, "--workers", "4", prelude=press).wait()
+    assert ended.status == -signal.SIGINT
+    assert "interrupted" in ended.output
+    assert not (project.artifacts / "index.json").exists()
+
+
+def test_every_file_follows_the_umask(project):
+    project.list(SMALL, weights="external")
+    project.convert(prelude="import os; os.umask(0o027)")
+    written = [*project.artifacts.rglob("*"), *project.cache.rglob("*")]
+    assert any(path.suffix == ".safetensors" for path in written)
+    assert {path: path.stat().st_mode & 0o777 for path in written} == {
+        path: 0o750 if path.is_dir() else 0o640 for path in written
+    }
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="gives up root's rights in Linux's way")
+def test_a_read_only_cache_serves_what_it_has_and_names_what_it_lacks(project):
+    project.list(SMALL)
+    project.convert()
+    subprocess.run(["chmod", "-R", "a-w", project.cache], check=True)
+    try:
+        held = contents(project.cache)
+        project.list(SMALL, {"name": "other", "factory": "nets.py:other"})
+        project.artifacts = project.folder / "elsewhere"
+        project.convert("--artifacts-dir", "elsewhere", expect=1, prelude=OBEY_PERMISSIONS)
+        assert contents(project.cache) == held
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", project.cache], check=True)
+    served, lacking = project.index().values()
+    assert (served["status"], served["ran"]) == ("verified", ["bundle"])
+    assert "is read-only, and lacks this model's export stage" in lacking["error"]
 
 
 def test_a_task_whose_process_dies_is_run_again(project):
@@ -170,6 +219,19 @@ def test_a_users_files_are_never_lost(project):
     assert (project.artifacts / "report.kept-1.csv").read_text() == "edited;in;a;spreadsheet"
 
 
+def test_edits_to_the_reports_and_to_a_bundles_readme_are_kept(project):
+    project.list(SMALL)
+    project.convert()
+    edited = {}
+    for name in ("report.csv", "ops.csv", "small/none/tosa/README.md"):
+        file = project.artifacts / name
+        edited[file.with_stem(f"{file.stem}.kept-1")] = text = file.read_text() + "mine,too\n"
+        file.write_text(text)
+    assert "kept as README.kept-1.md" in project.convert()
+    project.convert()
+    assert {file: file.read_text() for file in project.artifacts.rglob("*.kept-*")} == edited
+
+
 def test_a_replacement_that_stopped_halfway_is_finished(project):
     project.list(SMALL)
     project.convert()
@@ -177,7 +239,8 @@ def test_a_replacement_that_stopped_halfway_is_finished(project):
     project.write("artifacts/small/none/tosa/notes.md", "mine")
     whole = contents(bundle)
     bundle.rename(bundle.with_name(".tosa.hf2mlir-replaced"))
-    project.convert()
+    project.write("artifacts/small/none/.tosa.hf2mlir-building/main.tosa", "half")
+    project.run("Download", "--config", "list.yaml", "--model", "small")
     assert contents(bundle) == whole
     assert [path.name for path in bundle.parent.iterdir()] == ["tosa"]
 
@@ -220,6 +283,32 @@ def test_a_stage_waits_until_its_memory_is_free(tmp_path):
     thread.join()
     with memory.admitted(tmp_path, 99, 10, pytest.fail):
         assert order == ["first", "second"]
+
+
+def test_a_stage_may_pass_its_estimate_only_while_the_others_leave_room(tmp_path):
+    with memory.admitted(tmp_path, 3, 10, pytest.fail) as first:
+        with memory.admitted(tmp_path, 3, 10, pytest.fail) as second:
+            assert first.allows(7)
+            assert second.allows(3)
+            assert not second.allows(4)
+        assert first.allows(10)
+        assert not first.allows(11)
+
+
+def test_a_stage_that_passes_the_memory_limit_is_stopped(project):
+    project.list({"name": "hoards", "factory": "nets.py:hoards"}, SMALL)
+    project.convert("--memory-gib", "0.9", expect=1)
+    stopped, small = project.index().values()
+    assert "over the limit of 921.6 MiB; raise --memory-gib" in stopped["error"]
+    assert "in hoards" in (project.artifacts / stopped["log"]).read_text()
+    assert 100 << 20 < small["peak_memory"]["export"] < 900 << 20
+
+
+@pytest.mark.slow
+def test_stages_that_fit_only_one_at_a_time_are_run_so(project):
+    hoards = {"factory": "nets.py:hoards"}
+    project.list({**hoards, "name": "first"}, {**hoards, "name": "second", "outputs": "output_0"})
+    assert "starts again alone" in project.convert("--memory-gib", "1.6", "--workers", "2")
 
 
 @pytest.fixture

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -64,12 +65,12 @@ def test_each_refusal_has_its_own_message_and_packed_weights_are_never_fetched(h
     hub.gated.add("acme/gated")
     hub.private.add("acme/private")
     hub.push("acme/onnx", {"config.json": b"{}", "model.onnx": b""})
-    for method in ("gptq", "awq", "bitsandbytes"):
+    for method in ("hqq", "aqlm"):
         config = json.dumps({"quantization_config": {"quant_method": method}}).encode()
         hub.push(f"acme/{method}", {**FILES, "config.json": config})
     expected = {
         "missing": "was not found", "gated": "is gated", "private": "is private", "onnx": "no PyTorch weights",
-        "gptq": "with GPTQ", "awq": "with AWQ", "bitsandbytes": "with bitsandbytes",
+        "hqq": "hqq", "aqlm": "aqlm",
     }  # fmt: skip
     project.list(*(f"acme/{name}" for name in expected), {"id": "acme/net", "revision": "v9"})
     luigi("ConvertAll", "--config", "list.yaml", expect=1)
@@ -78,7 +79,7 @@ def test_each_refusal_has_its_own_message_and_packed_weights_are_never_fetched(h
     for name, message in {**expected, "net": "has no revision 'v9'"}.items():
         entry = index[f"acme--{name}/none/tosa"]
         assert (entry["status"], entry["stage"]) == ("failed", "download")
-        assert message in entry["error"]
+        assert message.lower() in entry["error"].lower()
     assert "model.safetensors" not in hub.downloaded
 
 
@@ -95,6 +96,35 @@ def test_rate_limits_server_errors_and_a_silent_hub_are_retried(hub, luigi):
     luigi("Download", "--model", "acme/net", "--hub-timeout", "1")
     assert hub.mishaps == {"api": [], "GET": []}
     assert sorted(hub.downloaded) == sorted(FILES)
+
+
+def test_a_used_up_rate_limit_is_waited_out_and_every_chat_template_is_fetched(hub, luigi):
+    files = {**FILES, "chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
+    hub.push("acme/net", files)
+    hub.limited_until = time.monotonic() + 9  # longer than all the retries' own delays
+    luigi("Download", "--model", "acme/net")
+    assert hub.turned_away <= 1
+    assert sorted(hub.downloaded) == sorted(files)
+
+
+def test_an_adapters_base_and_its_code_are_pinned_fetched_and_followed(hub, luigi, project):
+    def states():
+        return luigi("ConvertAll", "--config", "list.yaml", "--dry-run").splitlines()[1].split()[3]
+
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": "acme/net"}
+    hub.push("acme/lora", {"adapter_config.json": json.dumps(config).encode(), "adapter_model.safetensors": b"lora"})
+    base = {**FILES, "config.json": json.dumps({"auto_map": {"AutoModel": "acme/code--modeling.Net"}}).encode()}
+    hub.push("acme/net", base)
+    hub.push("acme/code", {"modeling.py": b"code", "pytorch_model.bin": b"another model's"})
+    project.list({"id": "acme/lora", "trust_remote_code": True})
+    luigi("Download", "--config", "list.yaml", "--model", "acme--lora")
+    assert sorted(hub.downloaded) == sorted([*FILES, "adapter_config.json", "adapter_model.safetensors", "modeling.py"])
+    assert states() == "cached"
+    hub.push("acme/net", {**base, "model.safetensors": b"retrained"})
+    assert states() == "would"
+
+    del hub.branches["acme/net"]
+    assert "`base` may name another" in luigi("Download", "--model", "acme/lora", expect=1)
 
 
 def test_a_hub_that_keeps_failing_is_given_up(hub, luigi):

@@ -8,6 +8,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
 
+from compiler.spec.devices import ModuleCycles, NpuProgram
 from compiler.spec.quality import Quality
 from compiler.spec.quantization import LayerReport, QuantizationReport, RaisedLayer
 from compiler.spec.verification import Verification
@@ -33,14 +34,14 @@ def browser():
         yield browser
 
 
-def bundle(name, recipe, target, status="verified"):
+def bundle(name, recipe, target, status="verified", max_loss=0.02):
     entry = Entry(name, recipe, target, status, True, change="new", seconds={"export": 3.0, "lower": 1.0})
     summary = Summary(entry, [], 400 << 20, Verification("XLA", 110.0))
     if recipe != "none":
         summary.bytes = 100 << 20
         summary.quantization = QuantizationReport(
             recipe=recipe,
-            max_loss=0.02,
+            max_loss=max_loss,
             quality=Quality("perplexity", 30.7, 31.0, 0.01, (0.0, 0.02), 64),
             layers=tuple(LayerReport(f"h.{n}", "int8", 40 - 20 * (n == 5)) for n in range(72)),
             raised=(RaisedLayer("h.5", "float32", name),),
@@ -91,6 +92,18 @@ def test_failures_are_shown_in_full_and_text_stays_text(browser, tmp_path):
     assert find("#bundles td")[0].text.startswith(HOSTILE)
     assert find("figure p.degraded")[0].text == HOSTILE
     assert "1 failed" in find("header")[0].text
+
+
+def test_verdicts_and_npu_figures_are_shown_and_can_be_filtered(browser, tmp_path):
+    judged, unjudged = bundle("judged", "int8-integer", "tosa"), bundle("open", "int8-static", "tosa", max_loss=None)
+    costliest = [ModuleCycles("stem.conv", 750_000)]
+    judged.npu = {"main": NpuProgram("", "ethos-u55-128", "", "", 1_500_000, 3.0, 2048, 4096, costliest)}
+    find = show(browser, tmp_path, [judged, unjudged])
+    assert [cell.text.partition(":")[0] for cell in find("td.quality")] == ["within budget", "unjudged"]
+    assert "ethos-u55-128 1,500,000 3.00 ms 2.0 KiB 4.0 KiB" in find("#npu")[0].text
+    assert "50% stem.conv" in find("#npu")[0].text
+    find("#filter")[0].send_keys("unjudged")
+    assert [row.text.split()[0] for row in find("#bundles tbody tr:not([hidden])")] == ["open"]
 
 
 def test_the_page_of_a_real_run_shows_its_figures(browser, project):

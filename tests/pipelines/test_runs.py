@@ -110,7 +110,7 @@ def test_other_entries_are_kept_and_marked_when_the_list_lacks_them(project):
 
 def test_each_stage_runs_by_itself_and_a_dry_run_tells_what_is_left(project):
     def states():
-        return project.convert("--dry-run").splitlines()[1].replace("would run", "run").split()[3:]
+        return project.convert("--dry-run").splitlines()[1].replace("would run", "run").split()[3:9]
 
     project.list(SMALL)
     assert states() == ["cached", "run", "run", "run", "run", "run"]
@@ -124,6 +124,16 @@ def test_each_stage_runs_by_itself_and_a_dry_run_tells_what_is_left(project):
     assert project.index()["small/none/tosa"]["ran"] == ["bundle"]
     assert states() == ["cached"] * 6
     assert "does not exist" in project.run("Lower", "--model", "./absent", "--target", "tosa", expect=1)
+
+
+def test_a_bundle_that_is_asked_for_unverified_is_a_success_and_can_be_verified_later(project):
+    project.list({**SMALL, "verify": False})
+    project.convert()
+    assert project.index()["small/none/tosa"]["status"] == "unverified"
+    project.list(SMALL)
+    project.convert()
+    entry = project.index()["small/none/tosa"]
+    assert (entry["status"], entry["ran"]) == ("verified", ["verify", "bundle"])
 
 
 def test_extract_makes_a_bundle_of_a_part_of_the_same_program(project):

@@ -121,11 +121,11 @@ def test_the_same_inputs_give_the_same_bytes_anywhere(project):
 
 KEYS = """
 import sys
-from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from pipelines.cache import keys
+from pipelines.cache.checkpoint import Checkpoint
 for recipe in sys.argv[1:]:
-    print(*keys.stage_keys(Variant.of(quantize=recipe), {}, Source()).values())
+    print(*keys.stage_keys(Variant.of(quantize=recipe), {}, Checkpoint()).values())
 """
 
 

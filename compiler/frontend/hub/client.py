@@ -4,13 +4,16 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import parse_ratelimit_headers
 from msgspec import Struct
+from tqdm import tqdm
 
+from compiler import progress
 from compiler.errors import ConversionError, InputError
 from compiler.frontend.hub import checkpoint_files
 
@@ -18,7 +21,7 @@ T = TypeVar("T")
 log = logging.getLogger("compiler")
 
 RETRY_DELAYS = (0.0, 1.0, 2.0, 4.0)
-MAX_RETRY_AFTER = 300.0
+MAX_WAIT = 310.0  # the Hub counts requests over five minutes
 
 
 class HubUnavailableError(ConversionError):
@@ -36,11 +39,30 @@ class Pin(Struct):
     sha256: dict[str, str] = {}
 
 
+class _Bar(tqdm):
+    """Passes a download's progress on, and draws nothing."""
+
+    monitor_interval = 0  # no thread
+
+    def __init__(self, desc: str, **settings: Any) -> None:
+        super().__init__(**settings | {"disable": True})
+        self.activity = desc.partition(": ")[0]
+
+    def update(self, n: float | None = 1) -> None:
+        self.n += n or 0
+        progress.report(self.activity, int(self.n), int(self.total or 0))
+
+    def update_transfer(self, *arguments: Any, **settings: Any) -> None:
+        """With these two, a Xet download has one bar, and not a second for its compressed bytes."""
+
+    set_transfer_postfix_str = update_transfer
+
+
 def is_offline() -> bool:
     return constants.HF_HUB_OFFLINE
 
 
-def resolve(model_id: str, revision: str, timeout: float, *, has_fallback: bool = False) -> Pin:
+def resolve(model_id: str, revision: str, timeout: float, on_wait: Callable[[str], None], *, has_fallback: bool) -> Pin:
     """Asks the Hub. With `has_fallback`, a Hub that cannot be reached at all is not waited for."""
     if is_offline():
         raise HubUnavailableError(f"HF_HUB_OFFLINE is set and {model_id} is not in the cache; unset it for one run")
@@ -49,6 +71,7 @@ def resolve(model_id: str, revision: str, timeout: float, *, has_fallback: bool 
         model_id,
         revision,
         connection_retries=1 if has_fallback else len(RETRY_DELAYS),
+        on_wait=on_wait,
     )
     if not info.sha:
         raise HubUnavailableError(f"the Hub named no commit for {model_id}; check HF_ENDPOINT")
@@ -62,36 +85,39 @@ def resolve(model_id: str, revision: str, timeout: float, *, has_fallback: bool 
     )
 
 
-def cached_pin(model_id: str, revision: str) -> Pin | None:
-    """What the Hugging Face cache holds of a revision, whichever program downloaded it."""
+def cached_pin(model_id: str, revision: str, is_needed: Callable[[str], bool]) -> Pin | None:
+    """What the Hugging Face cache holds of a revision, whichever program downloaded it, if a file is needed."""
     reference = _repository(model_id) / "refs" / revision
     commit = reference.read_text().strip() if reference.is_file() else revision
     listing = checkpoint_files.listing_of(snapshot(model_id, commit))
-    return Pin(commit, sorted(listing)) if any(map(checkpoint_files.holds_weights, listing)) else None
+    return Pin(commit, sorted(listing)) if any(map(is_needed, listing)) else None
 
 
 def snapshot(model_id: str, commit: str) -> Path:
     return _repository(model_id) / "snapshots" / commit
 
 
-def download(model_id: str, revision: str, commit: str, names: list[str], timeout: float) -> list[str]:
+def download(model_id: str, commit: str, names: list[str], timeout: float) -> list[str]:
     """Completes the snapshot, weights last, and returns `names` with the shards that they stand for."""
     folder = snapshot(model_id, commit)
     for name in names:
         if not checkpoint_files.holds_weights(name):
             download_file(model_id, commit, name, timeout)
-    checkpoint_files.refuse_packed_weights(folder, model_id)
+    checkpoint_files.refuse_unsupported(folder, model_id, names)
     names = [*names, *checkpoint_files.shards(folder, names)]
     for name in filter(checkpoint_files.holds_weights, names):
         download_file(model_id, commit, name, timeout)
 
-    # A download by commit leaves no reference, without which the snapshot could not be found offline.
+    return names
+
+
+def refer(model_id: str, revision: str, commit: str) -> None:
+    """A download by commit leaves no reference, without which the snapshot could not be found offline."""
     reference = _repository(model_id) / "refs" / revision
     is_current = reference.is_file() and reference.read_text() == commit
     if revision != commit and ".." not in revision and not revision.startswith("/") and not is_current:
         reference.parent.mkdir(parents=True, exist_ok=True)
         reference.write_text(commit)
-    return names
 
 
 def download_file(model_id: str, commit: str, name: str, timeout: float, *, again: bool = False) -> None:
@@ -99,10 +125,10 @@ def download_file(model_id: str, commit: str, name: str, timeout: float, *, agai
         return
     if is_offline():
         raise HubUnavailableError(f"HF_HUB_OFFLINE is set and {name} of {model_id} is not cached; unset it for one run")
-    if checkpoint_files.holds_weights(name):
-        log.info("fetching %s", name)
     _asking(
-        lambda: hf_hub_download(model_id, name, revision=commit, etag_timeout=timeout, force_download=again),
+        lambda: hf_hub_download(
+            model_id, name, revision=commit, etag_timeout=timeout, force_download=again, tqdm_class=_Bar
+        ),
         model_id,
         commit,
         connection_retries=1,  # huggingface_hub has retried already
@@ -113,7 +139,13 @@ def _repository(model_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=model_id, repo_type="model")
 
 
-def _asking(request: Callable[[], T], model_id: str, revision: str, connection_retries: int) -> T:
+def _asking(
+    request: Callable[[], T],
+    model_id: str,
+    revision: str,
+    connection_retries: int,
+    on_wait: Callable[[str], None] = log.info,
+) -> T:
     delays = list(RETRY_DELAYS)
     while True:
         try:
@@ -126,8 +158,7 @@ def _asking(request: Callable[[], T], model_id: str, revision: str, connection_r
                 status = cause.response.status_code
                 if status not in (408, 429) and status < 500:
                     raise InputError(_refusal(cause, model_id, revision)) from None
-                asked = cause.response.headers.get("Retry-After", "")
-                wait = min(float(asked), MAX_RETRY_AFTER) if asked.isdecimal() else 0.25
+                wait = _asked_wait(cause.response)
                 symptom = f"kept answering HTTP {status}"
             else:
                 connection_retries -= 1
@@ -137,7 +168,16 @@ def _asking(request: Callable[[], T], model_id: str, revision: str, connection_r
                 raise HubUnavailableError(
                     f"the Hub {symptom} when asked for {model_id}; check the network, or try again later"
                 ) from None
+            if wait > max(RETRY_DELAYS):
+                on_wait(f"the Hub limits requests, so {model_id} waits for {wait:.0f} s")
             time.sleep(max(wait, delays.pop(0)))
+
+
+def _asked_wait(response: httpx2.Response) -> float:
+    limit, retry_after = parse_ratelimit_headers(response.headers), response.headers.get("Retry-After", "")
+    # Every answer tells of the limit, also one that failed for another reason. Its seconds are rounded down.
+    until_reset = limit.reset_in_seconds + 1 if limit and response.status_code == httpx2.codes.TOO_MANY_REQUESTS else 0
+    return min(max(until_reset, int(retry_after) if retry_after.isdecimal() else 0.25), MAX_WAIT)
 
 
 def _refusal(error: errors.HfHubHTTPError, model_id: str, revision: str) -> str:
