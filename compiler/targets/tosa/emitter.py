@@ -143,6 +143,10 @@ class TosaEmitter(Emitter):
     def emit_slice(self, value: Value, x: Value, starts: Sequence[int], steps: Sequence[int]) -> Any:
         return self.op("tosa.slice", value, x, self.shape(starts), self.shape(value.shape))
 
+    @handles(P.WHILE)
+    def emit_while(self, value: Value, *operands: Value, body: Function) -> Any:
+        return self.loop("tosa.while_loop", "tosa.yield", operands, body)
+
     @handles(P.CONCAT)
     def emit_concat(self, value: Value, *parts: Value, axis: int) -> Any:
         return self.op("tosa.concat", value, *parts, axis=f"{axis} : i32")

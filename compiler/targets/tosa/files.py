@@ -29,6 +29,8 @@ _NEED_INT16 = (P.TABLE, P.CLAMP, P.POOL2D, P.SCALED_CONV, P.SCALED_MATMUL)
 
 def requirements(functions: Sequence[Function], variant: Variant) -> TosaSection:
     values = in_order(v for function in functions for v in (*function.inputs.values(), *function.outputs.values()))
+    for value in values:  # the list grows by the bodies of its loops
+        values += in_order(value.attributes["body"].outputs.values()) if value.kind == P.WHILE else []
     extensions = sorted({name for value in values for name in _extensions_of(value)})
     allowed = variant.target.tosa_extensions
     if allowed is not None and (lacking := set(extensions) - set(allowed)):
@@ -41,6 +43,8 @@ def requirements(functions: Sequence[Function], variant: Variant) -> TosaSection
 
 
 def _extensions_of(value: Value) -> list[str]:
+    if value.kind == P.WHILE:
+        return ["controlflow"]
     if value.kind in _NEED_INT16 and value.source.dtype == torch.int16:
         return ["int16"]
     return [_FLOAT_EXTENSIONS[value.dtype]] if value.dtype in _FLOAT_EXTENSIONS else []
