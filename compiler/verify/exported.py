@@ -1,6 +1,5 @@
 """What export hands to every target: graphs, samples, and the agreement to expect on them."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 
 from compiler.errors import VerificationError
+from compiler.files import copy_files
 from compiler.graph.ir import Graph
 from compiler.graph.program import Outputs
 from compiler.graph.refusals import Refusal
@@ -109,5 +109,5 @@ class Exported(Description):
             **vars(msgspec.json.decode((folder / "export.json").read_bytes(), type=Description)),
             graphs=load_graphs(folder),
             samples=samples.decode((folder / "samples.json").read_bytes()),
-            save_files=partial(shutil.copytree, folder / "files", dirs_exist_ok=True, copy_function=shutil.copyfile),
+            save_files=partial(copy_files, folder / "files"),
         )
