@@ -8,6 +8,7 @@ import torch
 from compiler.graph.ir import is_static
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
+from compiler.lowering import wrapping
 from compiler.lowering.activations import safe_softmax, softmax
 from compiler.lowering.quantized_values import integer_product, moved, with_bias
 from compiler.lowering.registry import rule
@@ -35,7 +36,7 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
         rows = x.shape[-3] // shared.shape[-3] * x.shape[-2]
         product = matmul(b, b.reshape(x, (*shared.shape[:-2], rows, x.shape[-1])), shared)
         return b.reshape(product, (*x.shape[:-1], y.shape[-1]))
-    return b.matmul(*in_16_bits_if_exact(b, x, y))
+    return wrapping.product(b, *in_16_bits_if_exact(b, x, y))
 
 
 def _without_repeated_heads(b: Builder, x: Value) -> Value | None:

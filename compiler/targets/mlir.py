@@ -7,7 +7,7 @@ import torch
 
 from compiler.errors import VerificationError
 from compiler.graph.ir import Origin, Size
-from compiler.primitives.primitive import Dispatcher, P
+from compiler.primitives.primitive import Dispatcher, P, handles
 from compiler.primitives.value import Function, Value, in_order
 from compiler.runtime.mlir import count_ops, ir, new_context, write_bytecode, write_text  # noqa: F401
 
@@ -76,6 +76,28 @@ class Emitter(Dispatcher):
 
     def emit(self, value: Value) -> Any:
         return self.handlers[value.kind](self, value, *value.operands, **value.attributes)
+
+    def loop(self, name: str, terminator: str, operands: Sequence[Value], body: Function) -> Any:
+        """A while loop whose regions refer to nothing outside them, as TOSA demands."""
+        op = self.operation(name, operands, operands, {}, regions=2)
+        test, step = (region.blocks.append(*map(self.type_of, operands)) for region in op.regions)
+        with ir.InsertionPoint(test):
+            self.operation(terminator, [], [test.arguments[0]], {})
+        outer = self.function, self.emitted, self._cache
+        self.function, self._cache = body, {}
+        self.emitted = dict(zip(body.inputs.values(), step.arguments, strict=True))
+        with ir.InsertionPoint(step):
+            for value in in_order(body.outputs.values()):
+                if not self.is_lazy(value):
+                    self.get(value)
+            results = [*map(self.get, body.outputs.values()), *list(step.arguments)[len(body.outputs) :]]
+            self.operation(terminator, [], results, {})
+        self.function, self.emitted, self._cache = outer
+        return op.results
+
+    @handles(P.RESULT)
+    def emit_result(self, value: Value, loop: Value, index: int) -> Any:
+        return self.get(loop)[index]
 
     def is_lazy(self, value: Value) -> bool:
         """Whether users may absorb this value, so that it is emitted only if one asks for it."""

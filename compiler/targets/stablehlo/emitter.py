@@ -12,7 +12,7 @@ from compiler.graph.ir import Size, is_static, simplify
 from compiler.primitives.builder import Pads, identity_of
 from compiler.primitives.layout import replaced
 from compiler.primitives.primitive import P, handles
-from compiler.primitives.value import Value
+from compiler.primitives.value import Function, Value
 from compiler.runtime.mlir import ir, stablehlo
 from compiler.targets.mlir import Attributes, Emitter
 
@@ -186,6 +186,10 @@ class StablehloEmitter(Emitter):
         if is_static((*starts, *limits, *x.shape)):
             return self.hlo("slice", value, x, start_indices=starts, limit_indices=limits, strides=steps)
         return self.hlo("real_dynamic_slice", value, x, *map(self.sizes, (starts, limits, steps)))
+
+    @handles(P.WHILE)
+    def emit_while(self, value: Value, *operands: Value, body: Function) -> Any:
+        return self.loop("stablehlo.while", "stablehlo.return", operands, body)
 
     @handles(P.CONCAT)
     def emit_concat(self, value: Value, *parts: Value, axis: int) -> Any:
