@@ -5,7 +5,7 @@
     python -m benchmarks.memory WORK llama-8b [--layers N]
     python -m benchmarks.memory WORK depth
 
-DATA holds wikitext-calibration.txt. `llama-8b` has Llama-3-8B's shape and random bf16 weights, and `depth`
+DATA holds wikitext-{calibration,evaluation}.txt. `llama-8b` has Llama-3-8B's shape and random bf16 weights, and `depth`
 compares 3 and 30 layers of a narrower one. Memory is that of the whole process tree, with shared pages counted once and
 mapped files left out. It needs Linux. WORK receives the checkpoints, the cache and the bundles.
 """
@@ -148,7 +148,10 @@ def main() -> None:
         if case == "smollm-generating":
             if arguments.data is None:
                 parser.error("this case needs --data")
-            keys = {"kv_cache": 256, "calibration": str(arguments.data.resolve() / "wikitext-calibration.txt")}
+            keys = {
+                "kv_cache": 256,
+                **{k: str(arguments.data.resolve() / f"wikitext-{k}.txt") for k in ("calibration", "evaluation")},
+            }
         convert(work / case, checkpoint, limit, arguments.stages, **keys)
         if "kv_cache" in keys and "Bundle" in arguments.stages:
             import compiler

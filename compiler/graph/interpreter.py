@@ -12,7 +12,7 @@ from compiler.graph.torch_internals import aten
 from compiler.graph.trees import map_leaves
 from compiler.graph.weights import loaded
 
-_TOGETHER_BYTES = 1 << 27
+_TOGETHER_BYTES = 1 << 28
 
 # Takes a node and its real arguments, and gives its results. `call` is the plain one.
 Executor = Callable[[Node, tuple[Any, ...], Kwargs], Sequence[torch.Tensor]]

@@ -1,6 +1,7 @@
 """The loss that each rounding is expected to add, from calibration's statistics and without running the model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import torch
 
@@ -57,21 +58,31 @@ class WeightSample:
         return float(self.row_weights @ (steps.square() / 12 * moments).sum(1))
 
 
-def static_range(statistics: Sequence[Statistics], smoothing: torch.Tensor | None) -> tuple[float, float, list[float]]:
-    """The best range for an input that these layers share, and what it costs each of them."""
-    counts = [each.histogram + each.surprises for each in statistics if each.histogram is not None]
-    pools = [histogram.pooled(each, smoothing) for each in counts]
-    low, high = histogram.best_range(torch.stack(pools).sum(0), *statistics[0].reach(smoothing))
-    return low, high, [float(histogram.range_error(pool, torch.tensor(low), torch.tensor(high))) for pool in pools]
+class SharedInput:
+    """The input of one or more layers, which is rounded once for all of them."""
 
+    def __init__(self, sites: Sequence[Site], statistics: Mapping[str, Statistics], scheme: Scheme | None) -> None:
+        self.sites, self.statistics, self.scheme = sites, [statistics[site.key] for site in sites], scheme
+        self.counts = [each.histogram + each.surprises for each in self.statistics if each.histogram is not None]
+        self.all_counts = reduce(torch.add, self.counts) if self.counts else None
 
-def activation_costs(
-    sites: Sequence[Site], statistics: Sequence[Statistics], scheme: Scheme | None, smoothing: torch.Tensor | None
-) -> list[float]:
-    """For layers that share an input."""
-    if scheme and scheme.is_static:
-        return static_range(statistics, smoothing)[2]
-    return [_activation_cost(site, each, scheme, smoothing) for site, each in zip(sites, statistics, strict=True)]
+    def static_range(self, smoothing: torch.Tensor | None) -> tuple[float, float, float]:
+        """The best range, and what it costs all the layers."""
+        assert self.all_counts is not None
+        pool = histogram.pooled(self.all_counts, smoothing)
+        low, high = histogram.best_range(pool, *self.statistics[0].reach(smoothing))
+        return low, high, float(histogram.range_error(pool, torch.tensor(low), torch.tensor(high)))
+
+    def cost(self, smoothing: torch.Tensor | None) -> float:
+        return self.static_range(smoothing)[2] if self.counts else sum(self.costs(smoothing))
+
+    def costs(self, smoothing: torch.Tensor | None) -> list[float]:
+        """For each layer."""
+        if self.counts:
+            low, high, _ = map(torch.tensor, self.static_range(smoothing))
+            return [float(histogram.range_error(histogram.pooled(each, smoothing), low, high)) for each in self.counts]
+        pairs = zip(self.sites, self.statistics, strict=True)
+        return [_activation_cost(site, each, self.scheme, smoothing) for site, each in pairs]
 
 
 def _activation_cost(

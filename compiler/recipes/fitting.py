@@ -42,20 +42,21 @@ def fit_family(
     activations: Scheme | None,
 ) -> dict[str, Fit]:
     samples = {site.key: costs.WeightSample(site, statistics[site.key]) for site in family}
-    smoothing = None if scheme.is_cast else choose_smoothing(family, statistics, samples, scheme, activations)
+    inputs = [costs.SharedInput(group, statistics, activations) for group in sharing_inputs(family)]
+
+    def cost(factors: torch.Tensor | None) -> float:
+        return sum(each.cost(scheme, factors) for each in samples.values()) + sum(each.cost(factors) for each in inputs)
+
+    smoothing = None if scheme.is_cast else choose_smoothing(family, statistics, cost, activations is not None)
     fits = {}
     for site in family:
         found = statistics[site.key]
         fit = fits[site.key] = Fit(smoothing, samples[site.key].cost(scheme, smoothing), reach=found.reach(smoothing))
         fit.mean = found.mean if costs.corrects_bias(site, found) else None
-    for group in sharing_inputs(family):
-        shared = [statistics[site.key] for site in group]
-        for site, cost in zip(group, costs.activation_costs(group, shared, activations, smoothing), strict=True):
-            fits[site.key].activation_cost = cost
-        if activations and activations.is_static:
-            grid = histogram.scale_and_zero_point(*costs.static_range(shared, smoothing)[:2])
-            for site in group:
-                fits[site.key].grid = grid
+    for shared in inputs:
+        grid = histogram.scale_and_zero_point(*shared.static_range(smoothing)[:2]) if shared.counts else Fit.grid
+        for site, share in zip(shared.sites, shared.costs(smoothing), strict=True):
+            fits[site.key].activation_cost, fits[site.key].grid = share, grid
     if scheme.is_cast:
         return fits
 

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec import structs
@@ -23,7 +24,7 @@ from compiler.recipes.calibration import Calibration, calibrate
 from compiler.recipes.drafting import Drafter, Step
 from compiler.recipes.layer_agreement import layer_agreement
 from compiler.recipes.search import Goal, search, within_shares
-from compiler.spec.quality import Judgement
+from compiler.spec.quality import Judgement, Quality
 from compiler.spec.quantization import LayerReport, QuantizationReport, QuantizedShare, RaisedLayer
 from compiler.spec.recipes import RECIPES, Dtype
 from compiler.spec.variant import Variant
@@ -193,24 +194,33 @@ class Planner:
     def _search(self, budget: float) -> list[Step]:
         metric, batches, references = self.data.metric, self.held_out, list[Outputs]()
 
-        def losses(steps: Sequence[Step], count: int) -> tuple[float, float]:
-            """The divergence can miss what the metric sees, and the metric is noisy on so few samples."""
+        def trial(steps: Sequence[Step], ends: Sequence[int]) -> Iterator[tuple[float, Quality]]:
+            """The divergence and the metric, over the batches up to each of `ends`."""
             plan, summaries, divergence = self.draft(steps), [], 0.0
-            references.extend(self._references(batches[len(references) : count]))
-            trial = zip(progress.track(batches[:count], "searching"), self.outputs(plan, batches[:count]), strict=True)
-            for (batch, outputs), reference in zip(trial, references, strict=True):
-                summaries.append([metric.summarize(each, batch) for each in (reference, outputs)])
-                divergence += metric.divergence(reference, outputs, batch) / count
-            return divergence, metric.compare(*zip(*summaries, strict=True)).loss
+            for start, end in pairwise([0, *ends]):
+                references.extend(self._references(batches[len(references) : end]))
+                found = progress.track(batches[start:end], "searching"), self.outputs(plan, batches[start:end])
+                for batch, outputs, reference in zip(*found, references[start:end], strict=True):
+                    summaries.append([metric.summarize(each, batch) for each in (reference, outputs)])
+                    divergence += metric.divergence(reference, outputs, batch)
+                yield divergence / end, metric.compare(*zip(*summaries, strict=True))
 
-        if 2 * (few := self._batches_for(_FIRST_LOOK_ROWS, batches, 3)) <= len(batches):
-            divergence, loss = losses([], few)
-            if divergence <= budget / 4 and loss <= budget / 2:
+        def loss_with(steps: Sequence[Step]) -> float:
+            """The divergence can miss what the metric sees, and the metric is noisy on so few samples."""
+            ((divergence, measured),) = trial(steps, [len(batches)])
+            return max(divergence, measured.loss)
+
+        few = min(self._batches_for(_FIRST_LOOK_ROWS, batches, 3), len(batches))
+        looks = trial([], sorted({few, len(batches)}))
+        divergence, measured = next(looks)
+        if few < len(batches):
+            if divergence <= budget / 4 and measured.interval[0] <= budget / 4:
                 return []
-        if (first := max(losses([], len(batches)))) <= budget / 2:
+            divergence, measured = next(looks)
+        if (first := max(divergence, measured.loss)) <= budget / 2:
             return []
         self.drafter.fits = self._calibration.fits
-        return search(*self.steps(), self.goals(budget), lambda steps: max(losses(steps, len(batches))), first)
+        return search(*self.steps(), self.goals(budget), loss_with, first)
 
     def _split_calibration(self) -> tuple[list[Batch], list[Batch]]:
         """Batches to fit scales on, and others for the search to measure on, where there are enough for both."""

@@ -3,16 +3,14 @@
 The candidates are those of SmoothQuant (Xiao et al., 2022) and AWQ (Lin et al., 2023), at several strengths.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
 from compiler.graph.weights import identity, row_chunks
 from compiler.quantize import histogram
 from compiler.quantize.layers import Site
-from compiler.recipes import costs
 from compiler.recipes.statistics import Statistics
-from compiler.spec.recipes import Scheme
 
 # Smoothing may add a multiplication, which in a convolutional net also breaks a chain of integer layers.
 _GAIN_NEEDED = {"linear": 1.15, "conv": 3.0}
@@ -43,22 +41,14 @@ def families(sites: Sequence[Site]) -> list[list[Site]]:
 def choose_smoothing(
     family: Sequence[Site],
     statistics: Mapping[str, Statistics],
-    samples: Mapping[str, costs.WeightSample],
-    scheme: Scheme,
-    activations: Scheme | None,
+    cost: Callable[[torch.Tensor | None], float],
+    rounds_inputs: bool,
 ) -> torch.Tensor | None:
     products = [site for site in family if site.multiplies]
     if not products or any(site.groups > 1 for site in products):
         return None
-
-    def cost(smoothing: torch.Tensor | None) -> float:
-        total = sum(samples[site.key].cost(scheme, smoothing) for site in family)
-        for group in sharing_inputs(products):
-            total += sum(costs.activation_costs(group, [statistics[s.key] for s in group], activations, smoothing))
-        return total
-
     best, least = None, cost(None) / max(site.smoothing_gain or _GAIN_NEEDED[site.kind] for site in products)
-    for candidate in _candidates(products, statistics, activations is not None):
+    for candidate in _candidates(products, statistics, rounds_inputs):
         factors = (candidate / candidate.median()).clamp(1 / _MAX_FACTOR, _MAX_FACTOR)
         if (found := cost(factors)) < least:
             best, least = factors, found
