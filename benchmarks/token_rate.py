@@ -1,0 +1,149 @@
+"""Tokens a second of a language model's bundles, beside transformers' float32 `generate` and beside llama.cpp.
+
+    python -m benchmarks.token_rate FOLDER [--recipes none,int8-weight] [--cache 512] [--runners xla,iree]
+        [--cache-dtype float32] [--llama-cpp BIN]
+
+FOLDER keeps the bundles for the next run. All generate the same number of tokens from one prompt, whose own time is
+included, and they take turns so that a busy machine slows them alike. BIN holds llama-bench and llama-quantize, as
+conda-forge's llama.cpp does; that comparison also needs `pip install gguf`, and a Llama model.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from msgspec import structs
+
+import compiler
+from compiler import conversion
+from compiler.bundle.publishing import new_bundle
+from compiler.bundle.writing import complete_bundle
+from compiler.frontend.loading import load_subject
+from compiler.runtime import runners
+from compiler.runtime.generation import Generator
+from compiler.runtime.programs import Programs
+from compiler.spec.manifest import Source
+from compiler.spec.variant import Variant
+from compiler.targets.programs import write_programs
+
+PROMPT = "The old lighthouse stood at the edge of the cliff, and every night"
+CHUNK, NEW_TOKENS = 32, 64
+_RUNNERS = {"xla": runners.XLA, "iree": runners.IREE}
+_GGUF_TYPES = ("F32", "Q8_0", "Q4_0")
+
+
+def bundle_of(snapshot: Path, variant: Variant, folder: Path) -> compiler.Bundle:
+    if not folder.exists():
+        subject = load_subject(snapshot, variant)
+        exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=False)
+        with new_bundle(folder) as new:
+            complete_bundle(new, exported, write_programs(exported.graphs, variant, new), None, variant, Source())
+    return compiler.load_bundle(folder)
+
+
+class OnRunner(Programs):
+    def __init__(self, bundle: compiler.Bundle, runner: runners.Runner) -> None:
+        super().__init__(bundle.path, bundle.spec)
+        opened = partial(runners.open_program, self.path, self.spec, runner=runner, placed={})
+        self.open = cache(lambda name: opened(self.specs[name]))
+
+    def runtime(self, name: str) -> runners.OpenProgram:
+        return self.open(name)
+
+
+def endless(bundle: compiler.Bundle, runner: str) -> Generator:
+    generator = Generator(OnRunner(bundle, _RUNNERS[runner]))
+    generator.rules = structs.replace(generator.rules, end_token_ids=[])
+    return generator
+
+
+def write_gguf(model: Any, path: Path) -> None:
+    """Only to be timed: it has no vocabulary, and its rotary pairs are not in llama.cpp's order."""
+    import gguf
+
+    config, writer = model.config, gguf.GGUFWriter(path, "llama")
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
+    for name, parameter in model.named_parameters():
+        writer.add_tensor(names.get_name(name, [".weight"]), parameter.detach().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def llama_cpp_seconds(tools: Path, file: Path, prompt_tokens: int) -> float:
+    sizes = ["-p", "0", "-n", "0", "-pg", f"{prompt_tokens},{NEW_TOKENS - 1}", "-t", str(torch.get_num_threads())]
+    command = [tools / "llama-bench", "-m", file, *sizes, "-r", "1", "--no-warmup", "-o", "json"]
+    return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)[0]["avg_ns"] / 1e9
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--recipes", default="none,int8-weight,int4-weight,int8-dynamic")
+    parser.add_argument("--runners", default="xla,iree")
+    parser.add_argument("--cache", type=int, default=512)
+    parser.add_argument("--cache-dtype", default="float32")
+    parser.add_argument("--weights", default="external", choices=("external", "embedded"))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--llama-cpp", type=Path)
+    arguments = parser.parse_args()
+    arguments.folder.mkdir(exist_ok=True)
+    snapshot = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+    model = transformers.AutoModelForCausalLM.from_pretrained(snapshot, dtype=torch.float32)
+    ids = transformers.AutoTokenizer.from_pretrained(snapshot)(PROMPT, return_tensors="pt")
+    counts = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
+    timers = {("transformers", "float32"): partial(seconds, partial(model.generate, **ids, **counts))}
+
+    keys = {"kv_cache": arguments.cache, "cache_dtype": arguments.cache_dtype, "weights": arguments.weights}
+    for recipe in arguments.recipes.split(","):
+        name = re.sub(r"\W", "-", " ".join(map(str, [arguments.model, recipe, *keys.values()])))
+        variant = Variant.of(quantize=recipe, sequence_length=(CHUNK,), cache_logits="last", **keys)
+        bundle = bundle_of(snapshot, variant, arguments.folder / name)
+        for runner in arguments.runners.split(","):
+            generate = partial(endless(bundle, runner).generate, PROMPT, max_new_tokens=NEW_TOKENS)
+            timers[runner.upper(), recipe] = partial(seconds, generate)
+    for kind in _GGUF_TYPES if arguments.llama_cpp else ():
+        whole, file = (arguments.folder / f"{snapshot.name}.{each}.gguf" for each in ("F32", kind))
+        if not whole.exists():
+            write_gguf(model, whole)
+        if not file.exists():
+            subprocess.run([arguments.llama_cpp / "llama-quantize", whole, file, kind], capture_output=True, check=True)
+        timers["llama.cpp", kind] = partial(llama_cpp_seconds, arguments.llama_cpp, file, ids["input_ids"].shape[1])
+
+    first, *turns = [{name: timer() for name, timer in timers.items()} for _ in range(1 + arguments.rounds)]
+    medians = {name: statistics.median(turn[name] for turn in turns) for name in timers}
+    print("| Runtime | Weights | Tokens a second | Over transformers | First call |\n|---|---|---|---|---|")
+    for name, median in medians.items():
+        ratio = medians["transformers", "float32"] / median
+        print(f"| {' | '.join(name)} | {NEW_TOKENS / median:.1f} | {ratio:.2f} | {first[name]:.1f} s |")
+
+
+if __name__ == "__main__":
+    main()
