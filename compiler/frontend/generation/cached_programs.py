@@ -24,6 +24,7 @@ from compiler.frontend.shapes import BATCH, SEQUENCE
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.spec.generation import GenerationRules, ImageRules
+from compiler.spec.manifest import Annotation
 from compiler.spec.quality import Quality
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
@@ -61,7 +62,12 @@ def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant)
         if sizes == "dynamic" or len(sizes) > 1:
             raise InputError(f"with kv_cache, {key} must be one number. A longer prompt is prefilled in chunks.")
     if RECIPES[variant.recipe.name].integer_only:
-        raise InputError(f"kv_cache keeps a float cache, so it cannot be {variant.recipe.name}. Use int8-static.")
+        if feed.decoder or isinstance(feed, PromptFeed):
+            raise InputError(f"with kv_cache, {variant.recipe.name} is for decoder-only text models. Use int8-static.")
+        if variant.shapes.cache_dtype not in (None, "int8"):
+            raise InputError(
+                f"{variant.recipe.name} has no floats, so its cache is of integers. Remove kv_cache.dtype."
+            )
     if variant.shapes.outputs not in (None, ("logits",)):
         raise InputError("with kv_cache the outputs are the logits and the cache. Remove `outputs`.")
 
@@ -112,7 +118,9 @@ def _sizes(feed: Feed, variant: Variant) -> Sizes:
             f"kv_cache {shapes.kv_cache} is shorter than sequence_length {chunk}, "
             "so one prefill would not fit. Raise the first or lower the second."
         )
-    format = CacheFormat(getattr(torch, shapes.cache_dtype or "float32"))
+    # An integer-only recipe gives the cache its integers, as it does every other tensor.
+    is_plain = shapes.cache_dtype is None or RECIPES[variant.recipe.name].integer_only
+    format = FLOAT32 if is_plain else CacheFormat(getattr(torch, str(shapes.cache_dtype)))
     return Sizes(int(shapes.batches[0]), chunk, shapes.kv_cache, format, shapes.cache_logits == "last")
 
 
@@ -149,7 +157,10 @@ def _disagrees(model: Any) -> UnsupportedError:
 
 def _cached_program(name: str, module: torch.nn.Module, inputs: Outputs, past: Inputs, format: CacheFormat) -> Program:
     caches = dict(zip(format.names("past", len(past)), format.names("present", len(past)), strict=True))
-    return Program(name, module, [*inputs, *caches], (*inputs.values(), *past), list)
+    carried = {name: name for name in inputs if name.startswith("cross.")} | caches
+    annotations = {name: Annotation(carried_from=source) for name, source in carried.items()}
+    annotations["position_ids"] = Annotation(range=(0, past[0].shape[2] - 1))
+    return Program(name, module, [*inputs, *caches], (*inputs.values(), *past), list, annotations=annotations)
 
 
 def _decoder_only(

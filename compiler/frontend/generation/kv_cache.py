@@ -62,9 +62,7 @@ def written(past: torch.Tensor, new: torch.Tensor, positions: torch.Tensor) -> t
     batch, heads, slots, width = past.shape
     if len(positions) == 1:
         return past.index_copy(2, positions.flatten(), new)
-    # The lookup changes nothing, but it tells the manifest which positions are valid.
-    valid = torch.arange(slots).index_select(0, positions.flatten()).reshape(batch, 1, -1)
-    rows = valid + slots * torch.arange(batch * heads).reshape(batch, heads, 1)
+    rows = positions[:, None] + slots * torch.arange(batch * heads).reshape(batch, heads, 1)
     return past.reshape(-1, width).index_copy(0, rows.flatten(), new.reshape(-1, width)).reshape(past.shape)
 
 
