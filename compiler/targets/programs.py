@@ -52,12 +52,16 @@ class PrimitiveBackend:
     section: Callable[[Sequence[Function], Variant], Any] = lambda functions, variant: None
     # For rules beyond those of MLIR's verifier, which every module passes before it is written.
     validate: Callable[[Path, Any], None] = lambda bytecode, section: None
+    # Rewrites the lowered programs together, knowing whether their weights will be external.
+    tune: Callable[[Sequence[Function], Variant, bool], None] = lambda functions, variant, external: None
     # The kind of file that it writes, if that cannot hold 2 GiB.
     limited_file: str | None = None
 
     def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> Lowered:
         functions = [self.lower(without_batch_norms(graph), variant) for graph in graphs.values()]
-        if external := self._wants_external_weights(functions, variant.target.weights):
+        external = self._wants_external_weights(functions, variant.target.weights)
+        self.tune(functions, variant, external)
+        if external:
             weights.move_outside(functions, folder)
         section, programs = self.section(functions, variant), []
         for (name, graph), function in zip(graphs.items(), functions, strict=True):

@@ -1,5 +1,7 @@
 """The forms of products that StableHLO programs take, each against PyTorch."""
 
+import re
+
 import pytest
 import torch
 from jax.extend.backend import get_backend
@@ -7,14 +9,15 @@ from jaxlib.xla_client import CompileOptions
 from torch import nn
 
 import compiler
-from tests.tiny import disturbed
+from tests.runtime.bundles import bundle_of
+from tests.tiny import DECODER, build, disturbed
 
 
 class TiedNet(nn.Module):
     def __init__(self, width=96):
         super().__init__()
         torch.manual_seed(0)
-        self.table, self.head = nn.Embedding(400, width), nn.Linear(width, 400, bias=False)
+        self.table, self.head = nn.Embedding(448, width), nn.Linear(width, 448, bias=False)
         self.layers = nn.Sequential(nn.Linear(width, 384), nn.Tanh(), nn.Linear(384, width))
         self.head.weight = self.table.weight
 
@@ -28,9 +31,11 @@ def converted(model, args, folder, target="stablehlo", **keys):
     return bundle, (folder / "main.mlir").read_text()
 
 
-def compiled(bundle):
+def compiled(bundle, name="main"):
     cpu = get_backend("cpu")
-    return cpu.compile_and_load((bundle.path / "main.mlirbc").read_bytes(), cpu.local_devices()[:1], CompileOptions())
+    return cpu.compile_and_load(
+        (bundle.path / f"{name}.mlirbc").read_bytes(), cpu.local_devices()[:1], CompileOptions()
+    )
 
 
 @pytest.mark.parametrize(
@@ -59,8 +64,8 @@ def test_external_weights_are_widened_one_at_a_time(tmp_path):
 
 
 def test_a_tied_table_is_stored_once_as_its_product_needs_it(tmp_path):
-    bundle, text = converted(TiedNet(), (torch.tensor([[1, 2, 3], [9, 8, 399]]),), tmp_path)
-    assert "tensor<96x400xf32>" in text and "tensor<400x96xf32>" not in text
+    bundle, text = converted(TiedNet(), (torch.tensor([[1, 2, 3], [9, 8, 447]]),), tmp_path)
+    assert "tensor<96x448xf32>" in text and "tensor<448x96xf32>" not in text
     assert bundle.manifest["programs"][0]["bytes"] < 1.1 * 4 * sum(map(torch.numel, TiedNet().parameters()))
 
 
@@ -79,3 +84,20 @@ def test_float32_products_ask_for_all_their_bits(tmp_path):
     _, text = converted(nn.Sequential(nn.Conv2d(2, 3, 3), nn.Linear(4, 5)), (torch.randn(1, 2, 6, 6),), tmp_path)
     products = [line for line in text.splitlines() if "dot_general" in line or "stablehlo.convolution" in line]
     assert len(products) == 2 and all(line.count("HIGHEST") == 2 for line in products)
+
+
+@pytest.mark.parametrize("recipe", ["int4-weight", pytest.param("int8-dynamic", marks=pytest.mark.slow)])
+def test_prefill_and_decode_share_one_layout_and_write_the_cache_in_place(tmp_path, recipe):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "vocab_size": 320, "num_hidden_layers": 1}
+    model = build("AutoModelForCausalLM", "llama", DECODER, 0.02, **sizes, tie_word_embeddings=True)
+    bundle = bundle_of(model, None, tmp_path, quantize=recipe, weights="external", kv_cache=40, sequence_length=(6,))
+    assert bundle.status == "verified"
+    bytes_each = 0.5 + 3 / 32 if recipe == "int4-weight" else 1
+    assert (tmp_path / "weights.safetensors").stat().st_size < 1.2 * bytes_each * model.num_parameters()
+    assert [spec.get("from") for spec in bundle.manifest["programs"][1]["inputs"][2:]] == [
+        "present.0.key",
+        "present.0.value",
+    ]
+    executable = compiled(bundle, "decode")
+    assert executable.get_compiled_memory_stats().alias_size_in_bytes == 2 * 4 * 2 * 40 * 4
+    assert not re.search(r"f32\[(1,2,40|2,40|1,80),4\]\S* copy", executable.hlo_modules()[0].to_string())

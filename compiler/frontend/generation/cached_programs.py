@@ -305,9 +305,3 @@ def _following(first: Program, decode: Program, steps: Callable[[Run, Inputs, Ou
         return steps(decode.module, first.samples()[0], first.module(*first.samples()[0]))
 
     return replace(decode, samples=samples, steps=steps)
-
-
-def cached_programs(checkpoint: Any, feed: Any, probe: Any, variant: Any, notes: Any) -> Any:
-    subject = with_cache(Subject([], probe, lambda: probe), checkpoint, feed, variant)
-    notes += subject.facts.notes
-    return subject.programs, subject.facts.generation

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError
-from compiler.graph.ir import Graph, Origin, is_static
+from compiler.graph.ir import Origin, is_static
 from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.lowering.walker import Walker
 from compiler.primitives.primitive import P, handles
@@ -15,7 +15,6 @@ from compiler.primitives.sorting import ComparingBuilder
 from compiler.primitives.value import Function, Value
 from compiler.runtime import mlir
 from compiler.spec.targets import LinalgSection
-from compiler.spec.variant import Variant
 from compiler.targets.mlir import ELEMENT_TYPES
 from compiler.targets.programs import PrimitiveBackend, ProgramFiles
 from compiler.targets.stablehlo.builder import StablehloBuilder
@@ -38,8 +37,9 @@ class LinalgBuilder(ComparingBuilder, StablehloBuilder):
 
     @handles(P.PUT)
     def _write(self, value: Value, x: Value, indices: Value, rows: Value, combine: str | None) -> Value:
-        is_one_slice = combine is None and indices.shape == (1, 1)
-        return (StablehloBuilder if is_one_slice else ComparingBuilder)._put(self, value, x, indices, rows, combine)
+        if combine is not None or indices.shape != (1, 1):
+            return ComparingBuilder._put(self, value, x, indices, rows, combine)
+        return self.node(P.SCATTER_ROWS, [x, self.reshape(indices, (1,)), rows], x.shape, x.dtype, combine=None)
 
     @handles(P.CONVOLUTION)
     def _convolution(self, value: Value, x: Value, kernel: Value, **attributes: Any) -> Value | None:
@@ -68,11 +68,6 @@ class _SignlessEmitter(StablehloEmitter):
     @handles(P.CAST_SIGNED)
     def emit_cast_signed(self, value: Value, x: Value) -> Any:
         return self.hlo("convert", value, x)
-
-
-def _lower(graph: Graph, variant: Variant) -> Function:
-    b = LinalgBuilder()
-    return tune_products(Walker(b).lower(graph), b, external=variant.target.weights == "external")
 
 
 def write(function: Function, name: str, folder: Path, section: LinalgSection) -> ProgramFiles:
@@ -106,7 +101,8 @@ def refuse_leftovers(module: Any) -> None:
 
 
 LINALG = PrimitiveBackend(
-    lower=_lower,
+    lower=lambda graph, variant: Walker(LinalgBuilder()).lower(graph),
+    tune=lambda functions, variant, external: tune_products(functions, external),
     section=lambda functions, variant: LinalgSection(list(DIALECTS)),
     write=write,
 )

@@ -25,11 +25,15 @@ def _lower(graph: Graph, variant: Variant) -> Function:
     if variant.target.quantized_types:
         function = typed_walker(TypedBuilder()).lower(graph)
     else:
-        b = StablehloBuilder()
-        function = tune_products(walker(b).lower(graph), b, external=variant.target.weights == "external")
+        function = walker(StablehloBuilder()).lower(graph)
     sources = {name: graph.annotation(name).carried_from for name in graph.inputs}
     function.carried = {name: source for name, source in sources.items() if source in graph.outputs and source}
     return function
+
+
+def _tune(functions: Sequence[Function], variant: Variant, external: bool) -> None:
+    if not variant.target.quantized_types:  # those are for a compiler that has its own kernels
+        tune_products(functions, external)
 
 
 def _section(functions: Sequence[Function], variant: Variant) -> StablehloSection:
@@ -52,4 +56,4 @@ def write(function: Function, name: str, folder: Path, section: StablehloSection
     return {"file": f"{name}.mlirbc", "mlir": f"{name}.mlirbc", "ops": ops}
 
 
-STABLEHLO = PrimitiveBackend(_lower, write, _section)
+STABLEHLO = PrimitiveBackend(_lower, write, _section, tune=_tune)

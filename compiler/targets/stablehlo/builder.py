@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import numel
+from compiler.graph.ir import is_static, numel
 from compiler.primitives.builder import Builder, Pads, highest, is_power_of_two, lowest
 from compiler.primitives.primitive import P, handles
 from compiler.primitives.sorting import are_distinct
@@ -73,6 +73,11 @@ class StablehloBuilder(Builder):
             # The order of a scatter's writes is not defined, so give those that collide the same row.
             last = self.take_each(self.reshape(self.last_writes(indices, length), (lists, length, 1)), indices)
             rows = self.take_each(rows, self.reshape(last, indices.shape))
+        if combine is None and (x.source if x.kind == P.RESHAPE else x).kind == P.INPUT and is_static(x.shape):
+            # A cache. XLA makes a scatter of one row a slice update, which it repeats for each reader on a copy.
+            if tables * count == 1:
+                indices, rows, count = self.concat([indices] * 2, 1), self.concat([rows] * 2, 1), 2
+            indices, lists = self.broadcast(indices, (tables, count)), tables
         if lists != 1:
             indices = indices + self.iota(lists, 0, 2) * length
             x, rows = self.reshape(x, (1, tables * length, width)), self.reshape(rows, (1, tables * count, width))

@@ -1,0 +1,105 @@
+"""Storing a weight as its product reads it. Every other user, in any of the programs, then gets a view of that."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Unpack
+
+import torch
+
+from compiler.graph.ir import Size, numel
+from compiler.graph.weights import content_id
+from compiler.primitives.layout import inverse, permuted, replaced
+from compiler.primitives.primitive import Attributes, P
+from compiler.primitives.value import Value
+
+
+def become(value: Value, other: Value) -> None:
+    """Turns a value into another of its shape, for all its users."""
+    value.kind, value.operands, value.attributes, value.data = other.kind, other.operands, other.attributes, other.data
+
+
+def _stored_as(weight: Value, data: torch.Tensor) -> Value:
+    attributes = weight.attributes.copy()
+    return Value(weight.builder, P.CONST, (), tuple(data.shape), weight.dtype, attributes, weight.origin, data, True)
+
+
+def _view(kind: P, x: Value, shape: Sequence[Size], **attributes: Unpack[Attributes]) -> Value:
+    """Not through the builder, which would fold it, or move it past its users."""
+    return Value(x.builder, kind, (x,), tuple(shape), x.dtype, attributes, x.origin, None, x.fixed)
+
+
+class Layouts:
+    """`values` are those of all the programs that share their weights."""
+
+    def __init__(self, values: Sequence[Value], outputs: Sequence[Value]) -> None:
+        self.users: dict[Value, list[Value]] = defaultdict(list)
+        self.alike: dict[object, list[Value]] = defaultdict(list)
+        self.outputs, self.ids = set(outputs), dict[Value, str]()
+        self.tiles: dict[Value, Value] = {}
+        for value in values:
+            for operand in set(value.operands):
+                self.users[operand].append(value)
+            if value.kind == P.CONST:
+                self.alike[value.shape, value.dtype].append(value)
+
+    def _copies(self, weight: Value) -> list[Value]:
+        """The same constant in each program."""
+        others = [x for x in self.alike[weight.shape, weight.dtype] if x.builder is not weight.builder]
+        for x in (weight, *others) if others else ():
+            if x not in self.ids and x.data is not None:
+                self.ids[x] = content_id(x.data)
+        return [weight, *(x for x in others if x.kind == P.CONST and self.ids[x] == self.ids[weight])]
+
+    def _lookups(self, table: Value) -> list[Value]:
+        return [user for user in self.users[table] if user.kind == P.TAKE and user.operands[1] is not table]
+
+    def transpose_tied_tables(self) -> None:
+        """A table that is also the output layer's weight. Looking up a few columns costs less than transposing it."""
+        for table in [x for group in self.alike.values() for x in group if self._lookups(x)]:
+            others = [user for user in self.users[table] if user not in self._lookups(table)]
+            if table.kind == P.CONST and table not in self.outputs and [x.kind for x in others] == [P.TRANSPOSE]:
+                order = others[0].attributes["order"]
+                for copy in self._copies(table):
+                    self._transpose(copy, order)
+
+    def _transpose(self, table: Value, order: tuple[int, ...]) -> None:
+        assert table.data is not None
+        b, stored, lookups = table.builder, _stored_as(table, table.data.permute(order)), self._lookups(table)
+        for view in self.users[table]:
+            if view.kind == P.TRANSPOSE and view.attributes["order"] == order:
+                become(view, stored)
+                stored = view
+        self.alike[stored.shape, stored.dtype].append(stored)
+        become(table, _view(P.TRANSPOSE, stored, table.shape, order=inverse(order)))
+        for lookup in lookups:
+            b.origin, indices, old = lookup.origin, lookup.operands[1], lookup.attributes["axis"]
+            axis = order.index(old)
+            shape = replaced(stored.shape, axis, *indices.shape)
+            found = b.node(P.TAKE, [stored, indices], shape, stored.dtype, axis=axis)
+            # Where each axis of `found` belongs in the lookup's result.
+            places = [place + (indices.rank - 1) * (place > old) for place in order]
+            places[axis : axis + 1] = range(old, old + indices.rank)
+            become(lookup, _view(P.TRANSPOSE, found, permuted(shape, inverse(places)), order=inverse(places)))
+            self.users[stored].append(found)
+
+    def can_tile(self, value: Value) -> bool:
+        return value.kind == P.CONST or value in self.tiles
+
+    def tiled(self, weight: Value, width: int) -> Value:
+        """[..., columns] as the constant [tiles, rows, width], so that a loop down some columns reads straight on."""
+        for copy in self._copies(weight) if weight.kind == P.CONST else ():
+            self._tile(copy, width)
+        return self.tiles[weight]
+
+    def _tile(self, weight: Value, width: int) -> None:
+        assert weight.data is not None
+        b, lookups, rows = weight.builder, self._lookups(weight), numel(weight.shape[:-1])
+        data = weight.data.reshape(rows, -1, width)
+        stored = self.tiles[weight] = _stored_as(weight, data.permute(1, 0, 2))
+        become(weight, _view(P.RESHAPE, _view(P.TRANSPOSE, stored, data.shape, order=(1, 0, 2)), weight.shape))
+        for lookup in (x for x in lookups if x.attributes["axis"] == weight.rank - 1 and numel(weight.shape) < 2**31):
+            b.origin, columns = lookup.origin, b.with_rank(lookup.operands[1], lookup.operands[1].rank + 1)
+            places = (columns / width) * ((rows - 1) * width) + columns + b.iota(rows, 0, columns.rank) * width
+            flat = _view(P.RESHAPE, stored, (numel(weight.shape),))
+            found = b.node(P.TAKE, [flat, places], places.shape, weight.dtype, axis=0)
+            become(lookup, _view(P.RESHAPE, found, lookup.shape))
