@@ -67,6 +67,16 @@ class TosaBuilder(ComparingBuilder):
             return x
         return self.select(x < 0, self.unary(P.CEIL, x), self.unary(P.FLOOR, x))
 
+    @handles(P.ROUND_TO)
+    def _round_to(self, value: Value, x: Value) -> Value | None:
+        """A NaN would become the least int32, and adding a zero point to that makes the program unpredictable."""
+        if value.dtype != torch.int32 or (x.kind == P.SELECT and x.source.operands == (x.operands[1],) * 2):
+            return None
+        is_number = self.node(P.EQ, [x, x], x.shape, torch.bool)
+        zero = self.with_rank(self.scalar(0, x.dtype), x.rank)
+        numbers = self.node(P.SELECT, [is_number, x, zero], x.shape, x.dtype)
+        return self.node(P.ROUND_TO, [numbers], x.shape, value.dtype)
+
     @handles(P.ROUND)
     def _round(self, value: Value, x: Value) -> Value:
         has_fraction = self.abs(x) < 2**23
