@@ -61,10 +61,13 @@ class Draws(torch.overrides.TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        drawn = func(*args, **kwargs)
         kind, result_from = _DRAWS.get(getattr(func, "overloadpacket", func), (None, _as_drawn))
+        if kind is None or kwargs.get("generator") is not None:
+            return func(*args, **kwargs)
+        is_overwritten = self.given and result_from in (_normal_in_place, _uniform_in_place) and args[0].ndim
+        drawn = args[0] if is_overwritten else func(*args, **kwargs)
         # One number is a coin, such as transformers throws for layer drop, and then ignores in eval mode.
-        if kind is None or kwargs.get("generator") is not None or drawn.ndim == 0:
+        if drawn.ndim == 0:
             return drawn
         self.seen.append((kind, drawn.shape, drawn.dtype))
         if not self.given:

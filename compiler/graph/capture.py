@@ -35,7 +35,7 @@ from compiler.graph.torch_internals import (
     plain_region,
     size_expression,
 )
-from compiler.graph.tracing import Trace, explain, module_path, quietly, source_line, trace, traced_sizes
+from compiler.graph.tracing import Trace, decomposed, module_path, source_line, trace, traced_sizes
 from compiler.graph.trees import leaves, map_leaves
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
@@ -56,11 +56,7 @@ def capture(program: Program, lowered: Collection[Op]) -> Graph:
     if graph is None:
         table = decomposition_table(lowered)
         open_up(traced.exported.graph_module, {*lowered, *table})
-        try:
-            with quietly():
-                traced.exported = traced.exported.run_decompositions(table)
-        except Exception as error:
-            raise explain(error, program) from error
+        traced.exported = decomposed(traced.exported, program, table)
         graph = _Importer(traced, program, lowered).graph()
     require_one_path(traced.exported, program, graph)
     return graph

@@ -1,7 +1,8 @@
 """Every private PyTorch name that the graph, its passes and its lowering rely on."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -108,6 +109,17 @@ def write_count(tensor: torch.Tensor) -> int:
 def replacing_kernel(name: str, replacement: Callable[..., Any]) -> Any:
     """A context in which `torch.nn` calls `replacement(the original, *args)` in place of a built-in function."""
     return mock.patch.object(torch._VF, name, functools.partial(replacement, getattr(torch._VF, name)))
+
+
+@contextlib.contextmanager
+def traced_as(op: Op, function: Callable[..., Any]) -> Iterator[None]:
+    """A trace keeps the op, and finds its result's shape with `function`."""
+    op._dispatch_cache.clear()
+    try:
+        with mock.patch.dict(op.py_kernels, {torch.DispatchKey.CompositeImplicitAutograd: function}):
+            yield
+    finally:
+        op._dispatch_cache.clear()
 
 
 def python_kernel(op: Op) -> Callable[..., Any] | None:

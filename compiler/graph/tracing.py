@@ -25,6 +25,7 @@ from compiler.graph.torch_internals import (
     current_tracer,
     needed_a_value,
     size_expression,
+    traced_as,
     when_a_size_is_fixed,
     when_python_needs_a_value,
 )
@@ -97,23 +98,39 @@ def _export(program: Program) -> ExportedProgram:
             shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO)
     fixed_in: list[Origin] = []
     watching = when_a_size_is_fixed(lambda: fixed_in.append(_current_place(program)))
-    try:
-        with torch.no_grad(), quietly(), watching, traceable_recurrence():
-            exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
-    except Exception as error:
-        raise explain(error, program) from error
+    with _exporting(program), torch.no_grad(), watching, traceable_recurrence():
+        exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
     _require_free_sizes(exported, program, next(iter(fixed_in), Origin()))
     return exported
 
 
-def inputs_read(program: Program) -> dict[str, set[str]]:
-    """The inputs that each output depends on. An output that is only a copy of an input is left out."""
-    exported = trace(program).exported
+def _max_pool1d(
+    x: torch.Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
+) -> torch.Tensor:
+    """PyTorch's own fixes a symbolic length, which its pool in two dimensions does not."""
+    options = zip((1, 1, 0, 1), (kernel, stride or kernel, padding, dilation), strict=True)
+    pairs = [[across, along if isinstance(along, int) else along[0]] for across, along in options]
+    return torch.max_pool2d(x.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
+
+
+@contextlib.contextmanager
+def _exporting(program: Program) -> Iterator[None]:
     try:
-        with quietly():
-            exported = exported.run_decompositions({})
+        with quietly(), traced_as(aten.max_pool1d.default, _max_pool1d):
+            yield
     except Exception as error:
         raise explain(error, program) from error
+
+
+def decomposed(exported: ExportedProgram, program: Program, table: dict[Any, Any]) -> ExportedProgram:
+    """Without mutation, and with the ops of the table replaced."""
+    with _exporting(program):
+        return exported.run_decompositions(table)
+
+
+def inputs_read(program: Program) -> dict[str, set[str]]:
+    """The inputs that each output depends on. An output that is only a copy of an input is left out."""
+    exported = decomposed(trace(program).exported, program, {})
     graph = exported.graph
     names = zip(graph.find_nodes(op="placeholder")[::-1], program.input_names[::-1], strict=False)
     reads = {node: {name} for node, name in names}

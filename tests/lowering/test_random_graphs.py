@@ -5,7 +5,10 @@ import random
 import pytest
 import torch
 
+import compiler
+from compiler.graph.torch_internals import quantized
 from tests.lowering.harness import Case, assert_all_pass
+from tests.support import TARGETS, Function
 
 INT32 = torch.iinfo(torch.int32)
 SHAPE = (4, 6)
@@ -78,3 +81,10 @@ def test_each_op_is_defined_on_awkward_inputs():
 @pytest.mark.parametrize("first", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 200, 10))])
 def test_random_graphs_match(first):
     assert_all_pass([case(f"seed {seed}", random_graph(seed), seed) for seed in range(first, first + 10)])
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_nan_is_quantized_as_zero(target, tmp_path):
+    model = Function(lambda x: quantized.quantize_per_tensor(x, 0.5, -100, -128, 127, torch.int8))
+    bundle = compiler.convert(model, torch.randn(3), target=target, out_dir=tmp_path / "b", verify=False)
+    assert bundle.run(args_0=[torch.nan, torch.inf, 1.0])["output_0"].tolist() == [-100, 127, -98]
