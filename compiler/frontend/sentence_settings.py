@@ -93,7 +93,8 @@ class SentencePipeline:
                 "The checkpoint sets include_prompt: false, and has no default prompt. The program pools every token, "
                 "so a text with a prompt gets another embedding than in sentence-transformers."
             )
-        return layers, tokenizer, arguments.get("model_max_length") or settings.get("max_seq_length")
+        limit = arguments.get("model_max_length") or settings.get("max_seq_length") or tokenizer.model_max_length
+        return layers, tokenizer, limit
 
 
 def _lowers(tokenizer: Any) -> bool:

@@ -39,6 +39,9 @@ def traceable(program: Program) -> Program:
 
 
 def _replace_subclasses(model: Module) -> None:
+    graphs = [module for module in model.modules() if isinstance(module, torch.fx.GraphModule)]
+    if any(torchao_tensors.is_torchao_tensor(parameter) for graph in graphs for parameter in graph.parameters()):
+        raise UnsupportedError("the model was exported after torchao's quantize_. Convert the module itself instead.")
     for path, module in list(model.named_modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
             if torchao_tensors.is_torchao_tensor(parameter):
