@@ -87,7 +87,10 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
             f"The checkpoint brings its own code, but was loaded as transformers' {type(model).__name__}, which may "
             "compute something else. To use that code, read it, then set `trust_remote_code: true`."
         )
-    preprocessors = load_preprocessors(files, source.trust_remote_code)
+    if task == "text-to-speech":
+        preprocessors = _speech_preprocessors(files, source.trust_remote_code, warnings)
+    else:
+        preprocessors = load_preprocessors(files, source.trust_remote_code)
     if adapter is not None:
         missing -= _merge(adapter, model, base == folder, variant, warnings)
         preprocessors = load_preprocessors(folder, source.trust_remote_code).completed_by(preprocessors)
@@ -101,6 +104,19 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
         loaded = pipeline.load(preprocessors.tokenizer, warnings)
         checkpoint.sentence_embedding, preprocessors.tokenizer, checkpoint.max_tokens = loaded
     return checkpoint
+
+
+def _speech_preprocessors(folder: Path, trust_remote_code: bool, warnings: list[str]) -> Preprocessors:
+    """Its tokenizer may need a package that turns text into phonemes. The program does not."""
+    try:
+        found = load_preprocessors(folder, trust_remote_code)
+        if found.tokenizer is not None:
+            found.tokenizer("a")
+    except (ImportError, LookupError) as error:
+        reason = " ".join(str(error).split())[:200]
+        warnings.append(f"The tokenizer cannot run, so the bundle has none and its samples are random tokens: {reason}")
+        return Preprocessors()
+    return found
 
 
 def _base_folder(folder: Path, variant: Variant) -> Path:

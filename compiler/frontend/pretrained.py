@@ -13,10 +13,12 @@ from compiler.data.preprocessing import Preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend import components, shapes, tasks
 from compiler.frontend.checkpoint import Checkpoint, save_labels
+from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.feed import Feed, TaskModule, candidate_feeds
 from compiler.frontend.generation import vision_language
 from compiler.frontend.generation.cached_programs import refuse_cache_conflicts, with_cache
+from compiler.frontend.noise import Draws, with_noise_inputs
 from compiler.frontend.prequantized.weights import quantized_count
 from compiler.frontend.replica import eval_replica
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
@@ -51,7 +53,8 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
     notes: list[str] = []
     variant = components.with_embeddings_only(vision_language.with_default_cache(checkpoint, variant))
     pad_id = _choose_pad_token(checkpoint, notes)
-    feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant)
+    with Draws() as draws:
+        feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant)
     seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
     _note_unused_keys(feed, variant)
 
@@ -86,7 +89,9 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
         usual=usual,
         padding={name: pad_id for name in feed.token_names if name.endswith("input_ids")},
         causal=task == "text-generation",
+        size_bound=variant.shapes.size_bound,
     )
+    family, sizes = with_dynamic_axes(family, sizes, variant.shapes)
     if variant.shapes.kv_cache is not None:
         refuse_cache_conflicts(checkpoint, feed, variant)
     programs, probe, facts.buckets = shapes.programs_of(family, sizes)
@@ -104,7 +109,9 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
 
     data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
     subject = Subject(programs, probe, data, save_files, facts, checkpoint.warnings)
-    return subject if variant.shapes.kv_cache is None else with_cache(subject, checkpoint, feed, variant)
+    if variant.shapes.kv_cache is not None:
+        return with_cache(subject, checkpoint, feed, variant)
+    return with_noise_inputs(subject) if draws.seen else subject
 
 
 def _cut_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:
@@ -226,6 +233,11 @@ def _note_unused_keys(feed: Feed, variant: Variant) -> None:
         "audio_seconds": "audio" in feed.sources,
     }
     for key, applies in used.items():
+        if key == "sequence_length" and variant.shapes.lengths == "dynamic" and not applies and "audio" in feed.sources:
+            raise InputError(
+                f"sequence_length counts tokens, and the model takes {', '.join(feed.names)}. For audio of any length, "
+                f"name its axis of time, as in `dynamic_axes: {{{feed.names[0]}: {{1: samples}}}}`."
+            )
         if key in variant.given() and not applies:
             logger.warning("%s has no effect: the model takes %s", key, ", ".join(feed.names))
 

@@ -36,5 +36,6 @@ TASKS = {
     "image-to-text": Task(("ImageTextToText",), medium="image", generates=True),
     "audio-classification": Task(("AudioClassification",), medium="audio", labelled=True),
     "automatic-speech-recognition": Task(("SpeechSeq2Seq", "CTC"), medium="audio", generates=True, precedence=2),
+    "text-to-speech": Task(("TextToSpectrogram", "TextToWaveform"), ("text-to-audio",)),
 }
 ALIASES = {alias: name for name, task in TASKS.items() for alias in task.aliases}
