@@ -187,7 +187,8 @@ def integer_faults(at: Places) -> dict[str, tuple[str, tuple[Any, ...], Spoiler]
 class Trials:
     """One model in one recipe. `outcome` is the error that verification gives, or None."""
 
-    def __init__(self, subject: Subject, variant: Variant, places: Places) -> None:
+    def __init__(self, subject: Subject, variant: Variant, places: Places, explains: bool = False) -> None:
+        self.explains = explains
         self.variant, self.recipe = variant, RECIPES[variant.recipe.name]
         self.plan = conversion.quantize(subject, variant)
         self.exported = conversion.export(subject, self.plan)
@@ -208,8 +209,11 @@ class Trials:
         return None
 
     def _verify(self, variant: Variant) -> None:
-        # Naming the op is not what is measured, and takes longer than the rest.
-        with tempfile.TemporaryDirectory() as scratch, mock.patch.object(programs, "locate", return_value=""):
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+            # Finding the place of a fault is not what is measured, and takes longer than the rest.
+            stack.enter_context(mock.patch.object(programs, "locate", return_value=""))
+            if not self.explains:
+                stack.enter_context(mock.patch.object(programs._Verifier, "explain", return_value=""))
             lowered = write_programs(self.exported.graphs, variant, Path(scratch))
             self.verified = programs.verify(self.exported, lowered, Path(scratch), variant, Path(scratch) / "mismatch")
 

@@ -25,7 +25,7 @@ TOO_SMALL = ("GELU by tanh", "epsilon 1e-5")
 def trials(recipe):
     variant = Variant.of(quantize=recipe, max_loss=None, sequence_length=(12,))
     subject = subject_from_transformers(tiny.build("AutoModel", "bert", tiny.TEXT), tiny.tokenizer(), variant)
-    return Trials(subject, variant, PLACES)
+    return Trials(subject, variant, PLACES, explains=True)
 
 
 def cases():
