@@ -45,15 +45,12 @@ def check_rules(captured: Graph, plan: Plan, samples: Sequence[Sample]) -> RuleA
         checker = _Checker(trace.simulated(list(sample.inputs.values())), is_quantized(captured))
         for step in trace.steps:
             for found in checker.compared(step):
-                if found.noise > found.allowed:
-                    raise VerificationError(
-                        f"on sample {index}, the integer form of {step.node.op} in {step.node.origin} is wrong: "
-                        f"{found.what} agrees with PyTorch to {decibels(found.signal, found.noise):.1f} dB on the "
-                        f"same operands, and its bits explain {decibels(found.signal, found.allowed):.1f}. "
-                        "Use int8-static."
-                    )
+                found.require(f"on sample {index}, the integer form of {step.node.op} in {step.node.origin}")
                 name = step.node.op.overloadpacket.__name__
                 worst[name] = min(worst.get(name, math.inf), decibels(found.signal, found.noise))
+        for name, rounded in trace.outputs.items():
+            found = checker.rounding("its rounding", trace.graph.outputs[name], [rounded])
+            found.require(f"on sample {index}, the output {name}")
     return RuleAgreement(len(trace.steps), len(samples), {name: reported(worst[name]) for name in sorted(worst)})
 
 
@@ -65,6 +62,13 @@ class _Found:
     signal: float
     noise: float
     allowed: float
+
+    def require(self, place: str) -> None:
+        if not self.noise <= self.allowed:
+            raise VerificationError(
+                f"{place} is wrong: {self.what} agrees with PyTorch to {decibels(self.signal, self.noise):.1f} dB on "
+                f"the same operands, and its bits explain {decibels(self.signal, self.allowed):.1f}. Use int8-static."
+            )
 
 
 @dataclass
@@ -80,8 +84,8 @@ class _Checker:
         operands = {ref: self.simulation.of(ref) for ref in node.operands}
         if not all(math.prod(ref.shape) for ref in (*node.operands, *node.results)):
             return
-        for at in step.factors:
-            yield self._rounded_factor(step, at, operands[node.args[at]])
+        for at, parts in step.factors.items():
+            yield self.rounding(f"the rounding of its operand {at}", node.args[at], parts, _smoothing(step))
         exact = self._called(step, operands)
         inside = {ref: _clamped(x, trace.reals.get(ref)) for ref, x in operands.items()}
         is_inside = bool(step.factors) or all(map(torch.equal, inside.values(), operands.values()))
@@ -96,15 +100,14 @@ class _Checker:
                 wrong = int((sure & (self.simulation.of(ref) != exact[at])).sum())
                 yield _Found("its result", sure.numel(), wrong, int((~sure).sum()))
 
-    def _rounded_factor(self, step: Step, at: int, exact: Tensor) -> _Found:
-        ref, parts = step.node.args[at], step.factors[at]
-        smoothing = _smoothing(step)
+    def rounding(self, what: str, ref: Ref, parts: list[Fixed], smoothing: Tensor | float = 1.0) -> _Found:
+        """The parts must sum to the nearest value on their grid to the tensor, once that is divided by `smoothing`."""
         low = sum((torch.iinfo(x.values.dtype).min - x.zero) * float(x.scale) for x in parts)
         high = sum((torch.iinfo(x.values.dtype).max - x.zero) * float(x.scale) for x in parts)
-        exact, spacing = (exact / smoothing).clamp(low, high), min(float(x.scale) for x in parts)
+        exact, spacing = (self.simulation.of(ref) / smoothing).clamp(low, high), min(float(x.scale) for x in parts)
         error = (self._sum(parts) - exact).abs() - 0.51 * spacing - 4 * self.fuzz.get(ref, 0) / smoothing
         signal = _power(exact)
-        return _Found(f"its operand {at}, once rounded,", signal, _power(error.clamp(min=0)), _least(signal))
+        return _Found(what, signal, _power(error.clamp(min=0)), _least(signal))
 
     def _real_result(self, step: Step, ref: Ref, exact: Tensor, clamped: Tensor, variants: list[Tensor]) -> _Found:
         x, actual = self.simulation.trace.reals.get(ref), self.simulation.of(ref).float()

@@ -9,7 +9,7 @@ import torch
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref, numel
 from compiler.graph.torch_internals import aten
-from compiler.lowering.integer.fixed import Fixed, as_fixed
+from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed
 from compiler.lowering.integer.matmul import Planned, bytes_of, layer_input
 from compiler.lowering.integer.walker import IntegerWalker
 from compiler.primitives.primitive import P
@@ -46,7 +46,14 @@ class IntegerTrace(IntegerWalker):
         super().__init__(graph, plan)
         self.steps: list[Step] = []
         self._borders: set[Value] = set()
-        self._inputs = self.lower(graph).inputs
+        function = self.lower(graph)
+        self._inputs = function.inputs
+        # Each output that stands for floats, on the grid that the manifest gives it.
+        self.outputs = {
+            name: fixed(value, self.grids[name].scale, zero=self.grids[name].zero_point or 0)
+            for name, value in function.outputs.items()
+            if name in self.grids
+        }
 
     def visit(self, node: Node) -> None:
         super().visit(node)
@@ -76,14 +83,15 @@ class IntegerTrace(IntegerWalker):
         places = (0, 1, 2) if family is ATTENTION else _FACTORS.get(family, ())
         if places and node.args[places[0]].shape[-1] == 1 and len(node.args[places[0]].shape) > 1:
             return {}  # an outer product keeps every bit
-        return {at: bytes_of(self.b, self.fixed(node.args[at]), self.b.is_wide) for at in places}
+        return {at: bytes_of(self.b, self._as_fixed(node.args[at]), self.b.is_wide) for at in places}
 
-    def fixed(self, ref: Ref) -> Fixed:
+    def _as_fixed(self, ref: Ref) -> Fixed:
         return self.reals[ref] if ref.data is None else as_fixed(self.b, ref.data)
 
     def simulated(self, inputs: Sequence[Tensor]) -> "Simulation":
         """`inputs` are those of the integer program."""
         reals = [*self.reals.values(), *(x for step in self.steps for parts in step.factors.values() for x in parts)]
+        reals += self.outputs.values()
         wanted = [*(x.values for x in reals), *(x.masked for x in reals), *self.values.values()]
         values = [value for value in dict.fromkeys(wanted) if isinstance(value, Value)]
         graph = as_graph(Function(self._inputs, {str(index): value for index, value in enumerate(values)}))
