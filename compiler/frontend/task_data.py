@@ -81,24 +81,27 @@ class _BatchMaker:
         self.masks_tokens = self.task == "fill-mask" and getattr(self.tokenizer, "mask_token_id", None) is not None
 
     def metric(self) -> Metric:
-        if self.task == "question-answering" and {"start_logits", "end_logits"} <= set(self.outputs):
-            return metrics.Agreement(("start_logits", "end_logits"), over_positions=True)
         if "sentence_embedding" in self.outputs:
             return metrics.Cosine(("sentence_embedding",))
-        if self.classes is None or "feature" in self.task:
-            return metrics.Cosine()
+        return metrics.Cosine() if "feature" in self.task else metrics.EveryOutput(self._task_metric())
+
+    def _task_metric(self) -> Metric | None:
+        if self.task == "question-answering" and {"start_logits", "end_logits"} <= set(self.outputs):
+            return metrics.Agreement(("start_logits", "end_logits"), over_positions=True)
+        if self.classes is None:
+            return None
         if self.task == "text-generation":
             return metrics.Perplexity()
         if self.masks_tokens:
             return metrics.Perplexity("masked perplexity")
         if self.task == "object-detection" or (self.task == "image-segmentation" and len(self.outputs["logits"]) != 4):
-            return metrics.Cosine(tuple(name for name in self.outputs if name == "logits" or name.startswith("pred_")))
+            return None
         if self.task == "image-segmentation":
             return metrics.Agreement(class_axis=1, independent=self.outputs["logits"][1] == 1)
         if self.task not in _CLASSIFIERS or self.multi_label:
             return metrics.Agreement(independent=self.multi_label)
         if self.regression:
-            return metrics.Correlation() if self.classes == 1 else metrics.Cosine(("logits",))
+            return metrics.Correlation() if self.classes == 1 else None
         return metrics.Accuracy()
 
     def read(self, path: Path, settings: DataFiles) -> Given:
