@@ -256,6 +256,15 @@ def test_the_saved_image_processor_gives_the_programs_size(tmp_path, processor):
     assert np.shape(pixels) == subject.probe.example[0].shape == (1, 3, 24, 32)
 
 
+def test_pictures_and_the_saved_processor_do_not_depend_on_torchvision(tmp_path):
+    processor = transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}, resample=3)
+    folder = saved(tmp_path / "model", build("AutoModelForImageClassification", "vit", tiny.VIT), processor)
+    subject = load(folder)
+    subject.save_files(tmp_path)
+    assert torch.equal(subject.probe.example[0], processor(media.synthetic_image(0), return_tensors="pt").pixel_values)
+    assert (tmp_path / "preprocessor_config.json").read_text() == (folder / "preprocessor_config.json").read_text()
+
+
 def test_labelled_files_give_accuracy_and_stay_out_of_calibration(tmp_path):
     model = build("AutoModelForSequenceClassification", "bert", tiny.TEXT, id2label={0: "no", 1: "yes"})
     tokenizer, texts = tiny.tokenizer(), ["the river", "a city", "it was", "in the north", "she is"]
