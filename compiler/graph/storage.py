@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 import sympy
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from compiler.files import link_or_copy
@@ -146,6 +146,16 @@ def save_value(value: object, path: Path) -> None:
     partial.write_bytes(msgspec.json.encode(value, enc_hook=store.add))
     store.save(path.with_suffix(".safetensors"))
     partial.rename(path)
+
+
+def is_intact(path: Path) -> bool:
+    """Whether both files of `save_value` are there in full."""
+    try:
+        json.loads(path.read_bytes())
+        with safe_open(path.with_suffix(".safetensors"), "pt"):
+            return True
+    except (OSError, ValueError, SafetensorError):
+        return False
 
 
 def load_value(path: Path, kind: type[Value], as_weights: bool = True) -> Value:

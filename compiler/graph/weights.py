@@ -98,6 +98,19 @@ class Weight(torch.Tensor):
         """Equal for weights that come from the same files by the same steps, in any process."""
         return f"{self.memory.source.id}:{self.dtype}:{_geometry(self)}"
 
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, values: torch.Tensor) -> None:
+        """As `Module.to` and some models do. PyTorch alone would take over the shape, and leave the old values."""
+        if not isinstance(values, Weight):
+            whole = torch.empty(0, dtype=values.dtype).set_(values.untyped_storage())
+            values = Weight(_Memory(self.memory.source, whole), values)
+        torch.Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+        self.memory = values.memory
+
     def load(self) -> torch.Tensor:
         """The values. They may be the mapped file itself, so do not write to them."""
         return self._in_source_type().to(self.dtype)
@@ -217,13 +230,16 @@ def _shapes_only(tree: Any, dtype: torch.dtype | None = None) -> Any:
 def _is_plain_cast(weight: Weight, kwargs: dict[str, object]) -> bool:
     """A weight has room for one cast, of stored values."""
     source = weight.memory.source
-    keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format) and 0 not in weight.stride()
+    keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format) and weight.is_contiguous()
     return isinstance(source, Stored) and source.mapped.dtype == weight.dtype and keeps_layout
 
 
 def _write(op: Op, args: tuple[Any, ...], kwargs: dict[str, object]) -> Any:
     """An op that works in place. The file is never changed."""
     target = kwargs.get("out", args[0])
+    if torch.Tag.inplace_view in op.tags and isinstance(target, Weight):  # it changes the shape, not the values
+        target.data = op(target.load().detach(), *loaded(args[1:]), **kwargs)
+        return target
     for weight in leaves(target):
         if is_lazy(weight):
             weight.memory.written = weight.memory.source.read().to(weight.dtype, copy=True)

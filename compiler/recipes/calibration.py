@@ -25,7 +25,7 @@ from compiler.graph import blocks
 from compiler.graph.interpreter import call, run, run_each
 from compiler.graph.ir import Graph, Kwargs, Node, Ref
 from compiler.graph.program import Outputs
-from compiler.graph.storage import load_value, save_value
+from compiler.graph.storage import is_intact, load_value, save_value
 from compiler.graph.weights import content_id, loaded
 from compiler.quantize import gptq, histogram
 from compiler.quantize.layers import Site, sharing_weights
@@ -86,7 +86,9 @@ class _Calibrator:
         self.after_a_layer: set[Ref] = set()
         for node in graph.nodes:
             if node in self.sites or not self.after_a_layer.isdisjoint(node.operands):
-                self.after_a_layer.update(ref for ref in node.results if ref.dtype.is_floating_point)
+                self.after_a_layer.update(
+                    ref for ref in node.results if ref.dtype.is_floating_point or ref.dtype.is_complex
+                )
         layers = [(site.key, checksum(site.matrix)) for site in sites]
         subject = recipe, len(graph.nodes), layers, [content_id(x) for batch in batches for x in batch.inputs]
         self.folder = folder / hashlib.sha256(repr(subject).encode()).hexdigest()[:16]  # never another model's work
@@ -94,6 +96,9 @@ class _Calibrator:
 
     def run(self) -> Calibration:
         count = len(self.blocks)
+        if not all(map(is_intact, self.folder.glob("*.json"))):  # as after a loss of power
+            for file in self.folder.iterdir():
+                file.unlink()
         done = next((index for index in range(count) if self._file("carried", index).exists()), count)
         if done < count:
             log.info("calibration goes on after %d of %d blocks", count - done, count)
@@ -136,8 +141,8 @@ class _Calibrator:
                 fits |= fit_family(family, statistics, hessians, self.scheme, self.recipe.activations)
         save_value(fits, self._file("fits", index))
         save_value(carried, self._file("carried", index))
-        for file in (*self.folder.glob(f"carried-{index + 1}.*"), *self.folder.glob(f"inputs-{index}.*")):
-            file.unlink()
+        for file in sorted([*self.folder.glob(f"carried-{index + 1}.*"), *self.folder.glob(f"inputs-{index}.*")]):
+            file.unlink()  # the JSON first, so that what is left never looks damaged
 
     def _observe(self, index: int, carried: _Carried) -> None:
         """Add the block's layers to the statistics, and take the gradients from its outputs to its inputs."""
@@ -158,7 +163,7 @@ class _Calibrator:
             with torch.enable_grad():
                 if later:
                     pairs = zip(outputs.values(), later[number], strict=True)
-                    loss = sum(((y * dy).sum() for y, dy in pairs if dy is not None), torch.zeros(()))
+                    loss = sum(((y * dy.conj()).real.sum() for y, dy in pairs if dy is not None), torch.zeros(()))
                 else:
                     loss = noise_product(outputs, self.batches[number], self.metric, generator)
             gradients = _gradients(loss, [*inputs, *(tensor for _, *pair in seen for tensor in pair)], carried)

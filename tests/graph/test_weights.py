@@ -7,7 +7,7 @@ from safetensors.torch import save_file
 
 from compiler.graph.storage import TensorStore
 from compiler.graph.torch_internals import aten
-from compiler.graph.weights import deferred, identity, is_lazy, mapped_weights
+from compiler.graph.weights import deferred, identity, is_lazy, loaded, mapped_weights
 
 STEPS = [
     lambda x: x.float(),
@@ -60,3 +60,24 @@ def test_writing_reaches_views_but_neither_copies_nor_the_file(pair, tmp_path):
     weight[0].add_(1)
     assert torch.equal(view, plain[0].float() + 1)
     assert torch.equal(doubled, plain.float() * 2) and torch.equal(twin, plain.float()) and torch.equal(stored, plain)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda layer: layer.half(),
+        lambda layer: setattr(layer.weight, "data", torch.arange(200.0).reshape(10, 20)[2:, 1::2]),
+        lambda layer: setattr(layer.weight, "data", layer.weight.data.t() * 2),
+        lambda layer: layer.weight.data.mul_(3),
+        lambda layer: layer.weight.t_().unsqueeze_(0),
+        lambda layer: layer.load_state_dict({"weight": torch.ones(12, 40)}),
+        lambda layer: setattr(layer.weight, "data", layer.weight[:, ::2].double().view(-1)),
+    ],
+)
+def test_a_module_edits_a_weight_as_it_does_a_tensor(pair, edit):
+    layers = [torch.nn.Linear(40, 12, bias=False) for _ in pair]
+    for layer, tensor in zip(layers, pair, strict=True):
+        layer.weight = torch.nn.Parameter(tensor.float())
+        with torch.no_grad():
+            edit(layer)
+    torch.testing.assert_close(loaded(layers[0].weight.detach()), layers[1].weight.detach(), rtol=0, atol=0)

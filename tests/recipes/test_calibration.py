@@ -92,6 +92,9 @@ def test_a_killed_calibration_goes_on_from_its_last_block(tied, monkeypatch, tmp
     assert resumed.report == expected.report
     assert all(torch.equal(weight.values, resumed.weights[key].values) for key, weight in expected.weights.items())
 
+    next(tmp_path.rglob("fits-1.safetensors")).write_bytes(b"")
+    assert plan_of(tied, "int4-weight", tmp_path).report == expected.report
+
     visited.clear()
     with pytest.raises(KeyboardInterrupt):  # another recipe starts afresh in the same folder
         plan_of(tied, "int8-static", tmp_path)
