@@ -38,7 +38,8 @@ def task_data(
     checkpoint: Checkpoint, feed: Feed, probe: Program, outputs: Mapping[str, torch.Size], variant: Variant
 ) -> Data:
     maker = _BatchMaker(checkpoint, feed, probe, outputs)
-    given = [path and maker.read(path, variant.data) for path in (variant.data.calibration, variant.data.evaluation)]
+    paths = variant.data.calibration, variant.data.evaluation
+    given = [None if path is None else maker.read(path, variant.data) for path in paths]
     limit = max(1, MAX_SAMPLE_BYTES // sum(tensor[0].nbytes for tensor in probe.example))
     calibration, evaluation, files = choose_samples(given[0], given[1], _sample_key, limit)
 
