@@ -10,6 +10,7 @@ import argparse
 import logging
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -64,7 +65,9 @@ def measure(variant: Variant, folder: Path, verifies: bool) -> None:
     snapshot = Path(snapshot_download(variant.source.id or "", allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     stages.quantize(snapshot, variant, planned)
     report = Plan.load(planned).report
-    print(f"{variant.source.id}: {report.quality}\n  widened: {[layer.name for layer in report.raised]}", flush=True)
+    quality, widths = report.quality, Counter(layer.precision for layer in report.raised)
+    print(f"{variant.source.id}: {quality.metric} {quality.float_value} -> {quality.value} on {quality.samples}")
+    print(f"  widened: {dict(widths)}", flush=True)
     stages.export(snapshot, variant, planned, traced)
     exported = Exported.load(traced)
     if variant.name == "minilm":

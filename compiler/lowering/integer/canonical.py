@@ -33,6 +33,7 @@ def prepared(graph: Graph) -> Graph:
     producers = graph.producers()
     for node in graph.nodes:
         _as_rms_norm(node, producers)
+    graph.nodes = [part for node in graph.nodes for part in _without_select(node, producers)]
     graph.prune()
     return graph
 
@@ -44,7 +45,7 @@ def tensor_keys(graph: Graph) -> dict[Ref, str]:
     """
     keys, ordinals = {ref: name for name, ref in graph.inputs.items()}, Counter[str]()
     for node in graph.nodes:
-        for ref in node.results:
+        for ref in (ref for ref in node.results if ref.dtype.is_floating_point):
             if node.op.overloadpacket in VIEWS and node.args[0] in keys:
                 keys[ref] = keys[node.args[0]]
                 continue
@@ -79,6 +80,23 @@ def _drop_copies(graph: Graph) -> None:
     copies = [n for n in graph.nodes if n.op.overloadpacket in _UNCHANGING and n.args[0].dtype == n.results[0].dtype]
     graph.substitute({node.results[0]: node.args[0] for node in copies})
     graph.prune()
+
+
+def _without_select(node: Node, producers: dict[Ref, Node]) -> list[Node]:
+    """PReLU is captured as `where(x > 0, x, slope * x)`. As a sum of two clamps it needs no bools."""
+    if node.op is not aten.where.self or not all(ref in producers for ref in node.args[::2]):
+        return [node]
+    x, (test, product) = node.args[1], (producers[ref] for ref in node.args[::2])
+    is_sign = test.op.overloadpacket in (aten.gt, aten.ge) and test.args[0] is x and test.args[1] == 0
+    if not is_sign or product.op is not aten.mul.Tensor or x not in product.args or x.shape != node.results[0].shape:
+        return [node]
+    above, below, scaled = (Ref(x.shape, x.dtype) for _ in range(3))
+    return [
+        Node(aten.relu.default, (x,), {}, [above], node.origin),
+        Node(aten.clamp.default, (x, None, 0), {}, [below], node.origin),
+        Node(aten.mul.Tensor, (below, product.args[product.args[0] is x]), {}, [scaled], node.origin),
+        Node(aten.add.Tensor, (above, scaled), {}, node.results, node.origin),
+    ]
 
 
 def _as_rms_norm(node: Node, producers: dict[Ref, Node]) -> None:

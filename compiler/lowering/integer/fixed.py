@@ -21,6 +21,8 @@ from compiler.quantize.histogram import scale_and_zero_point
 
 Tensor = torch.Tensor
 Range = tuple[float, float]
+# A scale, a zero point and a type.
+Grid = tuple[float, int, torch.dtype]
 Narrowing = Callable[[Tensor, int, torch.dtype], Value | None]
 
 WIDE = RESCALE_LIMIT // 2
@@ -121,8 +123,8 @@ def union(ranges: Iterable[Range | None]) -> Range | None:
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
 
-def grid(observed: Range, bits: int) -> tuple[float, int, torch.dtype]:
-    """The scale, zero point and type in which an NPU stores a tensor of that range."""
+def grid(observed: Range, bits: int) -> Grid:
+    """That on which an NPU stores a tensor of that range."""
     if bits == 8:
         return *scale_and_zero_point(min(observed[0], 0), max(observed[1], 0)), torch.int8
     return (max(map(abs, observed)) or 1) * _STORED_HEADROOM / 32767, 0, torch.int16

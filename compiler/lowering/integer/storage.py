@@ -4,7 +4,7 @@ from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.torch_internals import aten
 from compiler.lowering import curves
 from compiler.lowering.integer.canonical import VIEWS, is_quantized, tensor_keys
-from compiler.lowering.integer.fixed import Range, union
+from compiler.lowering.integer.fixed import Grid, Range, grid, union
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.qdq_fusion import AVERAGE_POOLS, MAX_POOLS, SELECTIONS
@@ -54,11 +54,25 @@ def planned_bits(graph: Graph, plan: IntegerPlan, layers: dict[Node, Layer]) -> 
     return bits
 
 
-def carried_range(ref: Ref, producers: dict[Ref, Node], observed: dict[Ref, Range]) -> Range | None:
+def carried_grids(graph: Graph, observed: dict[Ref, Range], bits: dict[Ref, int]) -> dict[str, Grid]:
+    """The grid that each output shares with the input that takes it in the next call. Both get their joint range."""
+    grids, producers = {}, graph.producers()
+    for name, ref in graph.inputs.items():
+        source = graph.annotation(name).carried_from or ""
+        if ref.dtype.is_floating_point and (result := graph.outputs.get(source)):
+            ends = union([observed.get(ref), _carried_range(result, producers, observed)])
+            if ends is not None:
+                # A module's state starts from zeros and feeds on its own errors. A cache does neither.
+                grids[source] = grid(ends, 16 if ref in observed else min(bits[result], 16))
+                observed[ref] = observed[result] = ends
+    return grids
+
+
+def _carried_range(ref: Ref, producers: dict[Ref, Node], observed: dict[Ref, Range]) -> Range | None:
     """Calibration runs without a cache, so a cache has the range of what is written into it."""
     if ref in observed or ref not in producers or producers[ref].op.overloadpacket not in _PASSING:
         return observed.get(ref)
-    return union(carried_range(source, producers, observed) for source in producers[ref].operands)
+    return union(_carried_range(source, producers, observed) for source in producers[ref].operands)
 
 
 def is_image(ref: Ref, users: dict[Ref, list[Node]]) -> bool:

@@ -17,7 +17,16 @@ from compiler.lowering.integer import (
 )
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.canonical import tensor_keys
-from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed, per_tensor, power_of_two_above, rescaled, unmasked
+from compiler.lowering.integer.fixed import (
+    Fixed,
+    Grid,
+    as_fixed,
+    fixed,
+    per_tensor,
+    power_of_two_above,
+    rescaled,
+    unmasked,
+)
 from compiler.lowering.integer.matmul import WIDENED, Planned
 from compiler.lowering.integer.npu_builder import NpuBuilder
 from compiler.lowering.integer.shapes import moved
@@ -38,7 +47,6 @@ from compiler.spec.manifest import Annotation
 
 _VIEWS = (*shapes.COPIES, *shapes.RESHAPES, aten.permute.default, aten.transpose.int)
 _TOO_LARGE = 1e30
-Grid = tuple[float, int, torch.dtype]
 
 
 class IntegerWalker(Walker):
@@ -56,18 +64,7 @@ class IntegerWalker(Walker):
         layers = {node: plan.layers[site.key] for node, site in self.sites.items()}
         self.bits = storage.planned_bits(graph, plan.integer, layers)
         self.spectral = spectral_nodes(graph)
-        # The grid that an output shares with the input that takes it in the next call.
-        self.carried: dict[str, Grid] = {}
-        producers = graph.producers()
-        for name, ref in graph.inputs.items():
-            if ref.dtype.is_floating_point and (source := graph.annotation(name).carried_from) in graph.outputs:
-                result = graph.outputs[source]
-                ends = real.union([self.observed.get(ref), storage.carried_range(result, producers, self.observed)])
-                if ends is not None:
-                    # A module's state starts from zeros and feeds on its own errors. A cache does neither.
-                    bits = 16 if ref in self.observed else min(self.bits.get(result, 8), 16)
-                    self.observed[ref] = self.observed[result] = ends
-                    self.carried[source] = real.grid(ends, bits)
+        self.carried = storage.carried_grids(graph, self.observed, self.bits)
         self.reals: dict[Ref, Fixed] = {}
         self.tabulated: set[Ref] = set()
         # The scale and zero point of each input and output that stands for floats.
@@ -101,22 +98,18 @@ class IntegerWalker(Walker):
         return self.bits.get(ref, 32) if self.b.device else 32
 
     def _is_shared(self, ref: Ref) -> bool:
-        users = list(dict.fromkeys(self.users[ref]))
-        readers = {self._layer_grid(node, ref) or node for node in users}
-        return len(readers) + (ref in self.graph.outputs.values()) > 1 or any(
-            len(node.results) > 1 and node.op.overloadpacket in SELECTIONS for node in users
-        )
+        users = self.users[ref]
+        readers = len({self._layer_grid(node, ref) or node for node in users}) + (ref in self.graph.outputs.values())
+        is_split = any(len(node.results) > 1 and node.op.overloadpacket in SELECTIONS for node in users)
+        return readers > 1 or is_split
 
     def _layer_grid(self, node: Node, ref: Ref) -> tuple[float, int, bool] | None:
         """The scale and zero point at which a planned layer reads the tensor, and whether that is all it takes."""
         layer = self.plan.layers[self.sites[node].key] if node in self.sites else None
         if not (layer and layer.weight and node.args[0] is ref):
             return None
-        return (
-            layer.scale,
-            layer.zero_point,
-            layer.activations != WIDENED and self.plan.weights[layer.weight].smoothing is None,
-        )
+        is_plain = layer.activations != WIDENED and self.plan.weights[layer.weight].smoothing is None
+        return layer.scale, layer.zero_point, is_plain
 
     def input(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:

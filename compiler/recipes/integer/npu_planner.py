@@ -1,26 +1,20 @@
 """The plan for an NPU: every tensor starts in 8 bits, and the search widens by loss saved for the cycles spent."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import cast
 
-import torch
-
-from compiler.data.batches import Batch
-from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Node, Ref, numel
 from compiler.graph.torch_internals import aten
 from compiler.lowering import curves
 from compiler.lowering.integer.canonical import first_of_each, tensor_keys
 from compiler.quantize.layers import Site, without_kept
 from compiler.quantize.plan import Plan
-from compiler.recipes.calibration import noise_product
 from compiler.recipes.drafting import Step
-from compiler.recipes.integer.float_distance import int8_product, snapped
 from compiler.recipes.integer.planner import IntegerPlanner
 from compiler.recipes.integer.rewrite import stored_tensors
+from compiler.recipes.integer.sensitivity import estimated_losses
 from compiler.recipes.search import Goal
 from compiler.spec.devices import DEVICES
 from compiler.spec.quantization import QuantizationReport
@@ -93,8 +87,9 @@ class NpuPlanner(IntegerPlanner):
         def cycles(step: Step) -> float:
             return cast(Widening, step).cycles + 1
 
+        # A search that is needed at all aims low, since the first steps cost almost no cycles.
         # An estimate is a squared error, which is twice the loss.
-        return [Goal(budget / 2, cycles, partial(allows, enough)) for enough in (budget, 0)]
+        return [Goal(budget / 4, cycles, partial(allows, enough)) for enough in (budget / 2, 0)]
 
     def precision(self, plan: Plan, key: str) -> str:
         assert plan.integer is not None
@@ -126,58 +121,17 @@ class NpuPlanner(IntegerPlanner):
         stored = stored_tensors(self.draft([]), self.graph)
         products = {site.node: site for site in self.sites if site.kind == "attention"}
         batches, users = self.fitting[:_RANKING_BATCHES], self.graph.users()
-        losses, generator = Counter[Any](), torch.Generator().manual_seed(0)
-        for batch in batches:
-            losses.update(self._losses(batch, stored, products, generator))
+        losses = estimated_losses(self.graph, batches, self.data.metric, stored, products, self.ranges)
         steps = []
         for ref, (_, now) in stored.items():
             site = self._tensors[ref]
             for bits in (16, 32)[now // 16 :]:
                 each = _ELEMENT_CYCLES[bits] + self._table_cycles(users[ref])
                 cycles = numel(ref.shape) * each * 256 / min(self.device.macs, 256)
-                steps.append(Widening("activations", (site,), losses[ref, bits // 2] / len(batches), bits, cycles))
+                steps.append(Widening("activations", (site,), losses[ref, bits // 2], bits, cycles))
         for node, site in products.items():
-            steps.append(Widening("activations", (site,), losses[node] / len(batches), 16, self._product_cycles(node)))
+            steps.append(Widening("activations", (site,), losses[node], 16, self._product_cycles(node)))
         return steps
-
-    def _losses(
-        self, batch: Batch, stored: Any, products: dict[Node, Site], generator: torch.Generator
-    ) -> dict[Any, float]:
-        """Each rounding's error, weighted by the gradient of the loss: by tensor and bits, or by a product's node."""
-        inputs = [x.detach().requires_grad_(x.is_floating_point()) for x in batch.inputs]
-        tensors, errors = dict(zip(self.graph.inputs.values(), inputs, strict=True)), {}
-
-        def execute(node: Node, args: tuple[Any, ...], kwargs: Any) -> Sequence[torch.Tensor]:
-            with torch.enable_grad():
-                results = [
-                    x if x.requires_grad or not x.is_floating_point() else x.detach().requires_grad_()
-                    for x in call(node, args, kwargs)
-                ]
-            if node in products:
-                errors[node] = node.results[0], int8_product(node, args, kwargs, self.ranges) - results[0]
-            tensors.update(
-                pair for pair in zip(node.results, results, strict=True) if pair[0] in stored or node in products
-            )
-            return results
-
-        outputs = run(self.graph, inputs, execute)
-        tensors = {ref: x for ref, x in tensors.items() if x.requires_grad}
-        with torch.enable_grad():
-            noise = noise_product(outputs, batch, self.data.metric, generator)
-        if not noise.requires_grad or not tensors:  # only integer outputs
-            return {}
-        gradients = dict(
-            zip(tensors, torch.autograd.grad(noise, list(tensors.values()), materialize_grads=True), strict=True)
-        )
-
-        def loss(ref: Ref, error: torch.Tensor) -> float:
-            return float((gradients[ref] * error).nan_to_num(0, 0, 0).square().sum())
-
-        losses: dict[Any, float] = {node: loss(*pair) for node, pair in errors.items()}
-        for ref, (ends, _) in stored.items():
-            x = tensors[ref].detach()
-            losses |= {(ref, bits): loss(ref, snapped(x, ends, bits) - x) for bits in (8, 16)}
-        return losses
 
     def _table_cycles(self, users: Sequence[Node]) -> float:
         arithmetic = (aten.add, aten.sub, aten.mul, aten.relu, aten.clamp, aten.hardtanh)
