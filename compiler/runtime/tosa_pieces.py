@@ -73,7 +73,11 @@ def run_in_pieces(file: Path, inputs: Sequence[np.ndarray], run: Run) -> Sequenc
     if len(ends) < 2:
         return run(bytes(data), inputs)
 
-    skeleton = data[: min((each.weight.start - 4 for each in known.values() if each.weight), default=len(data))]
+    # Appended weights follow each other to the end. Other large constants, such as a rescale's, are in the skeleton.
+    length = len(data)
+    for weight in sorted((each.weight for each in known.values() if each.weight), key=lambda at: -at.start):
+        length = weight.start - 4 if length - weight.stop < 16 else length
+    skeleton = data[:length]
     values = dict(zip(_names(block, _INPUTS), inputs, strict=True))
     for start, end in zip([0, *ends], ends, strict=False):
         read = list(dict.fromkeys(name for op in steps[start:end] for name in op.operands))
