@@ -7,7 +7,7 @@ import sympy
 import torch
 
 from compiler.graph.blocks import live_bytes
-from compiler.graph.ir import Graph, Kwargs, Node, Ref, fixed_refs, map_refs, symbol
+from compiler.graph.ir import Graph, Kwargs, Node, Ref, fixed_refs, is_static, map_refs, symbol
 from compiler.graph.torch_internals import aten
 from compiler.graph.trees import map_leaves
 from compiler.graph.weights import loaded
@@ -33,8 +33,9 @@ def run(graph: Graph, inputs: Sequence[torch.Tensor], execute: Executor = call) 
 
 
 def run_each(graph: Graph, calls: Sequence[Sequence[torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
-    """`run` for each of many calls with static shapes. Several share each reading and dequantizing of a weight."""
-    count = max(_TOGETHER_BYTES // max([1, *live_bytes(graph)]), 1)
+    """`run` for each of many calls. Where shapes are static, several share each reading and dequantizing of a weight."""
+    is_fixed_size = all(is_static(ref.shape) for node in graph.nodes for ref in node.results) and not graph.bounds
+    count = max(_TOGETHER_BYTES // max([1, *live_bytes(graph)]), 1) if is_fixed_size else 1
     for first in range(0, len(calls), count):
         results = _run_together(graph, calls[first : first + count], call)
         while results:

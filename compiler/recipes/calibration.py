@@ -133,7 +133,7 @@ class _Calibrator:
         is_last = index == len(self.blocks) - 1
         carried = _Carried([]) if is_last else load_value(self._file("carried", index + 1), _Carried, as_weights=False)
         self._observe(index, carried)
-        fits = {}
+        fits: dict[str, Fit] = {}
         for family in self.families:
             if all(site.key in carried.statistics for site in family):
                 statistics = {site.key: carried.statistics.pop(site.key) for site in family}

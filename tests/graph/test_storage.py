@@ -3,7 +3,7 @@ from torch import nn
 
 from compiler import conversion
 from compiler.frontend.modules import subject_from_module
-from compiler.graph.interpreter import run
+from compiler.graph.interpreter import run, run_each
 from compiler.spec.variant import Variant
 from compiler.verify.exported import Exported
 
@@ -27,3 +27,6 @@ def test_an_export_survives_the_disk_with_its_ties_and_symbols(tmp_path):
     assert len({len(sample.inputs["ids"]) for sample in loaded.samples["main"]}) > 1
     for sample in loaded.samples["main"]:
         torch.testing.assert_close(run(loaded.graphs["main"], list(sample.inputs.values())), sample.expected)
+    calls = [list(sample.inputs.values()) for sample in loaded.samples["main"]]
+    expected = [sample.expected for sample in loaded.samples["main"]]
+    torch.testing.assert_close(list(run_each(loaded.graphs["main"], calls)), expected)
