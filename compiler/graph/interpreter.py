@@ -33,7 +33,7 @@ def run(graph: Graph, inputs: Sequence[torch.Tensor], execute: Executor = call) 
 
 
 def run_each(graph: Graph, calls: Sequence[Sequence[torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
-    """`run` for each of many calls. Where shapes are static, several share each reading and dequantizing of a weight."""
+    """`run` for each of many calls. With static shapes, several share each reading and dequantizing of a weight."""
     is_fixed_size = all(is_static(ref.shape) for node in graph.nodes for ref in node.results) and not graph.bounds
     count = max(_TOGETHER_BYTES // max([1, *live_bytes(graph)]), 1) if is_fixed_size else 1
     for first in range(0, len(calls), count):
