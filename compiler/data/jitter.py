@@ -15,7 +15,9 @@ def jittered(names: Sequence[str], example: Inputs, seed: int, keep_signs: bool 
     """Floats with noise added; integers, bools and masks rolled along their last axis."""
     generator = torch.Generator().manual_seed(seed)
     return tuple(
-        _noisy(tensor, generator, keep_signs) if _is_measurement(name, tensor) else _rolled(tensor, seed)
+        _noisy(tensor, generator, keep_signs)
+        if _is_measurement(name, tensor)
+        else _rolled(_partial(name, tensor, seed), seed)
         for name, tensor in zip(names, example, strict=True)
     )
 
@@ -50,6 +52,17 @@ def _is_measurement(name: str, tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or "mask" in name.lower():
         return False
     return not bool((tensor.double().abs() > _MASK_MAGNITUDE).any())
+
+
+def _partial(name: str, tensor: torch.Tensor, seed: int) -> torch.Tensor:
+    """A mask that treats all positions alike would not show a program that ignores it."""
+    if seed % 2 or "mask" not in name.lower() or tensor.ndim == 0 or tensor.shape[-1] < 2:
+        return tensor
+    if not (bool((tensor == 1).all()) or (tensor.dtype == torch.bool and not tensor.any())):
+        return tensor
+    flipped = tensor.clone()
+    flipped[..., -max(tensor.shape[-1] // 3, 1) :] = not tensor.any()
+    return flipped
 
 
 def _rolled(tensor: torch.Tensor, seed: int) -> torch.Tensor:

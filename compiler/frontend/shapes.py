@@ -99,6 +99,8 @@ def _symbolic(family: Family, name: str, fixed: Shape, dynamic: list[str]) -> Pr
 
     def samples() -> list[Inputs]:
         made = _samples(family, {index: {**fixed, **shape} for index, shape in shapes.items()})
+        if len(made) > 1 and non_finite_outputs(family.module, made[1]) is None:
+            del made[1]  # one token is no text for a head that looks for the end token
         if SEQUENCE in dynamic and "attention_mask" in family.input_names and not family.causal:
             # Its outputs hold at any shorter length too, which is how a specialized bundle gets its samples.
             padded = _mostly_padding(family, made[-1])

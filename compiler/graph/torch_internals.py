@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
@@ -29,6 +30,7 @@ TRACED_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # A context in which a tensor that `vmap` has made a scalar can be an index.
 indexing_under_vmap = TransformGetItemToIndex
 
+_LARGEST_DENOMINATOR = 100_000
 _HIDDEN_VIEWS = (aten.type_as, aten._unsafe_view, aten.unsafe_split, aten.unsafe_chunk, aten.unsafe_split_with_sizes)
 
 
@@ -122,6 +124,11 @@ def traced_as(op: Op, function: Callable[..., Any]) -> Iterator[None]:
         op._dispatch_cache.clear()
 
 
+def scanning_over_constants() -> Any:
+    """A context in which the function of a `scan` may use a real tensor, which PyTorch's own copy of it fails on."""
+    return mock.patch.object(importlib.import_module("torch._higher_order_ops.scan"), "clone_input", torch.clone)
+
+
 def python_kernel(op: Op) -> Callable[..., Any] | None:
     """The body of an op that was defined in Python."""
     if (definition := OPDEFS.get(op._schema.name)) is not None:
@@ -181,6 +188,16 @@ def _floor_division(a: sympy.Expr, b: sympy.Expr) -> sympy.Expr:
     return -sympy.floor((b - 1 - a) / b) if a.is_negative else sympy.floor(a / b)
 
 
+def _as_ratio(a: sympy.Expr) -> sympy.Expr:
+    """A size that is scaled by a float, as in an interpolation, is computed in integers."""
+    return a.xreplace({x: sympy.Rational(x).limit_denominator(_LARGEST_DENOMINATOR) for x in a.atoms(sympy.Float)})
+
+
+def _truncated(a: sympy.Expr) -> sympy.Expr:
+    down, up = sympy.floor(_as_ratio(a)), sympy.ceiling(_as_ratio(a))
+    return down if a.is_nonnegative else sympy.Max(down, 0) + sympy.Min(up, 0)
+
+
 def _plain(expression: sympy.Basic) -> sympy.Basic:
     plain: dict[Any, Callable[..., Any]] = {
         size_functions.FloorDiv: _floor_division,
@@ -192,9 +209,9 @@ def _plain(expression: sympy.Basic) -> sympy.Basic:
         size_functions.ToFloat: lambda a: a,
         size_functions.IntTrueDiv: lambda a, b: a / b,
         size_functions.FloatTrueDiv: lambda a, b: a / b,
-        size_functions.CeilToInt: sympy.ceiling,
-        size_functions.FloorToInt: sympy.floor,
-        size_functions.TruncToInt: lambda a: sympy.Max(sympy.floor(a), 0) + sympy.Min(sympy.ceiling(a), 0),
+        size_functions.CeilToInt: lambda a: sympy.ceiling(_as_ratio(a)),
+        size_functions.FloorToInt: lambda a: sympy.floor(_as_ratio(a)),
+        size_functions.TruncToInt: _truncated,
         size_functions.FloatPow: sympy.Pow,
         size_functions.PowByNatural: sympy.Pow,
         size_functions.OpaqueUnaryFn_sqrt: sympy.sqrt,

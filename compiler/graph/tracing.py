@@ -24,6 +24,7 @@ from compiler.graph.torch_internals import (
     aten,
     current_tracer,
     needed_a_value,
+    scanning_over_constants,
     size_expression,
     traced_as,
     when_a_size_is_fixed,
@@ -116,7 +117,7 @@ def _max_pool1d(
 @contextlib.contextmanager
 def _exporting(program: Program) -> Iterator[None]:
     try:
-        with quietly(), traced_as(aten.max_pool1d.default, _max_pool1d):
+        with quietly(), traced_as(aten.max_pool1d.default, _max_pool1d), scanning_over_constants():
             yield
     except Exception as error:
         raise explain(error, program) from error
