@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import mock
@@ -126,7 +125,7 @@ def traced_as(op: Op, function: Callable[..., Any]) -> Iterator[None]:
 
 def scanning_over_constants() -> Any:
     """A context in which the function of a `scan` may use a real tensor, which PyTorch's own copy of it fails on."""
-    return mock.patch.object(importlib.import_module("torch._higher_order_ops.scan"), "clone_input", torch.clone)
+    return mock.patch("torch._dynamo.utils.clone_input", lambda x, dtype=None: x.clone().to(dtype))
 
 
 def python_kernel(op: Op) -> Callable[..., Any] | None:
