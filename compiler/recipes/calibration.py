@@ -259,10 +259,12 @@ def _gradients(
 def real_rows(tensor: torch.Tensor, channel_axis: int, batch: Batch) -> torch.Tensor:
     """[tokens, channels], without padding where the tensor's shape shows which rows that is."""
     tensor = tensor.movedim(channel_axis, -1)
-    for mask in reversed(batch.masks):
-        if tensor.shape[:-1] == mask.shape or (tensor.dim() == 2 and len(tensor) == mask.numel()):
-            flat = tensor.reshape(-1, tensor.shape[-1])
-            return flat if mask.all() else flat.index_select(0, mask.flatten().nonzero()[:, 0])
+    is_flat = tensor.dim() == 2
+    fitting = [m for m in batch.masks if tensor.shape[:-1] == m.shape or (is_flat and len(tensor) == m.numel())]
+    if masks := [mask.flatten() for mask in fitting]:
+        # An encoder's and a decoder's mask may both fit. Padding that is kept does less harm than a token that is lost.
+        flat, real = tensor.reshape(-1, tensor.shape[-1]), torch.stack(masks).any(0)
+        return flat if real.all() else flat.index_select(0, real.nonzero()[:, 0])
     rows = getattr(batch, "rows", None)
     if rows is not None and tensor.dim() > 1 and len(tensor) == len(batch.inputs[0]):
         tensor = tensor[:rows]

@@ -6,6 +6,7 @@ from torch import nn
 
 import compiler
 from compiler import conversion
+from compiler.data.batches import Batch
 from compiler.frontend.modules import subject_from_module
 from compiler.graph import blocks
 from compiler.graph.interpreter import run, run_each
@@ -165,3 +166,10 @@ def test_gptq_reaches_layers_wider_than_a_span_and_says_when_it_cannot(monkeypat
     monkeypatch.setattr(gptq, "_DAMPING", -1.0)
     nearest, warnings = error_and_warnings()
     assert "GPTQ failed on the inputs of (top)" in warnings[0] and compensated < nearest / 2
+
+
+def test_a_decoders_mask_does_not_hide_the_encoders_tokens():
+    encoder, decoder = (torch.arange(6)[None] < length for length in (5, 2))
+    x = torch.arange(6.0).reshape(1, 6, 1)
+    assert calibration.real_rows(x, -1, Batch((x,), (encoder, decoder))).flatten().tolist() == [0, 1, 2, 3, 4]
+    assert calibration.real_rows(x[:, :4], -1, Batch((x,), (encoder, decoder[:, :4]))).flatten().tolist() == [0, 1]

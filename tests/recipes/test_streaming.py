@@ -9,12 +9,16 @@ import transformers
 from safetensors.torch import load_file
 
 from compiler import stages
+from compiler.data.records import passages
 from compiler.files import size_of
 from compiler.graph.storage import write_tensors
 from compiler.graph.weights import is_lazy
+from compiler.quantize.plan import Plan
+from compiler.recipes import calibration
 from compiler.spec.variant import Variant
 from compiler.targets import weights
 from compiler.verify.exported import Exported
+from tests import tiny
 from tests.support import disturbed
 
 WIDTH = 128
@@ -71,3 +75,38 @@ def test_the_library_reads_what_the_streaming_writer_wrote(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "file.safetensors"), tensors, rtol=0, atol=0)
     data = (tmp_path / "file.safetensors").read_bytes()
     assert data.index(np.asarray(tensors["é torch.float32 (8, 16)"]).tobytes()) % 64 == 0
+
+
+WIDE = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+ARCHITECTURES = {
+    # Weights shared by all layers, an input shared by all layers, merged experts, and folded batch norms.
+    "albert": ("AutoModelForMaskedLM", tiny.TEXT | WIDE | {"embedding_size": 32}, "int4-weight", "stablehlo"),
+    "t5": ("AutoModelForSeq2SeqLM", tiny.T5 | {"d_model": 64, "d_kv": 16, "num_layers": 2}, "int8-static", "tosa"),
+    "mixtral": ("AutoModelForCausalLM", tiny.DECODER | WIDE | {"num_local_experts": 4}, "int4-weight", "tosa"),
+    "resnet": ("AutoModel", {"embedding_size": 16, "hidden_sizes": [64], "depths": [2]}, "int8-integer", "tosa"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ARCHITECTURES)
+def test_architectures_are_calibrated_in_blocks_and_verified(model_type, tmp_path, monkeypatch):
+    auto_class, sizes, recipe, target = ARCHITECTURES[model_type]
+    model, keys = tiny.build(auto_class, model_type, sizes, 0.05).bfloat16(), {"sequence_length": (16,)}
+    if model_type == "resnet":
+        checkpoint, keys = tiny.saved(tmp_path / "model", model, tiny.image_processor()), {}
+    else:
+        checkpoint = tiny.saved(tmp_path / "model", model, tiny.tokenizer(model_type == "mixtral"))
+        keys["calibration"] = tmp_path / "text.txt"
+        keys["calibration"].write_text("\n".join(passages()[:8]))
+    monkeypatch.setattr(calibration, "_BLOCK_BYTES", 200_000)
+    variant = Variant.of(id=str(checkpoint), quantize=recipe, target=target, **keys)
+    plan, exported, lowered, verified = folders = [tmp_path / name for name in "abcd"]
+    for folder in folders:
+        folder.mkdir()
+    stages.quantize(checkpoint, variant, plan)
+    stages.export(checkpoint, variant, plan, exported)
+    stages.lower(exported, variant, lowered)
+    stages.verify(exported, lowered, variant, verified, tmp_path / "reproducer")
+    found = Plan.load(plan)
+    assert not [warning for warning in found.warnings if "gradient" in warning or "backward" in warning]
+    assert found.report.calibration and found.report.quality.loss < 0.2
