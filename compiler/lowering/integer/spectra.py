@@ -34,12 +34,12 @@ def spectral_nodes(graph: Graph) -> set[Node]:
     """The transforms, and the ops from there to a logarithm. A spectrum's quiet bins count as much as its loud ones."""
     nodes, spectra = set(), set[Ref]()
     for node in graph.nodes:
-        weights = [ref for ref in node.operands if ref.data is not None]
+        weights = [ref.data for ref in node.operands if ref.data is not None]
         is_product = node.op in (aten.matmul.default, aten.linear.default, aten.mm.default, aten.bmm.default)
-        if is_product and any(ref.name == _DFT for ref in weights):
+        if is_product and any(ref.name == _DFT for ref in node.operands):
             follows = True
         elif is_product:  # a bank of filters, and no layer
-            follows = len(weights) == 1 and bool((weights[0].data >= 0).all()) and not spectra.isdisjoint(node.operands)  # type: ignore[operator]
+            follows = not spectra.isdisjoint(node.operands) and len(weights) == 1 and bool((weights[0] >= 0).all())
         else:
             passes = curves.is_pointwise(node) or (node.op in RULES and RULES[node.op].moves)
             follows = passes and not spectra.isdisjoint(node.operands)

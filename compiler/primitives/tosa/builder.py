@@ -10,7 +10,7 @@ from compiler.graph.refusals import Refusal
 from compiler.primitives.builder import is_power_of_two
 from compiler.primitives.fixed_point import multiplier_and_shift
 from compiler.primitives.layout import is_pending, replaced
-from compiler.primitives.primitive import P, handles
+from compiler.primitives.primitive import Attributes, P, handles
 from compiler.primitives.sorting import ComparingBuilder, are_distinct
 from compiler.primitives.tosa import windows
 from compiler.primitives.tosa.ranks import MAX_RANK, at_lower_rank
@@ -41,9 +41,11 @@ class TosaBuilder(ComparingBuilder):
             inner = self.requantize(x.source, scales, zero_point, dtype, input_zero_point)
             return self.transpose(inner, x.attributes["order"])
         multipliers, shifts = zip(*map(multiplier_and_shift, scales.flatten().tolist()), strict=True)
-        zero_points = {"input_zero_point": input_zero_point, "zero_point": zero_point}
+        how = Attributes(
+            multipliers=multipliers, shifts=shifts, input_zero_point=input_zero_point, zero_point=zero_point
+        )
         rows = x if 0 < x.rank <= MAX_RANK else self.reshape(x, (numel(x.shape[:-1]), numel(x.shape[-1:])))
-        result = self.node(P.RESCALE, [rows], rows.shape, dtype, multipliers=multipliers, shifts=shifts, **zero_points)
+        result = self.node(P.RESCALE, [rows], rows.shape, dtype, **how)
         return self.reshape(result, x.shape)
 
     @handles(P.CAST)

@@ -8,7 +8,7 @@ import torch
 from compiler.graph.ir import Shape, numel
 from compiler.graph.refusals import Refusal
 from compiler.primitives.builder import Builder, Pads, accumulator_type, lowest
-from compiler.primitives.layout import replaced
+from compiler.primitives.layout import pairs, replaced
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
@@ -85,4 +85,4 @@ def pool(
     if combine == "max" and any(max(pad) >= size for pad, size in zip(pads, kernel, strict=True)):
         x, pads = b.pad(x, [(0, 0), *pads, (0, 0)], lowest(x.dtype)), ((0, 0), (0, 0))
     x, pads, _ = _fit(b, x, kernel, strides, pads, lowest(x.dtype))
-    return b.node(P.POOL2D, [x], shape, x.dtype, combine=combine, kernel=kernel, strides=strides, pads=pads)
+    return b.node(P.POOL2D, [x], shape, x.dtype, combine=combine, kernel=kernel, strides=strides, pads=pairs(pads))

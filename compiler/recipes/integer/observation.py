@@ -18,7 +18,8 @@ from compiler.recipes.calibration import real_rows
 # Slices this many times below an output's peak keep less than 35 dB in int16. Far below that, they are only dead.
 _SMALL, _DEAD = 500, 1e8
 _LEAST_SHARE_OF_SLICES = 1 / 16
-_SOFTMAXES = (aten.softmax, aten._softmax, aten._safe_softmax)
+# The precision of a probability is absolute: its small values are only classes that calibration did not meet.
+_PROBABILITIES = (aten.softmax, aten._softmax, aten._safe_softmax, aten.sigmoid)
 
 
 @dataclass
@@ -40,8 +41,9 @@ class Observed:
 
 
 def observe(graph: Graph, batches: Sequence[Batch]) -> Observed:
-    observed, producers = Observed(), graph.producers()
-    keys = tensor_keys(graph)
+    observed, keys = Observed(), tensor_keys(graph)
+    chances = {keys.get(node.results[0]) for node in graph.nodes if node.op.overloadpacket in _PROBABILITIES}
+    sliced = {name for name, ref in graph.outputs.items() if ref in keys and keys[ref] not in chances}
     distinct = first_of_each(keys)
 
     def add(batch: Batch, refs: Sequence[Ref], tensors: Sequence[torch.Tensor]) -> None:
@@ -61,13 +63,7 @@ def observe(graph: Graph, batches: Sequence[Batch]) -> Observed:
     for batch in progress.track(batches, "finding ranges"):
         add(batch, list(graph.inputs.values()), batch.inputs)
         for name, output in run(graph, batch.inputs, partial(execute, batch)).items():
-            # A softmax's small values are classes that calibration did not meet, and its precision is absolute.
-            source = producers.get(graph.outputs[name])
-            if (
-                output.is_floating_point()
-                and output.numel()
-                and not (source and source.op.overloadpacket in _SOFTMAXES)
-            ):
+            if name in sliced and output.numel():
                 for axis in {min(1, output.dim() - 1), output.dim() - 1} - {-1}:
                     peaks = output.abs().nan_to_num(0, 0, 0).movedim(axis, 0).reshape(output.shape[axis], -1).amax(1)
                     observed.slice_peaks[name, axis] = peaks.maximum(observed.slice_peaks.get((name, axis), peaks))

@@ -1,12 +1,14 @@
 """The integer rules for an NPU: against PyTorch, on Arm's reference model, and through Vela."""
 
 import pytest
+import torch
+import torch.nn.functional as F
 from torch import nn
 
 import compiler
 from tests.lowering.integer.support import convert, distance
-from tests.lowering.integer.test_rules import LAYERS, NARROW, WIDE, calls
-from tests.support import disturbed
+from tests.lowering.integer.test_rules import LAYERS, NARROW, SHAPE, WIDE, calls
+from tests.support import Function, disturbed
 
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 FUNCTIONS = WIDE | NARROW
@@ -54,3 +56,17 @@ def test_a_layer(name, device, keep_float, tmp_path):
         return
     bundle = convert(model, data, tmp_path, keep_float=keep_float, npu=device)
     assert distance(bundle, model, data[0]) > (36 if keep_float else 28)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keep_float", [[], ["*"]], ids=["narrow", "widened"])
+@pytest.mark.parametrize(("device", "extensions"), [(U55, ["int16"]), (U55, []), (U85, ["int16"]), (U85, [])])
+def test_inputs_far_beyond_calibration_saturate_and_never_overflow(device, extensions, keep_float, tmp_path):
+    mix = Function(lambda x: x + F.scaled_dot_product_attention(x, x, x) * x)
+    model = disturbed(
+        nn.Sequential(nn.Linear(8, 32), nn.GELU(), mix, nn.LayerNorm(32), nn.Linear(32, 8), nn.Softmax(-1))
+    )
+    data = calls(1)
+    bundle = convert(model, data, tmp_path, npu=device, keep_float=keep_float, tosa={"extensions": extensions})
+    for x in (data[0][0] * 1e6, torch.full(SHAPE, -1e6), torch.zeros(SHAPE)):
+        assert bundle.run(input=x)["output_0"].sum(-1) == pytest.approx(1, abs=0.01)
