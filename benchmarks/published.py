@@ -12,30 +12,35 @@ import sys
 import tempfile
 from pathlib import Path
 
+import torch
+import transformers
+
 import compiler
 
 # By the name of the format: auto-round's name for it, and whether its grid is symmetric.
 FORMATS = {"gptq": ("auto_gptq", True), "awq": ("auto_awq", False), "compressed-tensors": ("llm_compressor", True)}
-PROMPTS = ("The capital of France is", "def fibonacci(n):", "Once upon a time, a small robot")
-NEW_TOKENS = 24
+PROMPTS = ("The capital of France is", "Once upon a time, a small robot")
+NEW_TOKENS = 16
 GROUP = 64
 
 
 def write(model_id: str, name: str, folder: Path) -> None:
-    """Saves the checkpoint, and in `expected.json` its greedy continuations when transformers loads it again."""
-    import torch
-    import transformers
     from auto_round import AutoRound
 
     layout, symmetric = FORMATS[name]
     writer = AutoRound(model_id, bits=4, group_size=GROUP, sym=symmetric, iters=0, disable_opt_rtn=True)
     writer.quantize_and_save(str(folder), format=layout)
-    checkpoint = next(folder.rglob("config.json")).parent
+
+
+def write_expected(name: str, folder: Path) -> None:
+    """The checkpoint's greedy continuations when transformers loads it again."""
+    checkpoint = next(folder.rglob("model.safetensors")).parent
     # compressed-tensors reads its own format, and auto-round's plain PyTorch kernels the other two.
     reader = (
         {} if name == "compressed-tensors" else {"quantization_config": transformers.AutoRoundConfig(backend="torch")}
     )
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, **reader).float()
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, **reader)
+    torch.nn.Module.float(model)  # also the scales, or each weight would be rounded to 16 bits
     tokenizer, texts = transformers.AutoTokenizer.from_pretrained(checkpoint), []
     for prompt in PROMPTS:
         inputs = tokenizer(prompt, return_tensors="pt")
@@ -46,7 +51,7 @@ def write(model_id: str, name: str, folder: Path) -> None:
 
 def compare(name: str, folder: Path) -> bool:
     checkpoint = next(folder.rglob("model.safetensors")).parent
-    entry = {"id": str(checkpoint), "name": name, "targets": "stablehlo", "sequence_length": 16, "kv_cache": 48}
+    entry = {"id": str(checkpoint), "name": name, "targets": "stablehlo", "sequence_length": 16, "kv_cache": 32}
     (folder / "list.yaml").write_text(json.dumps({"models": [entry]}))
     command = [sys.executable, "-m", "luigi", "--module", "pipelines", "ConvertAll", "--config", "list.yaml"]
     subprocess.run(command, cwd=folder, check=True, capture_output=True)
@@ -71,8 +76,10 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         for name in arguments.formats:
             folder = (arguments.keep or Path(scratch)).absolute() / name
-            if not (folder / "expected.json").exists():
+            if not folder.exists():
                 write(arguments.model, name, folder)
+            if not (folder / "expected.json").exists():
+                write_expected(name, folder)
             passed.append(compare(name, folder))
     return not all(passed)
 

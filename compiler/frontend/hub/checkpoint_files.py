@@ -87,12 +87,6 @@ def names_in(folder: Path) -> list[str]:
     return needed(listing_of(folder), with_code=False)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """Those of the folder's own model, in the format that transformers prefers."""
-    first = [name for name in _WEIGHT_FILES if (folder / name).is_file()][:1]
-    return [folder / name for name in shards(folder, first) or first]
-
-
 def is_adapter(names: Iterable[str]) -> bool:
     return ADAPTER_CONFIG in names
 

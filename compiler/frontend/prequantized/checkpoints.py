@@ -45,7 +45,7 @@ def with_stand_ins(
         stand_in = Weight.of(_StandIn(name, weight), torch.float32, weight.shape)
         is_transposed |= any(f".{name}".endswith(f".{layer}.weight") for layer in transposed)
         tensors[name], found = stand_in.transpose(-1, -2) if is_transposed else stand_in, True
-    refuse_quantized(tensors, f"its quantization_config ({config.method}) does not account for")
+    _refuse_quantized(tensors, f"its quantization_config ({config.method}) does not account for")
     if not found:
         first = next((name for name, tensor in tensors.items() if tensor.dim() == 2 and "embed" not in name), "none")
         raise InputError(
@@ -72,7 +72,16 @@ def _quantized_weights(
         yield prefix + layout.weight, layout.read(layer, schemes), layout.transposed
 
 
-def refuse_quantized(tensors: Mapping[str, Tensor], reason: str) -> None:
+def refuse_unannounced(tensors: Mapping[str, Tensor]) -> None:
+    """For a checkpoint without a quantization_config. Float8 weights that have no scales are only small floats."""
+    scaled = {name.rpartition(".")[0] for name in tensors if _QUANTIZER_PART.fullmatch(name)}
+    suspects = {
+        name: x for name, x in tensors.items() if not x.is_floating_point() or name.rpartition(".")[0] in scaled
+    }
+    _refuse_quantized(suspects, "is quantized, but no quantization_config says how")
+
+
+def _refuse_quantized(tensors: Mapping[str, Tensor], reason: str) -> None:
     """transformers would cast such a weight to float without its scale, or fill it with random values."""
     for name, tensor in tensors.items():
         is_narrow = name.endswith(".weight") and tensor.dim() > 1 and tensor.dtype.itemsize == 1

@@ -19,7 +19,7 @@ from compiler.lowering.walker import Walker
 from compiler.primitives.tosa.builder import TosaBuilder
 from compiler.primitives.value import in_order
 from tests import tiny
-from tests.frontend.checkpoints import assert_converts, converted, edit_json, float_checkpoint, load
+from tests.frontend.checkpoints import assert_computes, assert_converts, converted, edit_json, float_checkpoint, load
 from tests.support import TARGETS
 
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
@@ -236,6 +236,15 @@ def test_a_truncated_file_names_the_tensor(folder):
 def test_float_tensors_under_a_quantization_config(tmp_path):
     with pytest.raises(InputError, match=r"says awq, but no tensor is in that format: \S+weight"):
         load(rewritten(float_checkpoint(tmp_path), lambda *_: None, quant_method="awq"))
+
+
+def test_without_a_config_float8_weights_load_only_if_they_have_no_scales(tmp_path):
+    folder = rewritten(float_checkpoint(tmp_path), lambda name, x: {name: x.to(torch.float8_e4m3fn)})
+    edit_json(folder / "config.json", quantization_config=None)
+    assert_computes(folder, dequantized_by_transformers(folder))
+    edit_json(rewritten(float_checkpoint(tmp_path / "scaled"), block_fp8) / "config.json", quantization_config=None)
+    with pytest.raises(InputError, match=r"float8_e4m3fn tensor \S+weight, which is quantized, but no"):
+        load(tmp_path / "scaled/float")
 
 
 def test_a_recipe_does_not_round_it_again(folder):
