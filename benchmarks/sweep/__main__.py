@@ -1,25 +1,28 @@
 """python -m benchmarks.sweep [MODEL_TYPE ...] [--retry STATUS ...] [--fresh]"""
 
 import argparse
+import contextlib
 import gc
 import importlib
 import itertools
-import json
 import logging
 import math
 import multiprocessing
 import os
 import resource
+import signal
 import sys
 import time
 import warnings
 import zlib
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # some default configs name a checkpoint; the Hub reads this when it is imported
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")  # each program runs only twice
 
+import msgspec
 import psutil
 import torch
 import transformers
@@ -33,32 +36,46 @@ from compiler.spec.variant import Variant
 ROOT = Path(__file__).parents[2]
 _CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES = 90, 900, 3 << 30
 _SHARED_IMPORTS = ["jax.extend.backend", "tosa_tools.tosa_reference_model", "transformers.backbone_utils"]
+_SHARED_IMPORTS += [
+    "compiler.frontend.pretrained",
+    "compiler.targets.tosa.backend",
+    "compiler.targets.stablehlo.backend",
+]
 _SHARED_IMPORTS += [f"transformers.{name}" for name in ("modeling_layers", "masking_utils", "generation.utils")]
 
 
-def _child(model_type: str, pipe: Connection) -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
+def _child(steps: Callable[[str], Iterator[trial.Outcome]], model_type: str, pipe: Connection) -> None:
+    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS + 5))  # the first sends SIGXCPU
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for outcome in trial.outcomes(model_type):
-        pipe.send(outcome | {"cpu_seconds": round(sum(os.times()[:4]), 1)})
+    for outcome in steps(model_type):
+        outcome.cpu_seconds = round(sum(os.times()[:4]), 1)
+        pipe.send(outcome)
 
 
-def run_isolated(model_type: str) -> trial.Outcome:
+def run_isolated(model_type: str, steps: Callable[[str], Iterator[trial.Outcome]] = trial.outcomes) -> trial.Outcome:
     """In a process of its own, which is ended if it takes too much."""
     context = multiprocessing.get_context("fork")
     reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_child, args=(model_type, writer), daemon=True)
+    child = context.Process(target=_child, args=(steps, model_type, writer), daemon=True)
     child.start()
     writer.close()
-    outcome, deadline = {"status": trial.FAILED, "reason": "its process died"}, time.monotonic() + _WALL_SECONDS
-    try:
-        while time.monotonic() < deadline and psutil.Process(child.pid).memory_info().rss < _MEMORY_BYTES:
+    outcome, limit, deadline = trial.Outcome(model_type, trial.NOT_BUILT), None, time.monotonic() + _WALL_SECONDS
+    with contextlib.suppress(EOFError):
+        while limit is None:
             if reader.poll(0.2):
                 outcome = reader.recv()
-    except EOFError:
-        pass
+            elif psutil.Process(child.pid).memory_info().rss > _MEMORY_BYTES:
+                limit = "memory limit"
+            elif time.monotonic() > deadline:
+                limit = "time limit"
+    child.join(0 if limit else 10)
+    status = child.exitcode
     child.kill()
     child.join()
+    if status == -signal.SIGXCPU:
+        limit, outcome.cpu_seconds = "time limit", _CPU_SECONDS
+    if outcome.cause == trial.UNFINISHED:
+        outcome.cause = limit or f"crash ({signal.Signals(-status).name if status and status < 0 else status})"
     return outcome
 
 
@@ -67,6 +84,7 @@ def _warm_up() -> None:
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
     logging.getLogger("compiler").setLevel(logging.ERROR)
     for name in _SHARED_IMPORTS:
         importlib.import_module(name)
@@ -76,7 +94,7 @@ def _warm_up() -> None:
 
 
 def main() -> int:
-    statuses = (trial.FAILED, trial.NOT_STATIC, trial.NOT_BUILT)
+    statuses = (trial.FAILED, trial.NOT_CAPTURED, trial.NOT_LOADED, trial.NOT_BUILT)
     parser = argparse.ArgumentParser(description="Without arguments, goes on from where the last run stopped.")
     parser.add_argument("model_types", nargs="*", help="run these, even if they have a result")
     parser.add_argument("--retry", nargs="+", default=[], choices=statuses, help="also run those that ended so")
@@ -89,21 +107,21 @@ def main() -> int:
         parser.error(f"transformers has no model type {', '.join(sorted(unknown))}")
 
     def saved() -> dict[str, trial.Outcome]:
-        rows = map(json.loads, arguments.results.read_text().splitlines())
-        return {row["model_type"]: row for row in rows if row["model_type"] in MODEL_MAPPING_NAMES}
+        rows = msgspec.json.Decoder(trial.Outcome).decode_lines(arguments.results.read_bytes())
+        return {row.model_type: row for row in rows if row.model_type in MODEL_MAPPING_NAMES}
 
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     arguments.results.open("w" if arguments.fresh else "a").close()
-    done = {name for name, outcome in saved().items() if outcome["status"] not in arguments.retry}
+    done = {name for name, outcome in saved().items() if outcome.status not in arguments.retry}
     _warm_up()
     # In a scrambled order, so that a run that stops early is a fair sample.
     waiting = sorted(set(MODEL_MAPPING_NAMES) - done, key=lambda name: zlib.crc32(name.encode()))
     end = time.monotonic() + 60 * arguments.minutes
     for name in itertools.takewhile(lambda _: time.monotonic() < end, arguments.model_types or waiting):
-        outcome = {"model_type": name, **run_isolated(name)}
+        outcome = run_isolated(name)
         with arguments.results.open("a") as file:
-            print(json.dumps(outcome), file=file)
-        print(f"{name}: {outcome['status']} {outcome['reason']}", flush=True)
+            print(msgspec.json.encode(outcome).decode(), file=file)
+        print(f"{name}: {outcome.status} {outcome.cause} {outcome.reason}", flush=True)
 
     results = saved()
     print(report.summary(results))

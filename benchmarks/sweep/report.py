@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from benchmarks.sweep.trial import FAILED, NOT_BUILT, NOT_STATIC, TARGETS, VERIFIED, Outcome
+from benchmarks.sweep.trial import FAILED, NOT_BUILT, NOT_CAPTURED, NOT_LOADED, TARGETS, VERIFIED, Outcome
 
 _INTRODUCTION = """\
 # Architectures
@@ -17,43 +17,48 @@ _INTRODUCTION = """\
 <!-- Written by `make sweep`. -->
 
 The compiler has no code for any one architecture, so this page is a measurement and not a list of what is allowed.
-`make sweep` takes each model type that `AutoModel` knows in transformers {version}, shrinks its default config to one
-layer of each kind, makes every parameter and norm statistic random, and converts it in float to TOSA and StableHLO.
-*Verified* means that on both targets the program is legal, runs on the target's own runtime, and matches PyTorch to
-70 dB on inputs other than the traced ones. A model that takes several kinds of input is run on its main one where it
-allows that, so a vision-language model may be verified on text alone.
+
+`make sweep` takes the model types that `AutoModel` knows in transformers {version}, in a fixed random order. It shrinks
+each default config to one layer of each kind, makes every parameter random, and saves the model as a checkpoint. That
+folder is then loaded as an `id` is, and converted in float to TOSA and StableHLO. *Verified* means that on both targets
+the program is legal, runs on the target's own runtime, and matches PyTorch to 70 dB on inputs other than the traced
+ones. A model that takes several kinds of input may be verified on its main one alone, such as text.
 
 {summary}
 
-The sweep took {minutes:.0f} minutes of CPU time on an AMD EPYC (2 cores, 24 GiB). It goes on from where it stopped;
-`make sweep ARGS="--retry failed"` repeats the failures, `ARGS="bert t5"` those named, and `ARGS=--fresh` everything.
+This took {minutes:.0f} minutes of CPU time on an AMD EPYC (2 cores, 24 GiB).
+
+| Command | Runs |
+|---|---|
+| `make sweep` | The types that have no result yet. `build/sweep.jsonl` keeps each result, with its message. |
+| `make sweep ARGS="--minutes 10"` | The same, for ten minutes |
+| `make sweep ARGS="bert t5"` | The named types |
+| `make sweep ARGS="--retry failed"` | Also those that ended so |
+| `make sweep ARGS=--fresh` | Everything again |
 """
 _SECTIONS = {
-    FAILED: ("Captured, but not verified", "These have static shapes, and are refused or miss on a target."),
-    NOT_STATIC: (
-        "Not captured with static shapes",
-        "`torch.export` fails on these, or a size in them depends on the data. The error names the line to change.",
+    FAILED: ("Captured, but not verified", "These are refused by a target, or miss on it."),
+    NOT_CAPTURED: ("Not captured", "These run in PyTorch, but could not be made into a graph."),
+    NOT_LOADED: (
+        "Not loaded",
+        "The loader found no inputs on which the tiny model runs. Either it takes special inputs, which a `factory` "
+        "can give, or its default config is not consistent, and a real checkpoint may well convert.",
     ),
     NOT_BUILT: (
         "Not built",
-        "The sweep could not make a tiny model that runs in PyTorch: the default config is incomplete or does not "
-        "shrink, a library is missing, or the model takes special inputs. That says nothing about converting it: give "
-        "a real checkpoint, or a `factory` with example inputs.",
+        "The sweep could not make a tiny model from the default config. That says nothing about converting a real one.",
     ),
 }
 _REASON_LENGTH = 200
 
 
 def summary(results: dict[str, Outcome]) -> str:
-    counts = Counter(outcome["status"] for outcome in results.values())
-    static = counts[VERIFIED] + counts[FAILED]
-    known = len(MODEL_MAPPING_NAMES)
-    tried = f"all {known}" if len(results) == known else f"the {len(results)} tried, in a random order, of {known}"
-    share = counts[VERIFIED] / max(static, 1)
+    counts = Counter(outcome.status for outcome in results.values())
+    known, loaded = len(MODEL_MAPPING_NAMES), len(results) - counts[NOT_BUILT] - counts[NOT_LOADED]
+    tried = f"all {known} model types" if len(results) == known else f"a random sample of {len(results)} of the {known}"
     return (
-        f"**{counts[VERIFIED]} architectures are verified on both targets**, {share:.1%} of "
-        f"the {static} that `torch.export` captures with static shapes.\nOf {tried} model types, "
-        f"{counts[NOT_STATIC]} more are not captured so, and {counts[NOT_BUILT]} could not be built."
+        f"**Of {tried}, {counts[VERIFIED]} are verified on both targets**, out of {loaded} that were loaded.\n"
+        f"{counts[NOT_BUILT]} could not be built, and {counts[NOT_LOADED]} more could not be loaded."
     )
 
 
@@ -61,22 +66,30 @@ def _cell(reason: str) -> str:
     return re.sub(r"([|<>*_`\\[])", r"\\\1", textwrap.shorten(reason, _REASON_LENGTH, placeholder=" ..."))
 
 
-def _listed(names: Iterable[str]) -> str:
-    return textwrap.fill(", ".join(f"`{name}`" for name in names), 120, break_on_hyphens=False)
+def _listed(outcomes: Iterable[Outcome]) -> str:
+    return ", ".join(f"`{outcome.model_type}`" for outcome in outcomes)
+
+
+def _table(status: str, found: list[Outcome]) -> list[str]:
+    if status in (NOT_BUILT, NOT_LOADED):
+        causes = sorted({outcome.cause for outcome in found})
+        rows = [f"| {cause} | {_listed(o for o in found if o.cause == cause)} |" for cause in causes]
+        return ["| Cause | Model types |", "|---|---|", *rows]
+    rows = [f"| `{o.model_type}` | {o.cause} | {_cell(o.reason)} |" for o in found]
+    return ["| Model type | Cause | Message |", "|---|---|---|", *rows]
 
 
 def page(results: dict[str, Outcome]) -> str:
-    minutes = sum(outcome.get("cpu_seconds", 0) for outcome in results.values()) / 60
+    outcomes = [outcome for _, outcome in sorted(results.items())]
+    minutes = sum(outcome.cpu_seconds for outcome in outcomes) / 60
     lines = [_INTRODUCTION.format(version=transformers.__version__, summary=summary(results), minutes=minutes)]
-    verified = {name: outcome for name, outcome in sorted(results.items()) if outcome["status"] == VERIFIED}
+    verified = [outcome for outcome in outcomes if outcome.status == VERIFIED]
     lines += ["## Verified", "", "| Target | Median agreement | Lowest |", "|---|---|---|"]
     for target in TARGETS:
-        figures = [figure for outcome in verified.values() if (figure := outcome["sqnr_db"][target]) is not None]
+        figures = [figure for outcome in verified if (figure := outcome.sqnr_db[target]) is not None]
         lines += [f"| {target} | {statistics.median(figures):.0f} dB | {min(figures):.0f} dB |"] if figures else []
-    lines += ["", _listed(verified)]
+    lines += ["", textwrap.fill(_listed(verified), 120, break_on_hyphens=False)]
     for status, (title, meaning) in _SECTIONS.items():
-        if found := {name: outcome for name, outcome in sorted(results.items()) if outcome["status"] == status}:
-            rows = [f"| `{name}` | {_cell(outcome['reason'])} |" for name, outcome in found.items()]
-            body = [_listed(found)] if status == NOT_BUILT else ["| Model type | Why |", "|---|---|", *rows]
-            lines += ["", f"## {title}", "", textwrap.fill(meaning, 120), "", *body]
+        if found := [outcome for outcome in outcomes if outcome.status == status]:
+            lines += ["", f"## {title}", "", textwrap.fill(meaning, 120), "", *_table(status, found)]
     return "\n".join(lines) + "\n"

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import transformers
 
-MAX_PARAMETERS = 40_000_000
+MAX_PARAMETERS = 100_000_000
 _VOCABULARY, _NARROW, _HEADS, _EXPERTS = 256, 64, 2, 4
 
 _DEPTH = re.compile(r"(^|_)(n|num)_\w*(layers?|blocks)$|coder_layers$|^(depth|layers)$")
@@ -40,6 +40,19 @@ def _numbers(config: Any, pattern: re.Pattern[str] | str) -> dict[str, int]:
 
 def _cap(config: Any, pattern: re.Pattern[str] | str, limit: int) -> None:
     vars(config).update({key: min(value, limit) for key, value in _numbers(config, pattern).items()})
+
+
+def _complete(config: Any) -> None:
+    """Settings that real checkpoints state, and that some default configs leave out."""
+    settings = vars(config)
+    hidden, heads = settings.get("hidden_size"), settings.get("num_attention_heads")
+    if isinstance(hidden, int) and isinstance(heads, int):
+        usual = {"head_dim": hidden // heads, "num_key_value_heads": heads}
+        settings.update({key: value for key, value in usual.items() if settings.get(key, 0) is None})
+    if settings.get("layer_types", 0) is None and "num_hidden_layers" in settings:
+        settings["layer_types"] = ["full_attention"] * settings["num_hidden_layers"]
+    if settings.get("languages") and settings.get("default_language", 0) is None:
+        settings["default_language"] = settings["languages"][0]
 
 
 def _fewer_layers(config: Any) -> None:
@@ -77,7 +90,8 @@ def _fewer_tokens_and_experts(config: Any) -> None:
             vars(config)[key] = [token % _VOCABULARY for token in tokens]
     _cap(config, r"(num|n)_(local_|routed_)?experts$", _EXPERTS)
     _cap(config, r"experts_per_tok|moe_top_?k|^moe_k$|top_k_experts|selected_experts", 2)
-    _cap(config, r"^(n_group|topk_group)$", 1)
+    _cap(config, r"^(n_group|topk_group)$|^(mamba_)?n_groups$", 1)
+    _cap(config, "hash_group_vocab$|^codebook_size$", _VOCABULARY)
     _cap(config, r"max_position_embeddings|^n_positions$|max_seq_len", 4096)
 
 
@@ -88,13 +102,15 @@ def _narrower(configs: list[Any]) -> None:
         settings = vars(config)
         hidden = next((settings[key] for key in _HIDDEN if type(settings.get(key)) is int), 0)
         heads = max(_numbers(config, _HEAD_COUNT).values(), default=0)
+        stated_width = settings.get("mamba_d_ssm")
         if any(isinstance(settings.get(key), list | tuple) for key in ("depths", "hidden_sizes")):
             stages = {key: np.array(settings[key]) for key in _STAGE_WIDTHS if settings.get(key)}
             if not any((sizes % 16).any() for sizes in stages.values()):
                 settings.update({key: (sizes // 4).tolist() for key, sizes in stages.items()})
         elif hidden > 2 * _NARROW:
             widths.setdefault(hidden, _HEADS * (hidden // heads) if heads and hidden % (2 * heads) == 0 else _NARROW)
-            counts = _numbers(config, _HEAD_COUNT)
+            # Heads whose product with their size is stated, as a state-space layer's are, must stay.
+            counts = {k: n for k, n in _numbers(config, _HEAD_COUNT).items() if not ("mamba" in k and stated_width)}
             settings.update(
                 {
                     key: min(n, 1 if n < heads and re.search("key_value|kv", key) else _HEADS)
@@ -122,6 +138,7 @@ def candidates(model_type: str) -> Iterator[Any]:
         config = transformers.AutoConfig.for_model(model_type)
         parts = list(configs_in(config))
         for part in parts:
+            _complete(part)
             _fewer_tokens_and_experts(part)
             if shallow:
                 _fewer_layers(part)

@@ -1,77 +1,86 @@
-"""One architecture, from its config to both runtimes."""
+"""One architecture, from its config, through a saved checkpoint and the loader that users get, to both runtimes."""
 
 import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from benchmarks.sweep import tiny
 from compiler import conversion
 from compiler.data.modalities import setting
-from compiler.errors import UnsupportedError
-from compiler.frontend.pretrained import subject_from_transformers
+from compiler.errors import ConversionError, UnsupportedError, VerificationError
+from compiler.frontend.loading import load_subject
 from compiler.frontend.subject import Subject
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 
 TARGETS = ("tosa", "stablehlo")
-NOT_BUILT, NOT_STATIC, FAILED, VERIFIED = "not built", "not static", "failed", "verified"
+NOT_BUILT, NOT_LOADED, NOT_CAPTURED, FAILED, VERIFIED = "not built", "not loaded", "not captured", "failed", "verified"
+UNFINISHED = "unfinished"
 
-_OPTIONS = Variant.of(task="feature-extraction", batch_size=(2,), sequence_length=(16,), audio_seconds=0.5)
-_NOT_STATIC = re.compile("torch.export cannot capture|depends on the data|read from a tensor at run time")
+_OPTIONS = Variant.of(batch_size=(2,), sequence_length=(16,), audio_seconds=0.5, size_bound=256)
 _IMAGE_SIZE = (64, 64)
 
-Outcome = dict[str, Any]
+
+class Outcome(Struct):
+    """`status` is the step at which the model stopped, `cause` the kind of failure, and `reason` its message."""
+
+    model_type: str
+    status: str
+    cause: str = UNFINISHED
+    reason: str = ""
+    sqnr_db: dict[str, float | None] = {}
+    cpu_seconds: float = 0
 
 
-def _reason(error: BaseException) -> str:
-    """Without the closing advice, and without this machine's paths."""
+def _failure(model_type: str, status: str, error: Exception) -> Outcome:
     lines = str(error).strip().splitlines()
-    text = " ".join(lines[:-1] if isinstance(error, UnsupportedError) and len(lines) > 1 else lines)
-    return re.sub(r"(?<![\w.:/])/(?:[\w.+-]+/)+", "", " ".join(text.split()))[:400] or type(error).__name__
+    text = " ".join(lines[:-1] if isinstance(error, UnsupportedError) and len(lines) > 1 else lines)  # not the advice
+    reason = re.sub(r"(?<![\w.:/])/(?:[\w.+-]+/)+", "", " ".join(text.split()))[:400] or type(error).__name__
+    if isinstance(error, ConversionError):
+        return Outcome(
+            model_type, status, "not verified" if isinstance(error, VerificationError) else "refused", reason
+        )
+    return Outcome(model_type, status, "missing library" if isinstance(error, ImportError) else "error", reason)
 
 
-def _subject(model_type: str) -> Subject:
-    errors = []
-    for config in tiny.candidates(model_type):
+def _subject(model_type: str, folder: Path) -> Subject | Outcome:
+    """Of the most shrunken config that works, or the failure that got furthest."""
+    failures = []
+    for index, config in enumerate(tiny.candidates(model_type)):
+        status, checkpoint = NOT_BUILT, folder / f"checkpoint{index}"
         try:
-            variant = _OPTIONS if setting(config, "image_size") else _OPTIONS.but(image_size=_IMAGE_SIZE)
-            return subject_from_transformers(tiny.random_model(config), None, variant)
+            tiny.random_model(config).save_pretrained(checkpoint)
+            status, has_size = NOT_LOADED, setting(config, "image_size")
+            return load_subject(checkpoint, _OPTIONS if has_size else _OPTIONS.but(image_size=_IMAGE_SIZE))
         except Exception as error:  # a model may reject a config or an input with any exception
-            errors.append(error)
-            if isinstance(error, ImportError) or "none of these is text" in str(error):
+            failures.append(_failure(model_type, status, error))
+            # Without a cause, it was not the model that failed, so another size will not help.
+            if isinstance(error, ImportError) or (isinstance(error, UnsupportedError) and error.__cause__ is None):
                 break
-    raise errors[0]
+    return min(failures, key=lambda failure: failure.status == NOT_BUILT)
 
 
 def outcomes(model_type: str) -> Iterator[Outcome]:
-    """What is known after each step. The last one counts, so a process that dies is charged to the right step."""
-    yield {"status": NOT_BUILT, "reason": "building it ran out of time or memory"}
-    try:
-        subject = _subject(model_type)
-    except Exception as error:
-        yield {"status": NOT_BUILT, "reason": _reason(error)}
-        return
-    yield {"status": FAILED, "reason": "capturing it ran out of time or memory"}
-    try:
-        exported = conversion.export(subject, None)
-    except Exception as error:
-        unusable = "PyTorch itself" in str(error)
-        status = NOT_BUILT if unusable else NOT_STATIC if _NOT_STATIC.search(str(error)) else FAILED
-        yield {"status": status, "reason": _reason(error)}
-        return
-    figures: dict[str, float | None] = {}
-    reasons: dict[str, str] = {}
-    for target in TARGETS:
-        yield {"status": FAILED, "sqnr_db": figures, "reason": f"{target} crashed, or ran out of time or memory"}
+    """What is known before each step, and at the end. So a process that dies is charged to the right step."""
+    with tempfile.TemporaryDirectory() as scratch:
+        status = NOT_BUILT
         try:
-            with tempfile.TemporaryDirectory() as folder:
+            yield Outcome(model_type, status)
+            if isinstance(subject := _subject(model_type, Path(scratch)), Outcome):
+                yield subject
+                return
+            yield Outcome(model_type, status := NOT_CAPTURED)
+            exported, figures = conversion.export(subject, None), {}
+            for target in TARGETS:
+                yield Outcome(model_type, status := FAILED, reason=f"on {target}")
+                (folder := Path(scratch, target)).mkdir()
                 variant = _OPTIONS.but(target=target)
-                lowered = write_programs(exported.graphs, variant, Path(folder))
-                verified = conversion.verify(exported, lowered, Path(folder), variant, Path(folder) / "mismatch")
+                lowered = write_programs(exported.graphs, variant, folder)
+                verified = conversion.verify(exported, lowered, folder, variant, folder / "mismatch")
                 figures[target] = verified.verification.min_sqnr_db
+            yield Outcome(model_type, VERIFIED, "", sqnr_db=figures)
         except Exception as error:
-            reasons[target] = _reason(error)
-    reason = next((f"{' and '.join(reasons)}: {text}" for text in reasons.values()), "")
-    yield {"status": FAILED if reasons else VERIFIED, "sqnr_db": figures, "reason": reason}
+            yield _failure(model_type, status, error)

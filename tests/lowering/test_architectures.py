@@ -1,5 +1,8 @@
 """A few architectures of different kinds, made and judged as the sweep does it."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -16,8 +19,8 @@ def outcome(model_type):
 @pytest.mark.parametrize("model_type", ["deberta-v2", "gemma2", "qwen3_moe", "t5", "segformer"])
 def test_verified_on_both_targets(model_type):
     found = outcome(model_type)
-    assert found["status"] == trial.VERIFIED, found["reason"]
-    assert min(found["sqnr_db"][target] for target in trial.TARGETS) >= 70
+    assert found.status == trial.VERIFIED, found.reason
+    assert min(found.sqnr_db[target] for target in trial.TARGETS) >= 70
 
 
 def test_the_sweep_notices_a_norm_that_drops_its_bias(monkeypatch):
@@ -25,8 +28,25 @@ def test_the_sweep_notices_a_norm_that_drops_its_bias(monkeypatch):
     forgetful = Rule(lambda b, x, shape, weight, bias, *rest: right(b, x, shape, weight, None, *rest), moves=False)
     monkeypatch.setitem(RULES, aten.layer_norm.default, forgetful)
     found = outcome("distilbert")
-    assert found["status"] == trial.FAILED
-    assert "| `distilbert` | tosa and stablehlo: " in report.page({"distilbert": found})
+    assert found.status == trial.FAILED
+    assert "| `distilbert` | not verified | " in report.page({"distilbert": found})
+
+
+@pytest.mark.slow
+def test_a_crash_is_told_from_a_time_limit():
+    script = """
+import os, signal
+from benchmarks.sweep import trial
+from benchmarks.sweep.__main__ import run_isolated
+
+def dying(name):
+    yield trial.Outcome(name, trial.FAILED)
+    os.kill(os.getpid(), signal.Signals[name])
+
+print(*(run_isolated(name, dying).cause for name in ("SIGSEGV", "SIGXCPU")), sep=", ")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout == "crash (SIGSEGV), time limit\n"
 
 
 def test_experts_convert_in_their_own_routing(tmp_path):
