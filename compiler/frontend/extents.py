@@ -2,7 +2,7 @@
 
 import bisect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -62,13 +62,15 @@ def accepted_sizes(symbol: str, accepts: Callable[[int], bool], usual: int, long
     return range(least, max(longest, usual) + 1, step)
 
 
-def declared_axes(exported: torch.export.ExportedProgram, names: Sequence[str]) -> tuple[Axes, dict[str, range]]:
-    """A program's own symbolic sizes, with the values of those that have a maximum."""
+def declared_axes(
+    exported: torch.export.ExportedProgram, inputs: Mapping[str, torch.Tensor]
+) -> tuple[Axes, dict[str, range]]:
+    """A program's own symbolic sizes, with the values of those that it restricts."""
     given = set(exported.graph_signature.user_inputs)
     examples = [node.meta.get("val") for node in exported.graph.find_nodes(op="placeholder") if node.name in given]
     axes: Axes = {}
-    labels, ranges = {}, {}
-    for name, example in zip(names, (x for x in examples if isinstance(x, torch.Tensor)), strict=True):
+    labels, ranges = dict[object, str](), {}
+    for name, example in zip(inputs, (x for x in examples if isinstance(x, torch.Tensor)), strict=True):
         for axis, size in enumerate(example.shape):
             if (expression := size_expression(size)).is_number:
                 continue
@@ -78,7 +80,8 @@ def declared_axes(exported: torch.export.ExportedProgram, names: Sequence[str]) 
                 labels[expression] = next(x for x in wanted if x.isidentifier() and x not in labels.values())
                 low, high = finite_range(exported.range_constraints.get(expression))
                 step = int(expression.diff(*expression.free_symbols))
-                if low is not None and high is not None:
+                if high is not None or step > 1 or (low or 0) > 2:  # export itself gives every size a minimum of 2
+                    high = high or longest_guess(inputs[name], axis)
                     ranges[labels[expression]] = range(low or step, high + 1, step)
             axes.setdefault(name, {})[axis] = labels[expression]
     return axes, ranges

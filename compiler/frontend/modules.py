@@ -96,7 +96,10 @@ def _with_own_symbols(
     exported: torch.export.ExportedProgram, call: Call, variant: Variant
 ) -> tuple[Shapes, dict[str, range]]:
     """An exported program's symbolic sizes count as `dynamic_axes`, but for those that another key sets."""
-    asked, (axes, ranges) = variant.shapes, extents.declared_axes(exported, call.names)
+    asked, (axes, ranges) = (
+        variant.shapes,
+        extents.declared_axes(exported, dict(zip(call.names, call.example, strict=True))),
+    )
     set_axes = [axis for axis, given in enumerate((asked.batch_size, asked.sequence_length)) if given is not None]
     taken = {label for own in axes.values() for axis, label in own.items() if axis in set_axes}
     axes = {name: {axis: label for axis, label in own.items() if label not in taken} for name, own in axes.items()}
@@ -172,6 +175,11 @@ def _family(module: torch.nn.Module, call: Call, sizes: Mapping[str, Sizes]) -> 
         usual[symbol] = next(filter(None, lengths.values()))
         for name in (name for name, length in lengths.items() if length == usual[symbol]):
             axes.setdefault(name, {})[axis] = symbol
+
+    if sizes.get(SEQUENCE) == "dynamic":
+        pairs = zip(call.names, call.example, strict=True)
+        if fixed := [name for name, x in pairs if _is_sequence(x) and 1 not in axes.get(name, {})]:
+            logger.warning("%s has another length, and keeps it unless `dynamic_axes` names it", ", ".join(fixed))
 
     def example(shape: Shape) -> Inputs:
         return resized(call.names, call.example, axes, shape)

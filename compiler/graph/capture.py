@@ -17,6 +17,7 @@ from compiler.graph.building import NodeBuilder, Term
 from compiler.graph.control_flow import ControlFlow
 from compiler.graph.decompositions import decomposition_table
 from compiler.graph.ir import Graph, Node, Origin, Ref, numel, simplify, symbol
+from compiler.graph.op_sets import while_loop
 from compiler.graph.opaque_ops import open_up
 from compiler.graph.padded_outputs import add_checks, pad_output
 from compiler.graph.padding import Padding
@@ -74,7 +75,7 @@ def _without_decomposing(traced: Trace, program: Program, lowered: Collection[Op
 
 
 def _with_bodies(graph: Graph) -> list[Node]:
-    bodies = [node.kwargs["body"] for node in graph.nodes if "body" in node.kwargs]
+    bodies = [node.kwargs["body"] for node in graph.nodes if node.op is while_loop]
     return [*graph.nodes, *(node for body in bodies for node in _with_bodies(body))]
 
 
@@ -225,7 +226,7 @@ class _Importer:
 
     def _call(self, source: fx.Node) -> Any:
         args, kwargs = self._resolved((source.args, source.kwargs))
-        example = source.meta.get("val")
+        example: Any = source.meta.get("val")
         if source.target is operator.getitem:
             return args[0][args[1]]
         if (body := plain_region(source.target, args)) is not None:
@@ -234,6 +235,8 @@ class _Importer:
             return self._item(args[0], example)
         if source.target is aten._assert_scalar.default and self.p.assumed is not None:
             return self._assume(args[0])
+        if source.target is torch.ops.higher_order.cond and (holds := _known_truth(args[0])) is not None:
+            return self._taken_branch(args[1 if holds else 2], args[3], example)
         is_control_flow = not isinstance(source.target, Op) and source.target.__name__ in _CONTROL_FLOW  # type: ignore[union-attr]
         if not is_control_flow and not any(isinstance(leaf, torch.Tensor) for leaf in leaves(example)):
             return self._size(example)  # arithmetic on sizes, or an assertion
@@ -258,6 +261,18 @@ class _Importer:
         self.blamed |= dict.fromkeys([*missing, *filter(self.p.varying_axes, refs)], problem)
         self.g.nodes.append(node)
         return results
+
+    def _taken_branch(self, body: fx.GraphModule, operands: Sequence[Any], example: Any) -> Any:
+        """Where the branches differ in shape, the trace has an unknown for the size that this one gives."""
+        results = self._inline(body, operands)
+        for traced, ref in zip(example, results, strict=True):
+            if isinstance(ref, Ref):
+                self._settle(self._ref(traced).shape, ref.shape)
+        return results
+
+    def _settle(self, traced: Any, actual: Any) -> None:
+        pairs = zip(leaves(traced), leaves(actual), strict=True)
+        self.symbols |= {size: found for size, found in pairs if self.p.unknowns(size) and size.is_Symbol}
 
     def _item(self, x: Ref, example: Any) -> Any:
         if x.data is not None:
@@ -310,8 +325,7 @@ class _Importer:
             self.g.append(node)
         elif not folding.fold(node, ()):
             return False
-        sizes = zip(leaves(unknown), leaves([ref.shape for ref in node.results]), strict=True)
-        self.symbols.update({size: actual for size, actual in sizes if self.p.unknowns(size) and size.is_Symbol})
+        self._settle(unknown, [ref.shape for ref in node.results])
         return True
 
     def _normalize(self, node: Node, source: fx.Node) -> None:
@@ -328,6 +342,12 @@ class _Importer:
         elif node.op is aten.as_strided_scatter.default:
             indices = strided_indices(source.args[0].meta["val"], *node.args[2:])  # type: ignore[union-attr]
             node.op, node.args = aten.put.default, (node.args[0], Ref.constant(indices), node.args[1], False)
+
+
+def _known_truth(condition: Any) -> bool | None:
+    if isinstance(condition, Ref):
+        return None if condition.data is None else bool(condition.data)
+    return condition if isinstance(condition, bool) else None
 
 
 def _origin(node: fx.Node) -> Origin:

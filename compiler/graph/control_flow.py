@@ -54,10 +54,7 @@ class ControlFlow:
 
     def cond(self, condition: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> list[Term]:
         """Both branches run, and their results are selected."""
-        holds = self._term(condition)
-        if holds.ref.data is not None:
-            return self.inline(if_true if holds.ref.data else if_false, operands)
-        holds = holds.apply(torch.ops.aten.any.default, shape=(), dtype=torch.bool)
+        holds = self._term(condition).apply(torch.ops.aten.any.default, shape=(), dtype=torch.bool)
         with self._only_if(holds):
             taken = self.inline(if_true, operands)
         with self._only_if(~holds):

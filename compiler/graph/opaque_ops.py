@@ -50,7 +50,7 @@ def _at_every_score(function: Callable[..., Tensor], scores: list[Tensor], shape
 
 def _open_flex_attention(module: fx.GraphModule, node: fx.Node) -> None:
     query, key, value, score_mod, block_mask, scale, _, *buffers = node.args
-    functions = [getattr(module, part.target).forward for part in (score_mod, block_mask[-1])]  # type: ignore[union-attr,index]
+    functions = [getattr(module, str(part.target)).forward for part in (score_mod, block_mask[-1])]  # type: ignore[union-attr,index]
 
     def flex_attention(*args: Any) -> Any:
         return _attend(*functions, *args)

@@ -17,7 +17,7 @@ import torch
 from compiler.graph.building import NodeBuilder, Term, replaced
 from compiler.graph.ir import Node, Ref, Shape, Size, simplify
 from compiler.graph.refusals import Refusal
-from compiler.graph.torch_internals import Op, aten
+from compiler.graph.torch_internals import aten
 from compiler.graph.trees import leaves, map_leaves
 
 NEEDS_BOUND = "a size depends on the data. Give its largest value as `size_bound`"
@@ -195,11 +195,11 @@ class Padding:
     def out(self) -> Ref:
         return self.node.results[0]
 
-    def again(self, *args: Any, op: Op | None = None, shapes: Sequence[Shape] = (), **kwargs: Any) -> list[Term]:
-        """The current op on padded tensors. `args` and `kwargs` stand in for its own first arguments."""
+    def again(self, *args: Any, shapes: Sequence[Shape] = ()) -> list[Term]:
+        """The current op on padded tensors. `args` stand in for its own first arguments."""
         node = self.node
-        given = ((*args, *node.args[len(args) :]), node.kwargs | kwargs)
-        padded = map_leaves(lambda leaf: self[leaf] if isinstance(leaf, Ref) else self.room(leaf), given)
+        given = ((*args, *node.args[len(args) :]), node.kwargs)
+        padded, kwargs = map_leaves(lambda leaf: self[leaf] if isinstance(leaf, Ref) else self.room(leaf), given)
         shapes = shapes or [self.room(ref.shape) for ref in node.results]
         results = [Ref(shape, ref.dtype) for shape, ref in zip(shapes, node.results, strict=True)]
-        return self.g.call(op or node.op, *padded, results)
+        return self.g.call(node.op, padded, kwargs, results)

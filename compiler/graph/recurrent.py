@@ -117,7 +117,7 @@ def _one_way(cell: Cell, layer: Direction, x: Tensor, real: Tensor | None, state
 def recur(cell: Cell, layers: Sequence[Direction], x: Tensor, steps: Any, state: Any, both_ways: bool) -> Any:
     """The output and the last state. `x` is [steps, batch, features], or a packed sequence's data."""
     x, real = (x, None) if steps is None else (steps.unpack(x, 0), steps.is_real)
-    state, ways, lasts = [state] if isinstance(state, Tensor) else state, 1 + both_ways, []
+    state, ways, lasts = [state] if isinstance(state, Tensor) else state, 1 + both_ways, list[Any]()
     for first in range(0, len(layers), ways):
         results = [
             _one_way(cell, layers[index], x, real, [part[index] for part in state], index > first)

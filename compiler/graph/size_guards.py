@@ -84,7 +84,7 @@ def _sizes_that_fail_a_guard(exported: ExportedProgram, program: Program) -> Ite
             for size in sorted({*valid[:_EVERY_SIZE_UP_TO], *filter(valid.__contains__, named), valid[-1]}):
                 try:
                     fails = not holds(*((usual | {label: size})[labels[symbol]] for symbol in symbols))
-                except ZeroDivisionError:
+                except (ZeroDivisionError, NameError):  # the latter for a function of strides, which Python lacks
                     continue
                 if fails:
                     if {label: size} not in tried:

@@ -70,7 +70,7 @@ def when_python_needs_a_value(value_of: Callable[[sympy.Basic], sympy.Basic]) ->
     return mock.patch.object(ShapeEnv, "evaluate_expr", answered)
 
 
-def current_tracer() -> torch.fx.Tracer:
+def current_tracer() -> Any:
     return get_proxy_mode().tracer  # type: ignore[union-attr]
 
 
@@ -92,7 +92,7 @@ def finite_range(values: Any) -> tuple[int | None, int | None]:
     return low, high
 
 
-def dim_name(size: torch.SymInt) -> str:
+def dim_name(size: Any) -> str:
     """The name of the `Dim` that an input's size was exported with, where the program still knows it."""
     sizes = size.node.shape_env
     sources = sizes.var_to_sources.get(size.node.expr, ())
@@ -132,8 +132,8 @@ def python_kernel(op: Op) -> Callable[..., Any] | None:
     """The body of an op that was defined in Python."""
     if (definition := OPDEFS.get(op._schema.name)) is not None:
         return definition._init_fn
-    keys = [key for key in ("CPU", "CompositeExplicitAutograd") if op.has_kernel_for_dispatch_key(key)]
-    if not (op._defined_in_python and keys):
+    keys = (torch.DispatchKey.CPU, torch.DispatchKey.CompositeExplicitAutograd)
+    if not (op._defined_in_python and any(map(op.has_kernel_for_dispatch_key, keys))):
         return None
     return functools.partial(
         torch.library.get_kernel(op, "CPU").call_boxed, torch.DispatchKeySet(torch.DispatchKey.CPU)

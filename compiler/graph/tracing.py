@@ -71,8 +71,8 @@ def trace(program: Program) -> Trace:
     except UnsupportedError as error:
         if not needed_a_value(error):
             raise
-    module, places, found = program.module, [], []
-    real = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
+    module, places, found = program.module, [], list[ExampleValues]()
+    real: list[torch.Tensor] = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
     real += [tensor.clone() for _, tensor in module.named_buffers(remove_duplicate=False)]
     real += [tensor.clone() for tensor in program.example]
 
@@ -111,7 +111,7 @@ def _max_pool1d(
     """PyTorch's own fixes a symbolic length, which its pool in two dimensions does not."""
     options = zip((1, 1, 0, 1), (kernel, stride or kernel, padding, dilation), strict=True)
     pairs = [[across, along if isinstance(along, int) else along[0]] for across, along in options]
-    return torch.max_pool2d(x.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
+    return aten.max_pool2d(x.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
 
 
 @contextlib.contextmanager

@@ -118,6 +118,7 @@ def test_a_log_or_a_table_that_is_made_once_is_not_state():
     assert inputs_of(Module(forward, table=None, seen=None)) == ["x"]
 
 
+@pytest.mark.slow
 def test_noise_becomes_inputs(tmp_path):
     def sample(x):
         return torch.distributions.Normal(x, 2.0, validate_args=False).rsample() + torch.rand(3)

@@ -52,6 +52,7 @@ def rows_until(x, count):
     ("function", "args"),
     [
         (running, (torch.randn(5, 40),)),
+        (rows_until, (torch.randn(5, 3), torch.tensor(4))),
         (running, (torch.randn(300, 40),)),
         (lambda x: torch_map(lambda row: row.softmax(0), x), (torch.randn(3, 4),)),
         (lambda x: torch.while_loop(lambda i, v: i < 3, lambda i, v: (i + 1, v * i + 1), (0, x))[1], (torch.randn(3),)),
@@ -68,6 +69,7 @@ def test_a_scan_over_a_symbolic_length(tmp_path):
     assert_matches(bundle, running, (torch.randn(9, 40),))
 
 
+@pytest.mark.slow
 def test_a_loop_survives_the_cache(tmp_path):
     model = Function(lambda x: x)
     model.function = nn.GRU(2, 3, batch_first=True, bidirectional=True)
@@ -75,6 +77,14 @@ def test_a_loop_survives_the_cache(tmp_path):
     save_graphs({"main": capture_program(subject.programs[0])}, tmp_path)
     x = torch.randn(1, 7, 2)
     torch.testing.assert_close(tuple(run(load_graphs(tmp_path)["main"], [x]).values()), model(x))
+
+
+@pytest.mark.slow
+def test_a_branch_on_a_constant_may_change_the_shape(tmp_path):
+    def halved(x):
+        return torch.cond(WEIGHT.abs().sum() > 0, lambda x: x[:2].clone(), lambda x: x.clone(), (x,)).flip(0) + 1
+
+    converts(halved, (torch.randn(4, 3),), "tosa", tmp_path)
 
 
 def test_a_branch_that_is_not_taken_reads_nothing_out_of_range(tmp_path):

@@ -78,9 +78,10 @@ GROUPS = {
         *x.split([m.sum().item(), 8 - m.sum().item()]), 24 // d[m].clamp(min=1), 2 - x[m],
     ),
 }  # fmt: skip
+QUICK = ("selections", "writes")
 
 
-@pytest.mark.parametrize("name", GROUPS)
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in GROUPS])
 def test_padding_changes_no_value(name):
     program = subject_from_module(Function(GROUPS[name]), inputs(2), None, Variant.of(size_bound=40)).probe
     graph = capture_program(program)
@@ -125,6 +126,7 @@ def test_a_size_inside_the_model_is_checked_against_the_bound(tmp_path):
         bundle.run(args_0=x, args_1=[2, 2, 90])
 
 
+@pytest.mark.slow
 def test_a_bound_that_follows_from_the_shapes_needs_no_key_and_adds_no_output(tmp_path):
     model, args = Function(lambda x, m: x[m].softmax(0).square().sum(0)), inputs(0)[:2]
     bundle = compiler.convert(model, args, target="stablehlo", out_dir=tmp_path / "b", batch_size="dynamic")
@@ -163,12 +165,13 @@ class Packed(nn.Module):
         return rnn.pad_packed_sequence(y, batch_first=True, padding_value=-1), last
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
         lambda: nn.GRU(2, 3, bidirectional=True),
-        pytest.param(lambda: nn.LSTM(2, 3, 2, proj_size=2, bias=False), marks=pytest.mark.slow),
-        pytest.param(lambda: nn.RNN(2, 3, nonlinearity="relu"), marks=pytest.mark.slow),
+        lambda: nn.LSTM(2, 3, 2, proj_size=2, bias=False),
+        lambda: nn.RNN(2, 3, nonlinearity="relu"),
     ],
 )
 def test_packed_sequences(layer):

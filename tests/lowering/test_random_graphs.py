@@ -74,6 +74,7 @@ def case(name, graph, seed):
     return Case(name, graph, awkward_inputs(seed), example=tame, of_largest=0)
 
 
+@pytest.mark.slow
 def test_each_op_is_defined_on_awkward_inputs():
     assert_all_pass([case(f"op {index}", op, index) for index, op in enumerate(FLOAT_OPS + INTEGER_OPS)])
 
