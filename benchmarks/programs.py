@@ -51,7 +51,8 @@ def on_iree(path: Path, arrays: list[np.ndarray]) -> Run:
     from iree import compiler as iree
     from iree import runtime
 
-    flags = ["--iree-llvmcpu-target-cpu=host"]
+    # Without data tiling, IREE does not use its int8 matmul kernels.
+    flags = ["--iree-llvmcpu-target-cpu=host", "--iree-opt-data-tiling"]
     binary = iree.compile_file(str(path), target_backends=["llvm-cpu"], extra_args=flags)
     module = runtime.load_vm_flatbuffer(binary, driver="local-task")
     return lambda: module.main(*arrays).to_host()

@@ -112,8 +112,8 @@ class Generator:
             openings, logits = decoder.encode(inputs + inputs[:1] * spare, opening)
             rows = [Row(tokens, _source(each)) for tokens, each in zip(openings, inputs, strict=False)]
         for row in rows:
-            by_length = self.rules.max_length and max(self.rules.max_length - len(row.tokens), 1)
-            limits = (options.max_new_tokens, self.rules.max_new_tokens, by_length or None)
+            by_length = max((self.rules.max_length or 0) - len(row.tokens), 0) or None
+            limits = (options.max_new_tokens, self.rules.max_new_tokens, by_length)
             row.limit = next((limit for limit in limits if limit is not None), None)
         return rows, self._steps(decoder, rows, logits, sampler)
 

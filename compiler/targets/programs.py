@@ -59,6 +59,9 @@ class PrimitiveBackend:
 
     def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> Lowered:
         functions = [self.lower(without_batch_norms(graph), variant) for graph in graphs.values()]
+        for function, graph in zip(functions, graphs.values(), strict=True):
+            sources = {name: graph.annotation(name).carried_from for name in graph.inputs}
+            function.carried = {name: source for name, source in sources.items() if source and source in graph.outputs}
         external = self._wants_external_weights(functions, variant.target.weights)
         self.tune(functions, variant, external)
         if external:

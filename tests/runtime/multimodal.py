@@ -69,3 +69,14 @@ def clip():
     tokenizer = tiny.tokenizer()
     tokenizer.model_input_names = ["input_ids", "attention_mask"]
     return model, transformers.CLIPProcessor(images, tokenizer)
+
+
+def paligemma():
+    """Its whole prompt attends to itself, and it has no chat template."""
+    tokenizer, images = _tokenizer(), transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16})
+    tokenizer.bos_token, images.image_seq_length = "[CLS]", 4
+    processor = transformers.PaliGemmaProcessor(images, tokenizer)
+    vision = {**tiny.VIT, "model_type": "siglip_vision_model", "vision_use_head": False}
+    text = {**TEXT, "vocab_size": 1400, "model_type": "gemma"}
+    settings = {"image_token_id": processor.image_token_id, "projection_dim": 16, "hidden_size": 16}
+    return _model("paligemma", vision_config=vision, text_config=text, **settings), processor

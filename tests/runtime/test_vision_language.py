@@ -111,6 +111,15 @@ def test_a_recipe_covers_both_halves(recipe, tmp_path):
         assert any(op["type"] in ("i8", "f16") for op in program["ops"])
 
 
+@pytest.mark.slow
+def test_a_base_model_whose_prompt_is_a_prefix(tmp_path):
+    model, processor = multimodal.paligemma()
+    bundle = bundle_of(model, processor, tmp_path, kv_cache=64)
+    inputs = processor(text="<image>the river", images=WIDE, return_tensors="pt")
+    expected = model.generate(**inputs, max_new_tokens=6)[0, -6:].tolist()
+    assert bundle.generate(asking(WIDE, "the river"), max_new_tokens=6, return_ids=True) == expected
+
+
 def test_without_a_key_or_a_processor_there_is_still_a_cache():
     subject = subject_from_transformers(multimodal.llava()[0], None, Variant())
     assert [program.name for program in subject.programs] == ["vision", "prefill", "decode"]
@@ -123,6 +132,9 @@ def test_a_model_that_does_more_with_its_features_is_refused(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "masked_scatter", lambda x, mask, features: merge(x, mask, 2 * features))
     with pytest.raises(UnsupportedError, match="does more with a picture"):
         subject_from_transformers(model, processor, Variant.of(**SIZES))
+    language_model = subject_from_transformers(*multimodal.gemma3(), Variant.of(**SIZES))
+    assert [program.name for program in language_model.programs] == ["prefill", "decode"]
+    assert "take only text, because" in language_model.warnings[0]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from jaxlib.xla_client import CompileOptions
 from torch import nn
 
 import compiler
+from compiler.targets.stablehlo import weight_forms
 from tests.runtime.bundles import bundle_of
 from tests.tiny import DECODER, build, disturbed
 
@@ -38,11 +39,9 @@ def compiled(bundle, name="main"):
     )
 
 
-@pytest.mark.parametrize(
-    ("recipe", "rows", "width"),
-    [("int8-weight", 1, 96), ("int4-weight", 3, 96), ("int8-dynamic", 2, 72), ("bf16", 1, 96)],
-)
-def test_a_few_rows_read_only_the_stored_weight(tmp_path, recipe, rows, width):
+@pytest.mark.parametrize(("recipe", "rows", "width"), [("int8-weight", 1, 72), ("int4-weight", 3, 96), ("bf16", 1, 96)])
+def test_a_few_rows_read_only_the_stored_weight(tmp_path, monkeypatch, recipe, rows, width):
+    monkeypatch.setattr(weight_forms, "_WIDE_COPY_LIMIT", 0)
     ids = torch.arange(7, 7 + rows)[None]
     bundle, text = converted(TiedNet(width), (ids,), tmp_path, quantize=recipe, max_loss=None)
     assert "dot_general" not in text and text.count("optimization_barrier") == 3
@@ -53,7 +52,13 @@ def test_a_few_rows_read_only_the_stored_weight(tmp_path, recipe, rows, width):
 
 def test_the_same_form_is_legal_linalg(tmp_path):
     pytest.importorskip("iree.compiler")
-    converted(TiedNet(), (torch.tensor([[5]]),), tmp_path, "linalg", quantize="int4-weight", max_loss=None)
+    converted(TiedNet(), (torch.tensor([[5]]),), tmp_path, "linalg", quantize="int4-weight", weights="external")
+
+
+def test_one_row_of_int8_stays_an_int8_product(tmp_path):
+    bundle, _ = converted(TiedNet(), (torch.tensor([[5]]),), tmp_path, quantize="int8-dynamic", max_loss=None)
+    assert {"op": "stablehlo.dot_general", "type": "i8", "count": 3} in bundle.manifest["programs"][0]["ops"]
+    assert "s32[96,384]" not in compiled(bundle).hlo_modules()[0].to_string()
 
 
 def test_external_weights_are_widened_one_at_a_time(tmp_path):
@@ -67,6 +72,12 @@ def test_a_tied_table_is_stored_once_as_its_product_needs_it(tmp_path):
     bundle, text = converted(TiedNet(), (torch.tensor([[1, 2, 3], [9, 8, 447]]),), tmp_path)
     assert "tensor<96x448xf32>" in text and "tensor<448x96xf32>" not in text
     assert bundle.manifest["programs"][0]["bytes"] < 1.1 * 4 * sum(map(torch.numel, TiedNet().parameters()))
+
+
+def test_a_large_integer_depthwise_convolution_is_a_sum_of_taps(tmp_path):
+    model, image = nn.Conv2d(16, 16, (3, 2), (2, 1), (2, 1), (1, 3), groups=16), torch.rand(2, 16, 24, 24)
+    _, text = converted(model, (image,), tmp_path, quantize="int8-static", calibration=[(image,)], max_loss=None)
+    assert "stablehlo.convolution" not in text
 
 
 class GroupedAttention(nn.Module):

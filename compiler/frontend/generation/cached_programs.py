@@ -23,7 +23,7 @@ from compiler.frontend.generation.vision_language import PromptFeed
 from compiler.frontend.shapes import BATCH, SEQUENCE
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.generation import GenerationRules, ImageRules
+from compiler.spec.generation import GenerationRules
 from compiler.spec.manifest import Annotation
 from compiler.spec.quality import Quality
 from compiler.spec.recipes import RECIPES
@@ -62,7 +62,7 @@ def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant)
         if sizes == "dynamic" or len(sizes) > 1:
             raise InputError(f"with kv_cache, {key} must be one number. A longer prompt is prefilled in chunks.")
     if RECIPES[variant.recipe.name].integer_only:
-        if feed.decoder or isinstance(feed, PromptFeed):
+        if feed.decoder:
             raise InputError(f"with kv_cache, {variant.recipe.name} is for decoder-only text models. Use int8-static.")
         if variant.shapes.cache_dtype not in (None, "int8"):
             raise InputError(
@@ -208,8 +208,7 @@ def _decoder_only(
         programs.append(prefill("prefill", step, lambda n: {"input_ids": tokens(n, sizes.batch, sizes.chunk)}))
     if isinstance(feed, PromptFeed):
         # A model that is also a language model keeps the `prefill` of one, for the callers that have only text.
-        images = ImageRules(feed.token_id, "prefill_images" if programs else "prefill", feed.causal_token_type)
-        feed.require_faithful(ImageStep(Step(model, pass_positions), images), partial(FLOAT32.empty, own, 1))
+        images = feed.rules("prefill_images" if programs else "prefill")
         columns = partial(feed.columns, rows=sizes.batch, count=sizes.chunk)
         programs += [feed.vision_program(), prefill(images.prefill, ImageStep(step, images), columns)]
         rules = structs.replace(rules, images=images)

@@ -41,6 +41,8 @@ class Step(torch.nn.Module):
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *past: torch.Tensor, **more: Any) -> Outputs:
         slots = kv_cache.slot_cache(past, position_ids, self.format)
+        for layer in slots.layers if "token_type_ids" in more else ():
+            layer.is_initialized = False  # some models apply the types only to a prompt, which they tell by this
         if self.pass_positions:
             more["position_ids"] = position_ids
         if self.last and accepts(self.model, "logits_to_keep"):

@@ -1,6 +1,7 @@
 """Vision-language models: prompts with a picture in them, and the program `vision`, which takes one tile."""
 
-from collections.abc import Callable, Sequence
+import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -17,14 +18,19 @@ from compiler.data.records import Record, passages
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.feed import Feed, numbered_records
-from compiler.frontend.generation.steps import ImageStep, accepts, present
+from compiler.frontend.feed import Feed, candidate_feeds, numbered_records
+from compiler.frontend.generation.kv_cache import FLOAT32, cache_of, cached_tensors
+from compiler.frontend.generation.steps import ImageStep, Step, accepts, present
 from compiler.frontend.generation.vision import TileEncoder, image_embeddings
 from compiler.frontend.shapes import SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.runtime.media import read_image
+from compiler.spec.generation import ImageRules
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Shapes, Variant
+
+logger = logging.getLogger("compiler")
 
 DEFAULT_CACHE_LENGTH = 2048
 _TYPES = "token_type_ids"
@@ -32,6 +38,7 @@ _QUESTIONS = ("What is this?", "Describe the picture.", "Tell me what you see.")
 # Heights and widths, which differ enough for a processor that cuts tiles to cut them differently.
 _PICTURES = ((120, 400), (300, 240))
 _LEAST_ANSWER_TOKENS = 24
+_TEXT_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl")
 
 
 def takes_images(checkpoint: Checkpoint, variant: Variant) -> bool:
@@ -62,7 +69,7 @@ class _Pictures:
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
         (record,), processor = records, self.preprocessor
         size = _PICTURES[record.seed % len(_PICTURES)]
-        picture = read_image(record.file) if record.file else media.synthetic_image(record.seed, size)
+        picture = read_image(record.media()) if record.file else media.synthetic_image(record.seed, size)
         question = _QUESTIONS[record.seed % len(_QUESTIONS)]
         if not processor.chat_template:
             return dict(processor(text=[processor.image_token + question], images=[[picture]], return_tensors="pt"))
@@ -95,7 +102,7 @@ class PromptFeed(Feed):
         self.tokenizer, config = checkpoint.preprocessors.tokenizer, self.model.config.get_text_config()
         text = TextSource(self.tokenizer, config, config.vocab_size, pad_id, pad_right=True)
         files = [path for path in (variant.data.calibration, variant.data.evaluation) if path is not None]
-        self._kind = "text" if files and not any(path.is_dir() for path in files) else "image"
+        self._kind = "text" if files and all(path.suffix.lower() in _TEXT_SUFFIXES for path in files) else "image"
         processor = checkpoint.preprocessors.combined
         pictures = self._noise() if processor is None else _Pictures(processor)
         self.sources = {"image": pictures, "text": text}
@@ -202,23 +209,26 @@ class PromptFeed(Feed):
         module = _Vision(self.model, self.encoder)
         return Program("vision", module, self.encoder.names, tile(0), cache(lambda: [tile(1), tile(2)]))
 
-    def require_faithful(self, prefill: ImageStep, empty: Callable[[int], Inputs]) -> None:
+    def require_faithful(self) -> None:
         """Tile by tile and with a cache, a prompt and one more token must give the logits of the plain model."""
         row = self._question(Record(seed=0), 2)
         ids, types = row["input_ids"], [row[name] for name in row if name == _TYPES]
-        count, more = ids.shape[1], ids[:, -1:]
-        prompt = prefill(ids, torch.arange(count)[None], self._features(row), *types, *empty(count + 2))
-        logits = torch.cat(
-            [prompt["logits"], prefill.step(more, torch.tensor([[count]]), *present(prompt))["logits"]], 1
-        )
+        count, more, features = ids.shape[1], ids[:, -1:], self._features(row)
         longer = {"input_ids": torch.cat([ids, more], 1)}
         if types:
             longer[_TYPES] = torch.nn.functional.pad(row[_TYPES], (0, 1), value=self.causal_token_type)
-        if not nearly_equal(self.model(**row | longer, use_cache=False).logits, logits):
-            raise UnsupportedError(
-                f"{type(self.model).__name__} does more with a picture than to put each tile's features in the place "
-                "of its image tokens, so it cannot be split into `vision` and a decoder. Use a `factory`."
-            )
+        expected = self.model(**row | longer, use_cache=True)
+        empty = FLOAT32.empty(cached_tensors(cache_of(expected)), 1, count + 2)
+        for pass_positions in dict.fromkeys((accepts(self.model, "position_ids"), False)):
+            step = Step(self.model, pass_positions)
+            first = ImageStep(step, self.rules("prefill"))(ids, torch.arange(count)[None], features, *types, *empty)
+            second = step(more, torch.tensor([[count]]), *present(first))
+            if nearly_equal(expected.logits, torch.cat([first["logits"], second["logits"]], 1)):
+                return
+        raise UnsupportedError("it does more with a picture than to put its features in the place of its image tokens")
+
+    def rules(self, prefill: str) -> ImageRules:
+        return ImageRules(self.token_id, prefill, self.causal_token_type)
 
     def completing(self, subject: Subject) -> Subject:
         """With the processor among its files, and judged by how well it predicts the answers."""
@@ -282,17 +292,34 @@ class Whole(_Vision):
             return {"logits": self.model(**text, **self.fixed).logits}
 
 
-def prompt_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> list[tuple[Feed, Any]]:
-    if variant.shapes.image_size is not None:
-        raise InputError("a vision-language model's processor sets the size of its tiles. Remove image_size.")
+def prompt_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> Iterable[tuple[Feed, Any]]:
     try:
-        feed = PromptFeed(checkpoint, pad_id, variant)
-    except InputError:
+        feed = _checked_feed(checkpoint, pad_id, variant)
+    except UnsupportedError as error:
+        if checkpoint.task != "text-generation":
+            raise UnsupportedError(f"{error}. Give it example inputs through a `factory`.") from error
+        checkpoint.warnings.append(f"the programs take only text, because {error}")
+        return candidate_feeds(checkpoint, pad_id, variant)
+    if feed.kind == "text" and RECIPES[variant.recipe.name].quantizes:
+        checkpoint.warnings.append("the data is text, so the pictures were synthetic. Give a folder of images instead.")
+    return [(feed, Whole(feed))]
+
+
+def _checked_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> PromptFeed:
+    if RECIPES[variant.recipe.name].integer_only:
+        raise UnsupportedError(f"{variant.recipe.name} takes no vision-language model")
+    if variant.shapes.image_size is not None:
+        logger.warning("image_size has no effect: a vision-language model's processor sets the size of its tiles")
+    try:
+        with torch.no_grad():
+            feed = PromptFeed(checkpoint, pad_id, variant)
+            feed.require_faithful()
+    except (InputError, MemoryError):
         raise
     except Exception as error:  # a model may reject a lone tile with any exception
         reason = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
         raise UnsupportedError(
-            f"{type(checkpoint.model).__name__} cannot take its pictures one tile at a time, as a program of fixed "
-            f"shapes must: {' '.join(reason.split())[:300]}. Give it example inputs through a `factory`."
+            f"{type(checkpoint.model).__name__} cannot be split into a program for one tile and a cached decoder: "
+            + " ".join(reason.split())[:300].rstrip(".")
         ) from error
-    return [(feed, Whole(feed))]
+    return feed

@@ -15,7 +15,7 @@ from compiler.primitives.sorting import ComparingBuilder
 from compiler.primitives.value import Function, Value
 from compiler.runtime import mlir
 from compiler.spec.targets import LinalgSection
-from compiler.targets.mlir import ELEMENT_TYPES
+from compiler.targets.mlir import ELEMENT_TYPES, Attributes
 from compiler.targets.programs import PrimitiveBackend, ProgramFiles
 from compiler.targets.stablehlo.builder import StablehloBuilder
 from compiler.targets.stablehlo.emitter import StablehloEmitter
@@ -60,6 +60,9 @@ class _SignlessEmitter(StablehloEmitter):
     """Linalg has no unsigned types, so uint8 is held in an i8."""
 
     element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
+
+    def naming(self, name: str) -> Attributes:
+        return {}
 
     @handles(P.BARRIER)
     def emit_barrier(self, value: Value, x: Value) -> Any:

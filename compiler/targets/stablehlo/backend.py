@@ -22,13 +22,7 @@ def _lower(graph: Graph, variant: Variant) -> Function:
     walker, typed_walker = (
         (CompositeWalker, TypedCompositeWalker) if variant.target.composites else (Walker, TypedWalker)
     )
-    if variant.target.quantized_types:
-        function = typed_walker(TypedBuilder()).lower(graph)
-    else:
-        function = walker(StablehloBuilder()).lower(graph)
-    sources = {name: graph.annotation(name).carried_from for name in graph.inputs}
-    function.carried = {name: source for name, source in sources.items() if source in graph.outputs and source}
-    return function
+    return (typed_walker(TypedBuilder()) if variant.target.quantized_types else walker(StablehloBuilder())).lower(graph)
 
 
 def _tune(functions: Sequence[Function], variant: Variant, external: bool) -> None:

@@ -1,5 +1,8 @@
 """Primitives that StableHLO lacks, in terms of those that it has."""
 
+import functools
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +17,7 @@ from compiler.primitives.value import Value
 # Abramowitz and Stegun 7.1.26, highest power first: the error is below 1.5e-7.
 _ERF_COEFFICIENTS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
 _ERF_P = 0.3275911
+_SMALLEST_FOR_TAPS, _MOST_TAPS = 2**14, 49
 
 
 class StablehloBuilder(Builder):
@@ -108,6 +112,8 @@ class StablehloBuilder(Builder):
         kernel = self.move_axis(weight, 0, -1)
         if not x.is_float and groups == 1:
             return self._conv_as_matmul(x, kernel, value.shape, **geometry) + bias
+        if not x.is_float and groups == x.shape[-1] == value.shape[-1] and _suits_taps(x, kernel):
+            return self._depthwise_by_taps(x, kernel, value.shape, **geometry) + bias
         return self.node(P.CONVOLUTION, [x, kernel], value.shape, value.dtype, groups=groups, **geometry) + bias
 
     def _conv_as_matmul(
@@ -119,6 +125,31 @@ class StablehloBuilder(Builder):
         pads: Pads,
         dilations: Sequence[int],
     ) -> Value:
-        """XLA's integer convolution is over ten times slower than its integer matmul."""
+        """XLA's integer convolution is many times slower than its integer matmul for few channels or other than 2D."""
         patches = self.patches(self.pad(x, [(0, 0), *pads, (0, 0)]), kernel.shape[:-2], shape[1:-1], strides, dilations)
         return self.matmul(patches, self.reshape(kernel, (numel(kernel.shape[:-1]), kernel.shape[-1])))
+
+    def _depthwise_by_taps(
+        self,
+        x: Value,
+        kernel: Value,
+        shape: Sequence[Any],
+        strides: Sequence[int],
+        pads: Pads,
+        dilations: Sequence[int],
+    ) -> Value:
+        """As a sum of shifted copies, which XLA fuses into one loop. It has no fast grouped convolution."""
+        padded, weights = (
+            self.pad(x, [(0, 0), *pads, (0, 0)]),
+            self.reshape(kernel, (numel(kernel.shape[:-1]), shape[-1])),
+        )
+        terms = []
+        for tap, offsets in enumerate(itertools.product(*map(range, kernel.shape[:-2]))):
+            starts = [offset * dilation for offset, dilation in zip(offsets, dilations, strict=True)]
+            shifted = self.window(padded, (0, *starts, 0), shape, (1, *strides, 1))
+            terms.append(self.cast(shifted, torch.int32) * self.cast(self.slice(weights, 0, tap, 1), torch.int32))
+        return functools.reduce(operator.add, terms)
+
+
+def _suits_taps(x: Value, kernel: Value) -> bool:
+    return is_static(x.shape) and numel(x.shape) >= _SMALLEST_FOR_TAPS and numel(kernel.shape[:-1]) <= _MOST_TAPS

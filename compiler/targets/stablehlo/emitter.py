@@ -37,7 +37,11 @@ class StablehloEmitter(Emitter):
     def naming(self, name: str) -> Attributes:
         """A carried input gives its memory to the output that replaces it, so a cache is written in place."""
         inputs, outputs, output = self.function.inputs, self.function.outputs, self.function.carried.get(name)
-        if output is None or not is_static(inputs[name].shape) or inputs[name].shape != outputs[output].shape:
+        if (
+            output is None
+            or not is_static(inputs[name].shape)
+            or self.type_of(inputs[name]) != self.type_of(outputs[output])
+        ):
             return {}
         return {"tf.aliasing_output": self.attribute(f"{list(outputs).index(output)} : i32")}
 

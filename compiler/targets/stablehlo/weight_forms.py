@@ -35,16 +35,26 @@ def tune_products(functions: Sequence[Function], external: bool) -> None:
         layouts.transpose_tied_tables()
         products = [x for x in values if x.kind == P.MATMUL and _is_narrow(x.operands[1])]
         keeps_narrow = external or sum(numel(x.operands[1].shape) for x in products) >= _WIDE_COPY_LIMIT
+        # Other programs keep their plain products, which any compiler recognizes.
+        is_step = any(function.carried for function in group)
         for product, blocks in [(product, _Blocks.of(*product.operands)) for product in products]:
-            if blocks is not None:
-                product.builder.origin = product.origin
-                total = blocks.product(product.source, layouts)
-                product.kind, product.operands, product.attributes = P.RESHAPE, (total,), {}
+            b, (x, weight) = product.builder, product.operands
+            b.origin = product.origin
+            if x.dtype == torch.int8 and numel(x.shape[:-1]) == 1 and weight.rank == 2:
+                # XLA widens the weight to int32 for one row, and has an int8 kernel for two.
+                twice = b.matmul(b.broadcast(b.reshape(x, (1, x.shape[-1])), (2, x.shape[-1])), weight)
+                _become_reshaped(product, b.slice(twice, 0, 0, 1))
+            elif blocks is not None and (keeps_narrow or is_step):
+                _become_reshaped(product, blocks.product(x, layouts))
         for product in products if keeps_narrow else ():
             # XLA multiplies int8 and bfloat16 as they are.
             if product.kind == P.MATMUL and product.operands[1].dtype not in (torch.int8, torch.bfloat16):
                 product.builder.origin = product.origin
                 product.operands = product.source, _widened_after(*product.operands)
+
+
+def _become_reshaped(value: Value, result: Value) -> None:
+    value.kind, value.operands, value.attributes = P.RESHAPE, (result,), {}
 
 
 def _stored(weight: Value) -> Value:
@@ -91,7 +101,7 @@ class _Blocks:
     @classmethod
     def of(cls, x: Value, weight: Value) -> "_Blocks | None":
         rows, scale = numel(x.shape[:-1]), None
-        if weight.rank != 2 or not isinstance(rows, int) or rows > _FEW_ROWS:
+        if weight.rank != 2 or not x.is_float or not isinstance(rows, int) or rows > _FEW_ROWS:
             return None
         core = weight.source if weight.kind == P.RESHAPE and weight.source.shape[-1:] == weight.shape[-1:] else weight
         stored = _stored(core)
@@ -130,8 +140,6 @@ class _Blocks:
         first, second, scale = terms(0), terms(1), None if self.scale is None else _with_leaves(b, self.scale, in_tiles)
         axis = first.rank - 2
         sums = b.node(P.PAIRED_SUM, [first, second], replaced(first.shape, axis), torch.float32, axis=axis)
-        # A block's sum of int8 products is exact in float32, and the whole sum may not be.
-        sums = sums if x.is_float else b.cast(sums, torch.int32)
         if scale is not None and numel(scale.shape[1:-1]) > 1:
             scale = self._half(scale, 0)
             sums, scale = sums * b.reshape(scale, replaced(scale.shape, scale.rank - 2)), None
