@@ -27,9 +27,9 @@ def unexplained_variance(expected: Sequence[np.ndarray], actual: Sequence[np.nda
     A sample is an array of observations, which are its tokens or else the one whole sample.
     """
     count = sum(map(len, expected))
-    mean = sum(sample.sum(0, dtype=np.float64) for sample in expected) / count
-    variance = sum(np.square(sample - mean).sum(0) for sample in expected) / max(count - 1, 1)
-    masks = _slices(np.asarray(mean), np.asarray(variance))
+    mean = np.asarray(sum(sample.sum(0, dtype=np.float64) for sample in expected)) / count
+    variance = np.asarray(sum(np.square(sample - mean).sum(0) for sample in expected)) / max(count - 1, 1)
+    masks = _slices(mean, variance)
     spreads = np.array([_spread(mean[mask], variance[mask]) for mask in masks])
     table = []
     for want, got in zip(expected, actual, strict=True):

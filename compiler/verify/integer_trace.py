@@ -73,7 +73,7 @@ class IntegerTrace(IntegerWalker):
         self.steps.append(step)
 
     def _integers(self, ref: Ref) -> Value:
-        return self.reals[ref].values if ref in self.reals else self.values[ref]
+        return self.reals[ref].values if ref in self.reals else self.value(ref)
 
     def _factors(self, node: Node, args: list[Any]) -> dict[int, list[Fixed]]:
         """The builder merges equal values, so these are the very integers that the rule has multiplied."""
@@ -113,7 +113,7 @@ class Simulation:
             return ref.data.float() if ref.dtype.is_floating_point else ref.data
         if ref in self.trace.reals:
             return self.real(self.trace.reals[ref])
-        return self.tensors[self.trace.values[ref]].to(ref.dtype)
+        return self.tensors[self.trace.value(ref)].to(ref.dtype)
 
 
 def _planned(args: list[Any]) -> Planned | None:

@@ -53,7 +53,7 @@ def check_program(
 
 
 def digest(arrays: Arguments) -> bytes:
-    return b"".join(hashlib.sha256(np.ascontiguousarray(array).view(np.uint8)).digest() for array in arrays)
+    return b"".join(hashlib.sha256(np.ascontiguousarray(array).view(np.uint8).data).digest() for array in arrays)
 
 
 def recorded(runtime: Runtime, digests: list[bytes]) -> Runtime:
