@@ -17,8 +17,8 @@ _GAP = 8
 _LEAST_SHARE = 0.1
 # An element that hardly varies, as in a pooled vector, is judged against this share of its slice's variance.
 _SLICE_SHARE = 0.1
-# A slice that varies by less than this share of its power is constant but for float32's own rounding.
-_CONSTANT = 1e-12
+# A slice that varies by less than this share of its power is taken for constant, as a saturated sigmoid is.
+_CONSTANT = 1e-9
 
 
 def unexplained_variance(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> np.ndarray:

@@ -76,11 +76,12 @@ def weak_checks(program: ProgramSpec, samples: Sequence[Sample]) -> Iterator[str
 
 def check_generation(calls: Sequence[tuple[ProgramSpec, Runtime, Sample]]) -> GenerationAgreement:
     """A prompt and then its decode steps, each call taking the caches that the programs themselves gave."""
-    carried: dict[str, np.ndarray] = {}
+    given: dict[str, np.ndarray] = {}
     worst = math.inf
     for step, (program, runtime, sample) in enumerate(calls):
+        carried = {spec.name: given[spec.carried_from] for spec in program.inputs if spec.carried_from in given}
         (replayed,) = replay(runtime, program, [sample.arrays()], carried)
-        carried |= {name.replace("present.", "past."): array for name, array in replayed.outputs.items()}
+        given |= replayed.outputs
         for output, found in zip(program.outputs, replayed.agreement().values(), strict=True) if step else ():
             floor = output.min_sqnr_db or FLOAT_FLOOR_DB
             floor = FLOAT_FLOOR_DB if floor >= FLOAT_FLOOR_DB else floor - _CHAIN_MARGIN_DB

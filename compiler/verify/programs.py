@@ -10,7 +10,7 @@ from pathlib import Path
 
 from compiler.errors import VerificationError
 from compiler.runtime.agreement import reported
-from compiler.runtime.runners import Runtime, open_program, runner_of
+from compiler.runtime.runners import Buffer, Runtime, open_program, runner_of
 from compiler.spec.manifest import Lowered, ProgramSpec
 from compiler.spec.variant import Variant
 from compiler.spec.verification import LayerAgreement, Verification, Verified
@@ -20,6 +20,7 @@ from compiler.verify.duration import readable_duration
 from compiler.verify.exported import Exported
 from compiler.verify.layers import Divergence, Followed, Tapped
 from compiler.verify.outputs import Mismatch, check_generation, check_program, digest, recorded, weak_checks
+from compiler.verify.roundings import rounding_nodes
 
 log = logging.getLogger("compiler")
 
@@ -58,8 +59,10 @@ def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant,
 
 
 def _announce_duration(exported: Exported, lowered: Lowered) -> None:
-    calls = {program.name: len(program.samples) for program in lowered.programs}
-    seconds = sum(exported.seconds(name, lowered.target) * count for name, count in calls.items())
+    seconds = 0.0
+    for name, samples in exported.samples.items():
+        again = (len(samples) + 1) // 2 if rounding_nodes(exported.graphs[name]) else 0
+        seconds += exported.seconds(name, lowered.target) * (len(samples) + again)
     if seconds > _SLOW_SECONDS:
         log.warning(
             "verifying on %s will take about %s on one core. `verify: false` skips that, and gives a bundle that is "
@@ -82,12 +85,12 @@ class _Verifier:
     def check_outputs(self) -> Verification:
         exported, title = self.exported, runner_of(self.lowered.target).title
         programs = {program.name: program for program in self.lowered.programs}
-        generates = exported.model.generation is not None
+        generates, placed = exported.model.generation is not None, dict[str, Buffer]()
 
         # Generation needs its programs together. Any other is dropped after use, since each holds the weights.
         @lru_cache(maxsize=None if generates else 0)
         def runtime(name: str) -> Runtime:
-            return open_program(self.folder, self.lowered, programs[name])
+            return open_program(self.folder, self.lowered, programs[name], placed=placed if generates else None)
 
         figures = {}
         for name, program in programs.items():
