@@ -29,7 +29,7 @@ def unexplained_variance(expected: Sequence[np.ndarray], actual: Sequence[np.nda
     count = sum(map(len, expected))
     mean = np.asarray(sum(sample.sum(0, dtype=np.float64) for sample in expected)) / count
     variance = np.asarray(sum(np.square(sample - mean).sum(0) for sample in expected)) / max(count - 1, 1)
-    masks = _slices(mean, variance)
+    masks = slices(mean, variance)
     spreads = np.array([_spread(mean[mask], variance[mask]) for mask in masks])
     table = []
     for want, got in zip(expected, actual, strict=True):
@@ -44,7 +44,7 @@ def _spread(mean: np.ndarray, variance: np.ndarray) -> float:
     return spread if spread > _CONSTANT * power else power or 1.0
 
 
-def _slices(mean: np.ndarray, variance: np.ndarray) -> list[np.ndarray]:
+def slices(mean: np.ndarray, variance: np.ndarray) -> list[np.ndarray]:
     """Masks that cover the elements, along each axis on which they differ in kind."""
     power, masks = variance + mean**2, []
     for axis, length in enumerate(power.shape):

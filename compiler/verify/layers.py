@@ -27,6 +27,7 @@ from compiler.runtime.samples import Arrays, replay
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import Sample, program_array
+from compiler.verify.outputs import slice_shortfall
 from compiler.verify.roundings import Roundings, undoes_rounding
 
 
@@ -104,7 +105,8 @@ class Tapped:
 
         for name, tensor in run(self.original, inputs, execute).items():
             expected = program_array(name, tensor)
-            if reason := shortfall(expected, observed[name], FLOAT_FLOOR_DB if tensor.is_floating_point() else None):
+            floor = FLOAT_FLOOR_DB if tensor.is_floating_point() else None
+            if reason := shortfall(expected, observed[name], floor) or slice_shortfall(expected, observed[name]):
                 raise self._divergence(f"the output {name} {reason}", self.original.outputs[name], right)
             worst.outputs = min(worst.outputs, sqnr(expected, observed[name]))
         return worst

@@ -7,14 +7,19 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from compiler.data.fidelity import slices
 from compiler.errors import VerificationError
-from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, reported
+from compiler.runtime.agreement import FLOAT_FLOOR_DB, MASK_MAGNITUDE, decibels, powers, reported, sqnr
 from compiler.runtime.runners import Arguments, Runtime
 from compiler.runtime.samples import replay
 from compiler.spec.manifest import ProgramSpec
 from compiler.spec.verification import GenerationAgreement, OutputAgreement
 from compiler.verify.exported import Sample, Tolerance, as_array
 
+# A slice of small values must reach this, unless its error is as far below the whole output as float32's own noise.
+_SLICE_FLOOR_DB, _NOISE_DB = 30.0, 100.0
+# Fewer values may be near zero by chance.
+_LEAST_SLICE = 16
 # Rounded activations let errors build up from one step to the next.
 _CHAIN_MARGIN_DB = 6.0
 
@@ -27,6 +32,21 @@ class Mismatch(VerificationError):
         self.reason, self.program, self.sample = reason, program, sample or 0
 
 
+def slice_shortfall(expected: np.ndarray, actual: np.ndarray) -> str | None:
+    """Why a float output is wrong although it agrees as a whole: its large values hide an error in its small ones."""
+    if sqnr(expected, actual) >= _NOISE_DB + 10:  # no slice of a tenth or more can then be above the noise
+        return None
+    real = np.abs(expected) < MASK_MAGNITUDE
+    want, got = (np.where(real, array.astype(np.float64), 0) for array in (expected, actual))
+    noise = np.square(want).mean() * 10 ** (-_NOISE_DB / 10)
+    for mask in (mask for mask in slices(want, np.zeros_like(want)) if mask.sum() >= _LEAST_SLICE):
+        signal, error = powers(want[mask], got[mask])
+        if error > noise * mask.sum() and (found := decibels(signal, error)) < _SLICE_FLOOR_DB:
+            size = math.sqrt(signal / mask.sum())
+            return f"has values of about {size:.2g} beside larger ones, which agree with PyTorch to only {found:.1f} dB"
+    return None
+
+
 def check_program(
     program: ProgramSpec, runtime: Runtime, samples: Sequence[Sample], tolerances: dict[str, Tolerance]
 ) -> dict[str, OutputAgreement]:
@@ -35,6 +55,9 @@ def check_program(
     for index, replayed in enumerate(replay(runtime, program, (sample.arrays() for sample in samples))):
         if miss := replayed.miss():
             raise Mismatch(f"the output {miss}", program.name, index)
+        for name in (name for name, tolerance in tolerances.items() if tolerance.to_expected == FLOAT_FLOOR_DB):
+            if miss := slice_shortfall(replayed.sample[name], replayed.outputs[name]):
+                raise Mismatch(f"the output {name} {miss}", program.name, index)
         worst = {name: min(worst[name], found) for name, found in replayed.agreement().items()}
         for name in distances:
             distances[name] += powers(as_array(samples[index].original[name]), replayed.outputs[name])

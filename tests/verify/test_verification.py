@@ -26,6 +26,7 @@ from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify import programs, references
+from compiler.verify.outputs import slice_shortfall
 from tests import tiny
 from tests.runtime.bundles import bundle_of
 from tests.support import TARGETS, Function, disturbed
@@ -228,3 +229,17 @@ def test_a_cache_that_is_not_carried_on_fails(tmp_path, monkeypatch):
     model = tiny.build("AutoModelForCausalLM", "gpt2", tiny.TEXT, strength=0.5)
     with pytest.raises(compiler.VerificationError, match="generation step 1"):
         bundle_of(model, None, tmp_path, target="tosa", sequence_length=(5,), kv_cache=18)
+
+
+def test_boxes_do_not_hide_wrong_scores(tmp_path, monkeypatch):
+    model = Function(lambda x: torch.cat([x[:, :4] * 600, (x[:, 4:] - 4).sigmoid()], 1))
+    break_rule(monkeypatch, aten.sigmoid.default, lambda b, y: y * 1.2)
+    with pytest.raises(compiler.VerificationError, match=r"(?s)beside larger ones.*aten\.sigmoid") as error:
+        compiler.convert(model, torch.randn(50, 24), target="tosa", out_dir=tmp_path)
+    shutil.rmtree(re.search(r"is in (\S+)$", str(error.value))[1])
+
+
+def test_a_slice_that_holds_only_rounding_noise_is_no_fault():
+    generator = np.random.default_rng(0)
+    spectrum = generator.normal(size=(64, 2)) * [1, 1e-7]
+    assert slice_shortfall(spectrum, spectrum + generator.normal(size=(64, 2)) * [1e-4, 1e-6]) is None
