@@ -8,6 +8,7 @@ models:
     id: google-bert/bert-base-uncased
     task: feature-extraction
     sequence_length: 14
+    targets: [tosa, stablehlo, torch]
   - name: bert-base-cased-features
     id: google-bert/bert-base-cased
     task: feature-extraction
@@ -25,6 +26,7 @@ models:
     task: text-classification
     allow_missing_weights: true  # the checkpoint has no classification head
     quantize: none
+    targets: [tosa, stablehlo, torch]
 
   - id: google-bert/bert-large-uncased
     task: fill-mask

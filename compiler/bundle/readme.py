@@ -1,110 +1,120 @@
-"""A bundle's README: what it is, and the lines that run it without this project."""
+"""A bundle's README: what it is, and the lines that use it without this project."""
 
 import html
+import shlex
+from collections.abc import Collection
 
-from compiler.spec.manifest import Manifest
+from compiler.bundle import scripts
+from compiler.spec.devices import HOST
+from compiler.spec.manifest import Input, Manifest, Output, ProgramSpec
+from compiler.spec.recipes import NONE, RECIPES
 
-_LOAD = """import json
-import numpy as np
-
-program = json.load(open("manifest.json"))["programs"][0]
-sample = program["samples"][0]
-inputs = [np.load(f"{sample}/{spec['name']}.npy") for spec in program["inputs"]]
-"""
-_WEIGHTS = """
-import ml_dtypes  # lets NumPy hold bfloat16
-from safetensors.numpy import load_file
-
-weights = load_file(program["weights"]["file"])
-inputs += [weights[name] for name in program["weights"]["names"]]
-"""
-_TOSA = """
-from tosa_tools import tosa_reference_model  # pip install tosa-tools
-
-inputs = [x.view("uint16") if x.dtype.name == "bfloat16" else x for x in inputs]
-outputs, status = tosa_reference_model.run(open(program["file"], "rb").read(), inputs)
-print(status, outputs[0])
-"""
-_ARTIFACT = """
-artifact = open(program["file"], "rb").read()
-"""
-_PASSES = """
-from torch_mlir import ir, passmanager  # pip install torch-mlir, for StableHLO's passes
-from torch_mlir._mlir_libs import _stablehlo
-
-names = {{"float32": "f32", "float16": "f16", "bfloat16": "bf16", "int32": "i32", "int16": "i16",
-         "int8": "i8", "uint8": "ui8", "bool": "i1"}}
-types = ",".join("tensor<%s>" % "x".join([*map(str, x.shape), names[x.dtype.name]]) for x in inputs)
-with ir.Context() as context:
-    _stablehlo.register_dialect(context)
-    _stablehlo.register_stablehlo_passes()
-    module = _stablehlo.deserialize_portable_artifact(context, artifact)
-    passmanager.PassManager.parse(f"builtin.module({passes})").run(module.operation)
-    artifact = _stablehlo.serialize_portable_artifact(module, "1.9.0")
-"""
-_UNQUANTIZE = "func.func(stablehlo-legalize-quant-to-math,chlo-legalize-to-stablehlo)"
-_REFINE = (
-    "stablehlo-refine-arguments{{types='{types}'}},stablehlo-refine-shapes,func.func(stablehlo-canonicalize-dynamism)"
-)
-_XLA = """
-import jax  # pip install jax
-from jax.extend.backend import get_backend
-from jaxlib.xla_client import CompileOptions
-
-cpu = get_backend("cpu")
-executable = cpu.compile_and_load(artifact, cpu.local_devices()[:1], CompileOptions())
-outputs = executable.execute([jax.device_put(x) for x in inputs])
-print(outputs[0])
-"""
-_IREE = """
-from iree import compiler, runtime  # pip install iree-base-compiler iree-base-runtime
-
-flags = ["--iree-llvmcpu-target-cpu=host"]
-binary = compiler.compile_file(program["file"], target_backends=["llvm-cpu"], extra_args=flags)
-outputs = runtime.load_vm_flatbuffer(binary, driver="local-task").main(*inputs)
-outputs = outputs if isinstance(outputs, tuple) else [outputs]
-print(outputs[0].to_host())
-"""
 _STATUS = {
     "verified": "It is legal, it ran on {runtime}, and it matched PyTorch.",
     "degraded": "It is legal, it ran on {runtime}, and it matched PyTorch, but quantization cost more than its budget.",
-    "unverified": "It has not been run.",
+    "unverified": "It has not been compared with PyTorch.",
 }
+_IREE_OPTIONS = "--iree-hal-target-device=local --iree-hal-local-target-device-backends=llvm-cpu"
+# iree-run-module reads only these from a .npy file as the program's own type.
+_PLAIN_TYPES = ("float32", "int32")
 
 
-def readme(manifest: Manifest) -> str:
+def readme(manifest: Manifest, files: Collection[str]) -> str:
     status = _STATUS[manifest.status].format(runtime=manifest.verification and manifest.verification.runtime)
-    lines = [
+    parts = [
         f"# {_code(manifest.name)} as {manifest.target}",
-        "",
-        f"Made by hf2mlir with the recipe `{manifest.quantize}`. Status: **{manifest.status}**. {status}",
-        "`manifest.json` has the source, the licence, every figure and each file's hash.",
+        f"Made by hf2mlir with the recipe `{manifest.quantize}`. Status: **{manifest.status}**. {status}\n"
+        "`manifest.json` has the source, the licence, every figure and each file's hash."
+        + " `labels.json` names the classes."
+        * ("labels.json" in files),
+        *(f"Note: {_text(note)}" for note in (*manifest.model.notes, *manifest.warnings)),
     ]
-    for note in [*manifest.model.notes, *manifest.warnings]:
-        lines += ["", f"Note: {html.escape(' '.join(note.split()), quote=False)}"]
     for program in manifest.programs:
-        lines += ["", f"## `{program.file}`", "", f"`{program.name}.mlir` is its text, without the weights.", ""]
-        lines += ["| | Name | Type | Shape |", "|---|---|---|---|"]
-        for role, tensors in (("input", program.inputs), ("output", program.outputs)):
-            lines += [f"| {role} | {_code(s.name)} | {s.dtype} | {s.shape} |" for s in tensors]
-        if program.weights:
-            lines += ["", f"The weights in `{program.weights.file}` follow the inputs as arguments."]
-    lines += ["", "## Run it", ""]
-    if _is_symbolic(manifest):
-        lines += ["XLA and IREE refuse symbolic sizes, so these lines first refine them to the inputs' shapes.", ""]
-    return "\n".join([*lines, "In this folder:", "", "```python", script(manifest) + "```", ""])
+        parts += _described(program)
+    if scripts.has_scripts(manifest):
+        parts += [*_python(manifest, files), *_iree(manifest), *_vela(manifest)]
+    return "\n\n".join(parts) + "\n"
 
 
-def script(manifest: Manifest) -> str:
-    text = _LOAD + (_WEIGHTS if manifest.programs[0].weights else "")
-    if manifest.stablehlo is None:
-        return text + (_TOSA if manifest.target == "tosa" else _IREE)
-    passes = [_UNQUANTIZE] * manifest.stablehlo.quantized_types + [_REFINE] * _is_symbolic(manifest)
-    return text + _ARTIFACT + (_PASSES.format(passes=",".join(passes)) if passes else "") + _XLA
+def _described(program: ProgramSpec) -> list[str]:
+    rows = ["| | Name | Type | Shape | Meaning |", "|---|---|---|---|---|"]
+    for role, tensors in (("input", program.inputs), ("output", program.outputs)):
+        rows += [f"| {role} | {_code(x.name)} | {x.dtype} | {x.shape} | {_meaning(x)} |" for x in tensors]
+    parts = [f"## `{program.file}`", f"`{program.name}.mlir` is its text, without the weights.", "\n".join(rows)]
+    parts += [f"The size {_code(name)} may be {bounds}." for name, bounds in program.symbols.items()]
+    if program.weights:
+        parts.append(f"The weights in `{program.weights.file}` follow the inputs as arguments.")
+    return parts
 
 
-def _is_symbolic(manifest: Manifest) -> bool:
-    return any(program.symbols for program in manifest.programs)
+def _meaning(x: Input | Output) -> str:
+    start = _code(x.initial) if isinstance(x, Input) and x.initial else "zeros"
+    facts = [
+        x.range and f"values from {x.range[0]} to {x.range[1]}",
+        x.scale and f"q stands for (q {-(x.zero_point or 0):+}) * {x.scale:.9g}",
+        x.layout and f"axes in the order {x.layout}",
+        x.carried_from and f"the last call's {_code(x.carried_from)}, and {start} at first",
+        x.noise and f"fresh {x.noise} noise for each call",
+        x.length and f"only the first {_code(x.length)} along axis {x.length_axis} are real",
+        x.check and f"if false, the other outputs are wrong: {_text(x.check)}",
+    ]
+    return "; ".join(fact for fact in facts if isinstance(fact, str))
+
+
+def _python(manifest: Manifest, files: Collection[str]) -> list[str]:
+    parts = ["## Run a sample", "Each script runs by itself, in this folder.", _block(scripts.sample_script(manifest))]
+    if rules := manifest.model.generation:
+        omitted = "the checkpoint's other generation settings" + " and images" * (rules.images is not None)
+        caveat = f"This takes the likeliest token at each step. hf2mlir's `generate` also has sampling, {omitted}."
+        return [*parts, "## Generate", caveat, _block(scripts.generation_script(manifest, files))]
+    for program in manifest.programs[:1] if manifest.model.buckets else manifest.programs:
+        if program.name != HOST and (script := scripts.data_script(manifest, program, files)):
+            parts += [f"## Run `{program.name}` on your own data", _block(script)]
+    return parts
+
+
+def _iree(manifest: Manifest) -> list[str]:
+    program = manifest.programs[0]
+    if program.symbols:  # IREE refuses the ops that reshape to a symbolic size
+        return []
+    module = shlex.quote(f"{program.name}.vmfb")
+    lines = [
+        f"iree-compile {shlex.quote(program.mlir)} -o {module} --iree-llvmcpu-target-cpu=host \\\n    {_IREE_OPTIONS}"
+    ]
+    if program.samples and not program.weights and all(x.dtype in _PLAIN_TYPES for x in program.inputs):
+        inputs = "".join(
+            f" \\\n    {shlex.quote(f'--input=@{program.samples[0]}/{x.name}.npy')}" for x in program.inputs
+        )
+        lines.append(f"iree-run-module --device=local-task --module={module} --function=main{inputs}")
+    return ["## Compile it with IREE", "After `pip install iree-base-compiler iree-base-runtime`:", _shell(lines)]
+
+
+def _vela(manifest: Manifest) -> list[str]:
+    program = next(each for each in manifest.programs if each.name != HOST)
+    if not (program.npu or (RECIPES.get(manifest.quantize, NONE).integer_only and manifest.tosa)):
+        return []
+    options, done = "--accelerator-config ethos-u85-256", []
+    if npu := program.npu:
+        options = f"--accelerator-config {npu.device} --config Arm/vela.ini \\\n"
+        options += f"    --system-config {npu.system_config} --memory-mode {npu.memory_mode}"
+        done = [
+            f"`{npu.file}` is compiled for {npu.device} already. Vela estimates {npu.cycles:,} cycles "
+            f"({npu.milliseconds:g} ms), {npu.sram_bytes:,} bytes of SRAM and {npu.flash_bytes:,} of flash."
+        ]
+    command = _shell([f"vela {shlex.quote(program.file)} --output-dir vela {options}"])
+    return ["## Compile it for an Ethos-U", *done, "After `pip install ethos-u-vela`:", command]
+
+
+def _block(script: str) -> str:
+    return f"```python\n{script}```"
+
+
+def _shell(lines: list[str]) -> str:
+    return "\n".join(["```sh", *lines, "```"])
+
+
+def _text(text: str) -> str:
+    return html.escape(" ".join(text.split()), quote=False).replace("|", "&#124;").replace("```", "'''")
 
 
 def _code(text: str) -> str:

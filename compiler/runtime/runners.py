@@ -13,7 +13,6 @@ import numpy as np
 
 from compiler.errors import InputError, VerificationError
 from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_to
-from compiler.runtime.tosa_pieces import run_in_pieces
 from compiler.runtime.weights import external_weights, numpy_type
 from compiler.spec.manifest import Lowered, ProgramSpec, Tensor
 from compiler.spec.targets import TARGETS
@@ -99,6 +98,8 @@ def _native_stdout_hidden() -> Iterator[None]:
 def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
     os.environ["TOSA_MODEL_NO_BACKTRACE"] = "1"  # otherwise it starts a debugger on an invalid graph
     from tosa_tools import tosa_reference_model as reference
+
+    from compiler.runtime.tosa_pieces import run_in_pieces  # needs flatbuffers, which comes with tosa-tools
 
     def run_piece(flatbuffer: bytes, inputs: Arguments) -> Arguments:
         with _native_stdout_hidden():

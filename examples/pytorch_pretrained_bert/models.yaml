@@ -3,3 +3,4 @@
 models:
   - name: old-bert
     factory: old_bert.py:build
+    targets: [tosa, stablehlo, torch]

@@ -118,7 +118,7 @@ class BundleCheck:
         from pipelines.check.runners import require_runner
 
         require_runner(self.runner)  # so that importing it is not timed
-        case, start, times, figures = Case(self.name, program.name), time.perf_counter(), [], []
+        case, start, times, figures = Case(self.name, program.name), time.perf_counter(), list[float](), list[float]()
         runtime = open_program(self.folder, manifest, program, self._runner(manifest))
         case.compile_seconds = time.perf_counter() - start
 

@@ -83,7 +83,7 @@ class Search:
                     worst = max(worst, (found, step), key=lambda pair: pair[0])
             if error:
                 return self._failing(window[count], error)
-        return worst[1] and self._wrong(worst[1])
+        return self._wrong(worst[1]) if worst[1] else None
 
     def _expose(self, window: Sequence[Step]) -> tuple[int, str | None]:
         """Learns the runner's values for as many steps as it can run. Gives their count, and why one more fails."""
@@ -106,7 +106,9 @@ class Search:
         try:
             (expected,) = self._run(self.reference, steps, _results(steps), chained=False)
             suspects = [step for step in steps if _excess(step, expected, self.known) > 1]
-            near = suspects and self._run(self.reference, suspects, _results(suspects), chained=False, nudge=(1, -1))
+            if not suspects:
+                return
+            near = self._run(self.reference, suspects, _results(suspects), chained=False, nudge=(1, -1))
         except _Failed:  # after a fault, an index may be out of range
             if len(steps) == 1:
                 self.unjudged += 1
@@ -237,7 +239,7 @@ class Search:
             save_sample(folder / "samples/main.0", given | {spec.name: expected[y] for y, spec in pairs})
             if got:
                 save_sample(folder / "actual", {spec.name: got[y] for y, spec in pairs})
-            floors = [spec.but(min_sqnr_db=_floor(expected[y], got and got[y])) for y, spec in pairs]
+            floors = [spec.but(min_sqnr_db=_floor(expected[y], got[y] if got else None)) for y, spec in pairs]
             notes = [
                 f"A part of the program {self.program.name} that fails on {self.runner.title}. {found}",
                 f"The expected outputs come from {self.reference.title}"
@@ -249,8 +251,8 @@ class Search:
 
     def _manifest_of(self, program: ProgramSpec, notes: list[str]) -> Manifest:
         model = ModelFacts(license=self.manifest.model.license, notes=notes)
-        cleared = {"quantization": None, "verification": None, "warnings": [], "specialized": {}, "files": {}}
-        return self.manifest.but(programs=[program], status="unverified", model=model, **cleared)
+        cleared = self.manifest.but(quantization=None, verification=None, warnings=[], specialized={}, files={})
+        return cleared.but(programs=[program], status="unverified", model=model)
 
 
 def _batches(steps: Sequence[Step], limit: int) -> Iterator[list[Step]]:

@@ -123,9 +123,9 @@ def write_part(part: Part, lowered: Lowered, folder: Path) -> ProgramSpec:
         from compiler.targets.tosa.files import write_flatbuffer  # imports torch
 
         file = write_flatbuffer(bytecode, lowered.tosa)
-    files = {"file": file.name, "mlir": bytecode.name}
+    size = file.stat().st_size
     return ProgramSpec(
-        name="main", **files, ops=ops, inputs=inputs, outputs=outputs, bytes=file.stat().st_size, samples=[]
+        name="main", file=file.name, mlir=bytecode.name, ops=ops, inputs=inputs, outputs=outputs, bytes=size, samples=[]
     )
 
 

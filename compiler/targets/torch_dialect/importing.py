@@ -120,16 +120,19 @@ class _Literals(FxImporterHooks):
         self.made: dict[torch.Tensor, Any] = {}
 
     def resolve_literal(self, importer: Any, literal: Any, info: Any = None) -> Any:
-        if not isinstance(literal, torch.Tensor) or literal.numel() < SMALLEST_WEIGHT:
+        if not isinstance(literal, torch.Tensor):
+            return None
+        is_float8 = literal.is_floating_point() and literal.element_size() == 1
+        if literal.numel() < SMALLEST_WEIGHT and not is_float8:
             return None
         if literal in self.made:
             return self.made[literal]
-        value = mlir.ir.DenseResourceElementsAttr.get_from_buffer(
-            np.frombuffer(raw_bytes(literal), np.uint8),
-            f"weight_{len(self.made)}",
-            create_mlir_tensor_type(literal),
-            alignment=literal.element_size(),
-        )
+        data, kind = np.frombuffer(raw_bytes(literal), np.uint8), create_mlir_tensor_type(literal)
+        if is_float8:  # IREE cannot read these from a resource
+            value = mlir.ir.DenseElementsAttr.get(data, type=kind)
+        else:
+            name, width = f"weight_{len(self.made)}", literal.element_size()
+            value = mlir.ir.DenseResourceElementsAttr.get_from_buffer(data, name, kind, alignment=width)
         result = importer._cc.tensor_to_vtensor_type(literal)
         op = mlir.ir.Operation.create("torch.vtensor.literal", [result], attributes={"value": value})
         return self.made.setdefault(literal, op.result)
