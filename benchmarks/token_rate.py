@@ -115,7 +115,9 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path)
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
-    snapshot = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+    snapshot = Path(arguments.model)
+    if not snapshot.is_dir():
+        snapshot = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
     model = transformers.AutoModelForCausalLM.from_pretrained(snapshot, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(snapshot)(PROMPT, return_tensors="pt")
     counts = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
