@@ -48,10 +48,14 @@ class Prompts:
         except ImportError as error:
             raise InputError("images and audio are prepared by transformers. Install it, or pass a dict.") from error
 
-        if self.facts.sampling_rate:
-            return transformers.AutoFeatureExtractor.from_pretrained(self.folder, trust_remote_code=False)
-        loader = transformers.AutoProcessor if self.takes_images else transformers.AutoImageProcessor
-        return loader.from_pretrained(self.folder, trust_remote_code=False, backend="pil")
+        loader: Any = transformers.AutoProcessor if self.takes_images else transformers.AutoImageProcessor
+        try:
+            if self.facts.sampling_rate:
+                return transformers.AutoFeatureExtractor.from_pretrained(self.folder, trust_remote_code=False)
+            return loader.from_pretrained(self.folder, trust_remote_code=False, backend="pil")
+        except (ImportError, OSError, ValueError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise InputError(f"transformers cannot load this bundle's processor: {reason} Pass a dict.") from error
 
     def read(self, prompt: Any, variables: Mapping[str, Any]) -> Prompt:
         """`variables` are for the chat template."""
@@ -83,7 +87,8 @@ class Prompts:
             text = self.tokenizer.render([{**a, **b} for a, b in zip(messages, texts, strict=True)], variables)
             return Prompt(self.tokenizer.encode(text, add_special_tokens=False))
         if self.tokenizer.template is None and pictures:  # a base model, which continues what it is shown
-            text = "".join(part.get("text", self._processor.image_token) for parts in contents for part in parts)
+            image = self._processor.image_token
+            text = "".join(image if part["type"] == "image" else part["text"] for parts in contents for part in parts)
         else:
             turns = [{**message, "content": parts} for message, parts in zip(messages, contents, strict=True)]
             text = self.tokenizer.render(turns, variables)

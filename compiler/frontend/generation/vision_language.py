@@ -1,16 +1,14 @@
-"""Vision-language models: prompts with a picture in them, and the program `vision`, which takes one tile."""
+"""Which models take images in their prompts, how they are fed, and the program `vision`, which takes one tile."""
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
-from compiler.data import media
 from compiler.data.batches import Data
 from compiler.data.metrics import IGNORED, Perplexity
 from compiler.data.modalities import Tensors, TextSource, setting
@@ -20,12 +18,12 @@ from compiler.frontend.checkpoint import Checkpoint
 from compiler.frontend.closeness import nearly_equal
 from compiler.frontend.feed import Feed, candidate_feeds, numbered_records
 from compiler.frontend.generation.kv_cache import FLOAT32, cache_of, cached_tensors
+from compiler.frontend.generation.pictures import PICTURE_SIZES, TOKEN_TYPES, NoisePrompts, PicturePrompts, tiles_of
 from compiler.frontend.generation.steps import ImageStep, Step, accepts, present
 from compiler.frontend.generation.vision import TileEncoder, image_embeddings
 from compiler.frontend.shapes import SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.runtime.media import read_image
 from compiler.spec.generation import ImageRules
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Shapes, Variant
@@ -33,10 +31,6 @@ from compiler.spec.variant import Shapes, Variant
 logger = logging.getLogger("compiler")
 
 DEFAULT_CACHE_LENGTH = 2048
-_TYPES = "token_type_ids"
-_QUESTIONS = ("What is this?", "Describe the picture.", "Tell me what you see.")
-# Heights and widths, which differ enough for a processor that cuts tiles to cut them differently.
-_PICTURES = ((120, 400), (300, 240))
 _LEAST_ANSWER_TOKENS = 24
 _TEXT_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl")
 
@@ -60,39 +54,6 @@ def with_default_cache(checkpoint: Checkpoint, variant: Variant) -> Variant:
     return variant.but(kv_cache=min(DEFAULT_CACHE_LENGTH, positions or DEFAULT_CACHE_LENGTH))
 
 
-@dataclass
-class _Pictures:
-    """A question about a record's picture, as the checkpoint's processor gives it."""
-
-    preprocessor: Any
-
-    def encode(self, records: Sequence[Record], length: int) -> Tensors:
-        (record,), processor = records, self.preprocessor
-        size = _PICTURES[record.seed % len(_PICTURES)]
-        picture = read_image(record.media()) if record.file else media.synthetic_image(record.seed, size)
-        question = _QUESTIONS[record.seed % len(_QUESTIONS)]
-        if not processor.chat_template:
-            return dict(processor(text=[processor.image_token + question], images=[[picture]], return_tensors="pt"))
-        content = [{"type": "image", "image": picture}, {"type": "text", "text": question}]
-        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-        return dict(processor.apply_chat_template([{"role": "user", "content": content}], **options))
-
-
-@dataclass
-class _Noise:
-    """Stands in for a missing processor."""
-
-    shape: tuple[int, ...]
-    ids: list[int]
-    types: list[int]
-    preprocessor: None = None
-
-    def encode(self, records: Sequence[Record], length: int) -> Tensors:
-        pixels = np.random.default_rng(records[0].seed).standard_normal(self.shape, np.float32)
-        ids, types = torch.tensor([self.ids]), torch.tensor([self.types])
-        return {"input_ids": ids, "pixel_values": torch.from_numpy(pixels), _TYPES: types}
-
-
 class PromptFeed(Feed):
     """Each row is a question about one tile, and then the record's text as the answer."""
 
@@ -104,10 +65,10 @@ class PromptFeed(Feed):
         files = [path for path in (variant.data.calibration, variant.data.evaluation) if path is not None]
         self._kind = "text" if files and all(path.suffix.lower() in _TEXT_SUFFIXES for path in files) else "image"
         processor = checkpoint.preprocessors.combined
-        pictures = self._noise() if processor is None else _Pictures(processor)
+        pictures = self._noise() if processor is None else PicturePrompts(processor)
         self.sources = {"image": pictures, "text": text}
-        prompts = [pictures.encode([Record(seed=number)], 0) for number in range(len(_PICTURES))]
-        tiles = [_tiles(prompt) for prompt in prompts]
+        prompts = [pictures.encode([Record(seed=number)], 0) for number in range(len(PICTURE_SIZES))]
+        tiles = [tiles_of(prompt) for prompt in prompts]
         if processor is not None:
             self.encoder = TileEncoder(self.model, tiles[0][-1])
         for prompt, cut in zip(prompts, tiles, strict=True):
@@ -115,14 +76,14 @@ class PromptFeed(Feed):
             if not same_shape or (prompt["input_ids"] == self.token_id).sum() != len(cut) * self.encoder.shape[0]:
                 raise UnsupportedError("its tiles, or the tokens for each, depend on the picture's size")
         self.causal_token_type = None
-        if _TYPES in prompts[0] and accepts(self.model, _TYPES):
-            types = prompts[0][_TYPES]
+        if TOKEN_TYPES in prompts[0] and accepts(self.model, TOKEN_TYPES):
+            types = prompts[0][TOKEN_TYPES]
             self.causal_token_type = 1 - int(types[prompts[0]["input_ids"] == self.token_id][0])
-        self.token_names = ["input_ids", "attention_mask", *[_TYPES] * (self.causal_token_type is not None)]
+        self.token_names = ["input_ids", "attention_mask", *[TOKEN_TYPES] * (self.causal_token_type is not None)]
         self.names = [*self.token_names, *self.encoder.names]
         self.question_length = self._question(Record(seed=0), 1)["input_ids"].shape[1]
 
-    def _noise(self) -> _Noise:
+    def _noise(self) -> NoisePrompts:
         config = self.model.config.vision_config
         sides = (config.image_size,) * 2 if isinstance(config.image_size, int) else config.image_size
         shape = (1, getattr(config, "num_channels", 3), *sides)
@@ -133,7 +94,7 @@ class PromptFeed(Feed):
             self.encoder = TileEncoder(self.model, {"pixel_values": torch.ones(shape)})
         word = 5 + (self.token_id == 5)
         ids = [word, *[self.token_id] * self.encoder.shape[0], word]
-        return _Noise(shape, ids, [int(token == self.token_id) for token in ids])
+        return NoisePrompts(shape, ids, [int(token == self.token_id) for token in ids])
 
     @property
     def kind(self) -> str:
@@ -142,7 +103,7 @@ class PromptFeed(Feed):
     def _question(self, record: Record, tiles: int) -> Tensors:
         """Without all but the picture's last tiles, which for a processor that adds an overview include that."""
         prompt = self.sources["image"].encode([record], 0)
-        kept, places = _tiles(prompt)[-tiles:], (prompt["input_ids"][0] == self.token_id).nonzero()[:, 0]
+        kept, places = tiles_of(prompt)[-tiles:], (prompt["input_ids"][0] == self.token_id).nonzero()[:, 0]
         order = torch.arange(prompt["input_ids"].shape[1])
         keep = (order < places[0]) | (order >= places[-len(kept) * self.encoder.shape[0]])
         axis = kept[0]["pixel_values"].ndim - 4
@@ -159,9 +120,9 @@ class PromptFeed(Feed):
         ids = [*row["input_ids"][0].tolist(), *(x for x in answer if x not in (self.token_id, self.pad_id))][:length]
         row["input_ids"] = torch.tensor([ids + [self.pad_id] * (length - len(ids))])
         row["attention_mask"] = (torch.arange(length) < len(ids)).long()[None]
-        if _TYPES in row:
-            row[_TYPES] = torch.nn.functional.pad(
-                row[_TYPES], (0, length - row[_TYPES].shape[1]), value=self.causal_token_type
+        if TOKEN_TYPES in row:
+            row[TOKEN_TYPES] = torch.nn.functional.pad(
+                row[TOKEN_TYPES], (0, length - row[TOKEN_TYPES].shape[1]), value=self.causal_token_type
             )
         return row
 
@@ -188,7 +149,7 @@ class PromptFeed(Feed):
 
     def _features(self, row: Tensors) -> torch.Tensor:
         features = torch.zeros(*row["input_ids"].shape, self.encoder.shape[1])
-        tiles = [self.encoder(self.model, [tile[name] for name in self.encoder.names]) for tile in _tiles(row)]
+        tiles = [self.encoder(self.model, [tile[name] for name in self.encoder.names]) for tile in tiles_of(row)]
         features[row["input_ids"] == self.token_id] = torch.cat(tiles)
         return features
 
@@ -198,7 +159,7 @@ class PromptFeed(Feed):
         start = max(int((row["input_ids"][0] == self.token_id).nonzero()[0]) - count // 2, 0)
         blank = torch.zeros(*row["input_ids"].shape, self.encoder.shape[1])
         given = {"input_ids": row["input_ids"], "image_features": self._features(row) if number else blank}
-        given |= {name: row[name] for name in row if name == _TYPES}
+        given |= {name: row[name] for name in row if name == TOKEN_TYPES}
         return {name: torch.cat([x[:, start : start + count]] * rows) for name, x in given.items()}
 
     def vision_program(self) -> Program:
@@ -212,11 +173,11 @@ class PromptFeed(Feed):
     def require_faithful(self) -> None:
         """Tile by tile and with a cache, a prompt and one more token must give the logits of the plain model."""
         row = self._question(Record(seed=0), 2)
-        ids, types = row["input_ids"], [row[name] for name in row if name == _TYPES]
+        ids, types = row["input_ids"], [row[name] for name in row if name == TOKEN_TYPES]
         count, more, features = ids.shape[1], ids[:, -1:], self._features(row)
         longer = {"input_ids": torch.cat([ids, more], 1)}
         if types:
-            longer[_TYPES] = torch.nn.functional.pad(row[_TYPES], (0, 1), value=self.causal_token_type)
+            longer[TOKEN_TYPES] = torch.nn.functional.pad(row[TOKEN_TYPES], (0, 1), value=self.causal_token_type)
         expected = self.model(**row | longer, use_cache=True)
         empty = FLOAT32.empty(cached_tensors(cache_of(expected)), 1, count + 2)
         for pass_positions in dict.fromkeys((accepts(self.model, "position_ids"), False)):
@@ -254,20 +215,6 @@ class PromptFeed(Feed):
         return ids.masked_fill(~is_answer, IGNORED).roll(-1, 1).long()
 
 
-def _tiles(prompt: Tensors) -> list[Tensors]:
-    """The pixels, and each mask of the pixels, one tile at a time. The axes that count tiles stay, with size 1."""
-    pixels = prompt["pixel_values"]
-    if pixels.ndim < 4:
-        raise UnsupportedError("its processor gives patches, and no tiles of one size")
-    counted = pixels.shape[:-3]
-    tensors = {
-        name: x.reshape(-1, *[1] * len(counted), *x.shape[len(counted) :])
-        for name, x in prompt.items()
-        if isinstance(x, torch.Tensor) and x.ndim > 2 and x.shape[-2:] == pixels.shape[-2:]
-    }
-    return [{name: x[index] for name, x in tensors.items()} for index in range(counted.numel())]
-
-
 class _Vision(torch.nn.Module):
     def __init__(self, model: Any, encoder: TileEncoder) -> None:
         super().__init__()
@@ -300,6 +247,11 @@ def prompt_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> Itera
             raise UnsupportedError(f"{error}. Give it example inputs through a `factory`.") from error
         checkpoint.warnings.append(f"the programs take only text, because {error}")
         return candidate_feeds(checkpoint, pad_id, variant)
+    if checkpoint.preprocessors.images is not None and checkpoint.preprocessors.combined is None:
+        checkpoint.warnings.append(
+            "transformers cannot load the checkpoint's processor, so generate takes pictures only as a dict of arrays. "
+            "The processor may need another package, such as torchvision."
+        )
     if feed.kind == "text" and RECIPES[variant.recipe.name].quantizes:
         checkpoint.warnings.append("the data is text, so the pictures were synthetic. Give a folder of images instead.")
     return [(feed, Whole(feed))]
