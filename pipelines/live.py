@@ -78,6 +78,11 @@ class Display:
                 return os.write(self._pipes[0], msgspec.json.encode(fields) + b"\n") > 0
         return False
 
+    def print(self, text: str) -> bool:
+        """Above the bars. False when there is no display."""
+        pieces = (line[at : at + _MAX_TEXT] for line in text.split("\n") for at in range(0, len(line) or 1, _MAX_TEXT))
+        return all(self.show(Line(piece)) for piece in pieces)
+
     def close(self) -> None:
         if self._pipes and self.show(Close()):
             select.select([self._pipes[1]], [], [], 5)

@@ -1,5 +1,6 @@
 """What a run prints while it works: plain lines or, on a terminal, a live display."""
 
+import atexit
 import os
 import re
 import sys
@@ -8,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
-from pipelines.live import Bar, Display, Finished, Line, Running
+from pipelines.live import Bar, Display, Finished, Running
 
 # Names and errors come from models and their files, which must not be able to drive the terminal.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -18,7 +19,7 @@ _display = Display()
 def say(text: str, *, is_error: bool = False) -> None:
     stream = sys.stderr if is_error else sys.stdout
     text = _printable(text, stream.encoding)
-    if stream.isatty() and all(_display.show(Line(line)) for line in text.split("\n")):
+    if stream.isatty() and _display.print(text):
         return
     with suppress(OSError):  # a closed pipe or a full log file is no reason to stop converting
         stream.write(text + "\n")
@@ -29,6 +30,7 @@ def go_live(bundles: int = 0) -> None:
     """Must come before this process starts a thread or a worker. `bundles` is how many the batch is to make."""
     if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
         _display.open(bundles)
+        atexit.register(end_live)
 
 
 def end_live() -> None:

@@ -91,12 +91,8 @@ class _Finder:
         return found
 
     def with_configs(self, found: Checkpoint) -> Path:
-        if found.commit and self.ask_hub:
-            from compiler.frontend.hub import client
-
-            for name in found.names:
-                if name.endswith(("config.json", "modules.json")):
-                    client.download_file(str(found.location), found.commit, name, self.timeout)
+        if self.ask_hub:
+            fetch_configs(found, self.timeout)
         elif not all(Path(found.path, name).exists() for name in found.names if name.endswith("config.json")):
             raise InputError(f"{found.location} has not been downloaded")
         return Path(found.path)
@@ -162,6 +158,16 @@ def _local(path: Path, with_code: bool) -> Checkpoint:
         raise InputError(f"{path} lacks {', '.join(missing)}, which its index names; copy the whole checkpoint")
     weights = [path / name for name in names if checkpoint_files.holds_weights(name)]
     return Checkpoint(str(path), str(path), names, weight_bytes=sum(map(checkpoint_files.float32_bytes, weights)))
+
+
+def fetch_configs(checkpoint: Checkpoint, hub_timeout: float) -> None:
+    """The small files that describe the model."""
+    if checkpoint.commit:
+        from compiler.frontend.hub import client
+
+        for name in checkpoint.names:
+            if name.endswith(("config.json", "modules.json")):
+                client.download_file(str(checkpoint.location), checkpoint.commit, name, hub_timeout)
 
 
 def is_downloaded(store: Store, checkpoint: Checkpoint) -> bool:

@@ -6,7 +6,6 @@ libraries turn it into other errors while they are imported. A run is safe to ki
 
 import multiprocessing
 import os
-import resource
 import signal
 import time
 from collections.abc import Callable
@@ -36,7 +35,7 @@ def stop_on_interrupt(clean_up: Callable[[], None]) -> None:
                 with suppress(OSError):
                     os.write(errors, _MESSAGE)
                 # This frees the locks, and has each stage's process group kill itself.
-                os.closerange(3, min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % (1 << 63), _MAX_DESCRIPTORS))
+                os.closerange(3, _MAX_DESCRIPTORS)
                 time.sleep(_DYING_SECONDS)
                 clean_up()
         finally:

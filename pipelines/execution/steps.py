@@ -23,9 +23,9 @@ from pipelines.records import digest
 
 @dataclass
 class Forecast:
+    outcome: Outcome  # with an error, if the job cannot even start
     pending: list[str]  # the stages that would run
     memory: int | None = None  # the largest of their estimates
-    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,16 @@ class Job:
     def forecast(self) -> Forecast:
         outcome, store = self.planned(), self.run.store
         if outcome.error or self.up_to_date():
-            return Forecast([], error=outcome.error)
-        pending = [stage for stage, key in outcome.keys.items() if not store.find(stage, key)]
-        forecast = Forecast(pending if self._is_downloaded(outcome) else ["download", *pending])
-        if outcome.checkpoint.location:
-            forecast.memory = max(estimates.memory(stage, self.variant, outcome.checkpoint) for stage in pending)
+            return Forecast(outcome, [])
+        found, stages = outcome.checkpoint, [stage for stage, key in outcome.keys.items() if not store.find(stage, key)]
+        forecast = Forecast(outcome, stages if self._is_downloaded(outcome) else ["download", *stages])
         with _recording_failure(outcome):
-            estimates.require_fit(self.variant, outcome.checkpoint, memory.budget(self.run.memory_gib))
-        forecast.error = outcome.error
+            if found.location and not self.module:
+                checkpoint.fetch_configs(found.base or found, self.run.hub_timeout)
+                forecast.memory, largest = max(
+                    (estimates.memory(stage, self.variant, found), stage) for stage in stages
+                )
+                estimates.require_fit(largest, self.variant, found, memory.budget(self.run.memory_gib))
         return forecast
 
     def _is_downloaded(self, outcome: Outcome) -> bool:
@@ -103,8 +105,11 @@ class Job:
         return outcome
 
     def _download(self, call: Call, outcome: Outcome) -> None:
-        estimates.require_fit(self.variant, outcome.checkpoint, memory.budget(self.run.memory_gib))
         if not self._is_downloaded(outcome):
+            found = outcome.checkpoint
+            checkpoint.fetch_configs(found.base or found, self.run.hub_timeout)
+            # Every recipe and target needs this much. A batch has asked about each of its own before.
+            estimates.require_fit("export", self.variant, found, memory.budget(self.run.memory_gib))
             call.download()
 
     def _build(self, call: Call, outcome: Outcome) -> None:

@@ -56,8 +56,8 @@ def update(run: Run, outcomes: Sequence[tuple[Variant, Outcome]], listed: Collec
 
 def _write(artifacts: Path, summaries: list[Summary], earlier: Index | None) -> None:
     texts = {
-        "report.csv": tables.report_csv(summaries),
-        "ops.csv": tables.ops_csv(summaries),
+        "report.csv": tables.report_csv(summaries, artifacts / "report.csv"),
+        "ops.csv": tables.ops_csv(summaries, artifacts / "ops.csv"),
         "report.html": page.render(summaries, artifacts),
     }
     hashes = {name: hashlib.sha256(records.encoded(text)).hexdigest() for name, text in texts.items()}

@@ -10,11 +10,11 @@ from pipelines.results.tables import STAGES
 
 
 def show(jobs: Sequence[Job]) -> None:
-    rows, failures, current = [], {}, 0
+    rows, failures, current = [], [], 0
     for job in jobs:
         forecast = job.forecast()
-        if forecast.error:
-            failures[job.variant.name, forecast.error] = None
+        if error := forecast.outcome.error:
+            failures.append((job.variant.name, error))
             states = ["would fail", *[""] * (len(STAGES) - 1)]
         else:
             states = ["would run" if stage in forecast.pending else "cached" for stage in STAGES]
@@ -22,7 +22,7 @@ def show(jobs: Sequence[Job]) -> None:
         peak = readable_size(forecast.memory) if forecast.memory else "unknown" if "would run" in states else ""
         rows.append([job.variant.name, job.variant.recipe.name, job.variant.target.name, *states, peak])
     terminal.say(terminal.table(("model", "recipe", "target", *STAGES, "memory"), rows))
-    for name, error in failures:
+    for name, error in dict.fromkeys(failures):
         terminal.say(f"\n{name} would fail: {error}")
     limit = readable_size(memory.budget(jobs[0].run.memory_gib))
     terminal.say(f"\nmemory is the estimated peak of the largest stage that would run; the limit is {limit}")

@@ -1,6 +1,10 @@
 """report.csv and ops.csv."""
 
+import csv
+import io
 from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
 import msgspec
 
@@ -16,7 +20,7 @@ REPORT_COLUMNS = (
 OPS_COLUMNS = (*_IDENTITY, "op", "type", "count")
 
 
-def report_csv(summaries: Sequence[Summary]) -> str:
+def report_csv(summaries: Sequence[Summary], earlier: Path) -> str:
     rows = []
     for summary in summaries:
         seconds = {f"{stage}_seconds": value for stage, value in (summary.entry.seconds or {}).items()}
@@ -27,22 +31,28 @@ def report_csv(summaries: Sequence[Summary]) -> str:
         row["data_files"] = "; ".join(map(str, summary.quantization.data)) if summary.quantization else None
         row |= {f"npu_{figure}": getattr(summary, figure) for figure in ("cycles", "sram_bytes", "flash_bytes")}
         rows.append([row.get(column) for column in REPORT_COLUMNS])
-    return _csv(REPORT_COLUMNS, rows)
+    return _csv(REPORT_COLUMNS, rows, earlier)
 
 
-def ops_csv(summaries: Sequence[Summary]) -> str:
+def ops_csv(summaries: Sequence[Summary], earlier: Path) -> str:
     rows = [
         [*summary.entry.label.split("/"), op, element_type, count]
         for summary in summaries
         for (op, element_type), count in sorted(summary.ops.items())
     ]
-    return _csv(OPS_COLUMNS, rows)
+    return _csv(OPS_COLUMNS, rows, earlier)
 
 
-def _csv(columns: Sequence[str], rows: list[list[object]]) -> str:
-    import pandas  # slow to import, and --dry-run, Prune and Check do without it
-
+def _csv(columns: Sequence[str], rows: list[list[object]], earlier: Path) -> str:
+    """The text of `earlier` if it has these cells, which spares a run with nothing to do the import of pandas."""
     cells = [[_inert(cell) for cell in row] for row in rows]
+    with suppress(OSError, ValueError, csv.Error):
+        text = earlier.read_bytes().decode()
+        wanted = [list(columns), *(["" if cell is None else str(cell) for cell in row] for row in cells)]
+        if list(csv.reader(io.StringIO(text, newline=""))) == wanted:
+            return text
+    import pandas
+
     return pandas.DataFrame(cells, columns=list(columns), dtype=object).to_csv(index=False, lineterminator="\n")
 
 

@@ -104,6 +104,8 @@ class Task(luigi.Task):
         try:
             yield
         except (ConversionError, OSError) as error:
+            if self.is_command:
+                terminal.end_live()
             terminal.say(f"error: {isolation.describe(error)}", is_error=True)
             raise Unsuccessful from error
 

@@ -45,7 +45,7 @@ class Batch(Task):
         return bundles
 
     def _survey(self, bundles: list[Stage]) -> None:
-        """Settles the bundles that need no work, which spares the scheduler all of their stages."""
+        """Settles the bundles that need no work or cannot be made, which spares the scheduler their stages."""
         on_hub = {task.model: task.job for task in bundles if task.job.variant.source.is_on_hub}
         with ThreadPoolExecutor(_HUB_REQUESTS_AT_ONCE) as pool:
             list(pool.map(Job.locate, on_hub.values()))
@@ -57,11 +57,13 @@ class Batch(Task):
                 continue
             if outcome := task.job.up_to_date():
                 records.write(task.record, outcome)
-            elif not task.job.locate().error:
+            elif (refused := task.job.forecast().outcome).error:
+                records.write(task.record, refused)
+            else:
                 pending.append(task.job.variant)
         if pending:
             terminal.say(f"converting {len(pending)} of {len(bundles)} bundles")
-            terminal.go_live(sum(not task.complete() for task in bundles))
+            terminal.go_live(len(pending))
             preloading.preload(any(each.source.is_checkpoint for each in pending))
 
     def requires(self) -> list[Stage]:

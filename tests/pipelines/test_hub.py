@@ -141,11 +141,21 @@ def test_offline_works_from_the_hub_cache_alone(hub, luigi):
     assert hub.mishaps["api"] == [500]
 
 
-def test_a_model_that_cannot_fit_is_refused_before_its_download(hub, luigi):
-    hub.push("acme/net", {**FILES, "model.safetensors": bytes(8 << 20)})
-    output = luigi("Download", "--model", "acme/net", "--memory-gib", "0.51", expect=1)
-    assert "weights are 8.0 MiB, converting them needs at least 528.0 MiB, and the limit is 522.2 MiB" in output
-    assert hub.downloaded == []
+def test_a_model_that_cannot_fit_is_refused_before_its_download_whatever_its_config(hub, luigi, project):
+    sizes = {"vocab_size": 250_000, "hidden_size": 8192, "num_hidden_layers": 80}  # an embedding of 7.6 GiB
+    hub.push("acme/net", {**FILES, "config.json": json.dumps(sizes).encode()})
+    project.list(
+        {"name": "whole", "id": "acme/net"},
+        {"name": "shallow", "id": "acme/net", "config": {"num_hidden_layers": 2}},
+        {"name": "narrow", "id": "acme/net", "config": {"hidden_size": 64}},
+    )
+    command = ("ConvertAll", "--config", "list.yaml", "--memory-gib", "4")
+    whole, shallow, narrow = luigi(*command, "--dry-run").splitlines()[1:4]
+    assert "would fail" in whole and "would fail" in shallow
+    assert whole.endswith(" GiB") and narrow.endswith(" MiB")
+    assert "and the limit is 4.0 GiB" in luigi(*command, "--only", "shallow", expect=1)
+    assert "does not fit in memory" in luigi("Download", "--model", "acme/net", "--memory-gib", "4", expect=1)
+    assert hub.downloaded == ["config.json"]
 
 
 def test_a_new_commit_is_converted_and_an_unreachable_hub_is_not_needed(hub, luigi, project):

@@ -52,6 +52,7 @@ def test_a_real_checkpoint_through_the_real_command(project):
     imported = {line.rpartition("|")[2].strip() for line in warm.output.splitlines()}
     assert "luigi" in imported
     assert not imported & {"torch", "transformers", "jax"}
+    assert "pandas" not in installed_command(*command, cwd=project.folder, env={"PYTHONPROFILEIMPORTTIME": "1"}).output
     assert [(entry["change"], entry["ran"]) for entry in project.index().values()] == [("same", [])] * 2
 
 

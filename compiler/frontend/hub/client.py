@@ -43,10 +43,10 @@ class _Bar(tqdm):
     """Passes a download's progress on, and draws nothing."""
 
     monitor_interval = 0  # no thread
+    activity = ""
 
-    def __init__(self, desc: str, **settings: Any) -> None:
+    def __init__(self, **settings: Any) -> None:
         super().__init__(**settings | {"disable": True})
-        self.activity = desc.partition(": ")[0]
 
     def update(self, n: float | None = 1) -> None:
         self.n += n or 0
@@ -125,9 +125,10 @@ def download_file(model_id: str, commit: str, name: str, timeout: float, *, agai
         return
     if is_offline():
         raise HubUnavailableError(f"HF_HUB_OFFLINE is set and {name} of {model_id} is not cached; unset it for one run")
+    bar = type("Bar", (_Bar,), {"activity": name})
     _asking(
         lambda: hf_hub_download(
-            model_id, name, revision=commit, etag_timeout=timeout, force_download=again, tqdm_class=_Bar
+            model_id, name, revision=commit, etag_timeout=timeout, force_download=again, tqdm_class=bar
         ),
         model_id,
         commit,
