@@ -72,6 +72,7 @@ def test_bad_prompts_are_errors(tiled, prompt, message):
         tiled[2].generate(prompt)
 
 
+@pytest.mark.slow
 def test_image_tokens_that_attend_to_each_other_stay_in_one_chunk(tmp_path):
     model, processor = multimodal.gemma3()
     bundle = bundle_of(model, processor, tmp_path, **SIZES | {"sequence_length": (5,)})
@@ -137,15 +138,8 @@ def test_a_model_that_does_more_with_its_features_is_refused(monkeypatch):
     assert "take only text, because" in language_model.warnings[0]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        pytest.param(
-            {"use_learned_position_embeddings": False, "cross_attention_hidden_size": 8}, marks=pytest.mark.slow
-        ),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"use_learned_position_embeddings": False, "cross_attention_hidden_size": 8}])
 def test_trocr(tmp_path, settings):
     decoder = transformers.TrOCRConfig(**tiny.SEQ2SEQ, **settings, use_cache=False)
     config = transformers.VisionEncoderDecoderConfig.from_encoder_decoder_configs(

@@ -84,7 +84,7 @@ def test_iree_runs_the_other_targets(keys, tmp_path):
     assert shortfall(sample[output["name"]], actual, output["min_sqnr_db"]) is None
 
 
-@pytest.mark.parametrize("recipe", ["fp16", "int8-dynamic"])
+@pytest.mark.parametrize("recipe", ["fp16", pytest.param("int8-dynamic", marks=pytest.mark.slow)])
 def test_a_depthwise_convolution_in_a_narrow_type(tmp_path, recipe):
     model, keys = nn.Conv2d(4, 4, 3, groups=4).eval(), {"quantize": recipe, "max_loss": None}
     assert (

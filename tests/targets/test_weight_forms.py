@@ -39,7 +39,10 @@ def compiled(bundle, name="main"):
     )
 
 
-@pytest.mark.parametrize(("recipe", "rows", "width"), [("int8-weight", 1, 72), ("int4-weight", 3, 96), ("bf16", 1, 96)])
+@pytest.mark.parametrize(
+    ("recipe", "rows", "width"),
+    [("int8-weight", 1, 72), ("int4-weight", 3, 96), pytest.param("bf16", 1, 96, marks=pytest.mark.slow)],
+)
 def test_a_few_rows_read_only_the_stored_weight(tmp_path, monkeypatch, recipe, rows, width):
     monkeypatch.setattr(weight_forms, "_WIDE_COPY_LIMIT", 0)
     ids = torch.arange(7, 7 + rows)[None]
@@ -50,6 +53,7 @@ def test_a_few_rows_read_only_the_stored_weight(tmp_path, monkeypatch, recipe, r
     assert f"f32[{width},384]" not in executable.hlo_modules()[0].to_string().partition("ENTRY")[2]
 
 
+@pytest.mark.slow
 def test_the_same_form_is_legal_linalg(tmp_path):
     pytest.importorskip("iree.compiler")
     converted(TiedNet(), (torch.tensor([[5]]),), tmp_path, "linalg", quantize="int4-weight", weights="external")
