@@ -1,6 +1,5 @@
 """Find the first op whose lowering disagrees with PyTorch, by running each alone on its real operands."""
 
-import shutil
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import torch
 
 from compiler.errors import ConversionError, VerificationError
+from compiler.files import copy_files
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node, Ref, map_refs
 from compiler.graph.slicing import fixed_refs, subgraph
@@ -115,7 +115,7 @@ def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, rep
             except VerificationError as error:
                 for name, array in arrays.items():
                     np.save(folder / f"{name}.npy", array)
-                shutil.copytree(folder, reproducer, dirs_exist_ok=True)
+                copy_files(folder, reproducer)
                 return error.reason if isinstance(error, Divergence) else str(error)
     except ConversionError as error:
         raise _Untried(" ".join(str(error).split()).rstrip(".")) from error
