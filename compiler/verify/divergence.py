@@ -11,8 +11,8 @@ import torch
 from compiler.errors import ConversionError, VerificationError
 from compiler.files import copy_files
 from compiler.graph.interpreter import call, run
-from compiler.graph.ir import Graph, Kwargs, Node, Ref, map_refs
-from compiler.graph.slicing import fixed_refs, subgraph
+from compiler.graph.ir import Graph, Kwargs, Node, Ref, fixed_refs, map_refs
+from compiler.graph.slicing import subgraph
 from compiler.graph.trees import map_leaves
 from compiler.spec.variant import Variant
 from compiler.verify.exported import Sample

@@ -9,9 +9,8 @@ import torch
 
 from compiler.graph.batch_norms import CONVOLUTIONS
 from compiler.graph.interpreter import call
-from compiler.graph.ir import Graph, Kwargs, Node, Ref
+from compiler.graph.ir import Graph, Kwargs, Node, Ref, fixed_refs
 from compiler.graph.op_sets import CHOOSE_QPARAMS, DEQUANTIZE, PER_CHANNEL, QUANTIZE
-from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten, may_alias
 from compiler.graph.trees import map_leaves
 from compiler.lowering.registry import RULES
