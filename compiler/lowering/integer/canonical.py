@@ -6,9 +6,8 @@ from typing import Any
 import torch
 
 from compiler.graph.interpreter import run
-from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.ir import Graph, Node, Ref, fixed_refs
 from compiler.graph.op_sets import QUANTIZATION
-from compiler.graph.slicing import fixed_refs
 from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
 from compiler.lowering.integer.positions import with_tables_by_position
