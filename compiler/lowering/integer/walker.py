@@ -33,7 +33,6 @@ from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.integer.tables import tabulated
 from compiler.lowering.qdq_fusion import SELECTIONS
-from compiler.lowering.quantized import UNSIGNED_OFFSET
 from compiler.lowering.registry import INTEGER_RULES
 from compiler.lowering.walker import Walker
 from compiler.primitives.layout import inverse, permuted
@@ -115,9 +114,10 @@ class IntegerWalker(Walker):
         if not ref.dtype.is_floating_point:
             return super().input(name, ref)
         wanted, observed = self._wanted_grids(ref), self.observed.get(ref)
-        if grid := self.carried.get(self.graph.annotation(name).carried_from or ""):
+        source = self.graph.annotation(name).carried_from or ""
+        if grid := self.carried.get(source):
             scale, zero, dtype = grid
-        elif self.graph.annotation(name).carried_from:
+        elif source:
             raise Refusal("it is carried from call to call, and its range is not known, so that needs `calibration`")
         elif len(wanted) == 1 and (grid := wanted.pop()):
             scale, zero, dtype = grid
@@ -130,11 +130,7 @@ class IntegerWalker(Walker):
             self.b.rounded[self.keys[ref]] = observed, 8
         else:  # a power of two keeps small whole numbers exact
             scale, zero, dtype = power_of_two_above(peak * 2 / 32767), 0, torch.int16
-        is_image = (
-            self.b.device is not None
-            and not self.graph.annotation(name).carried_from
-            and storage.is_image(ref, self.users)
-        )
+        is_image = bool(self.b.device) and not source and storage.is_image(ref, self.users)
         given = fixed(self.b.input(name, permuted(ref.shape, NHWC) if is_image else ref.shape, dtype), scale, zero=zero)
         x = replace(given, values=self.b.transpose(given.values, inverse(NHWC))) if is_image else given
         if dtype == torch.int16 and zero:
@@ -150,11 +146,9 @@ class IntegerWalker(Walker):
                 wanted |= self._wanted_grids(node.results[0])
             elif node.op is quantized.quantize_per_tensor.default and node.args[4] - node.args[3] < 2**16:
                 _, scale, zero, _, high, dtype = node.args
-                is_byte = dtype.itemsize == 1
-                offset = (UNSIGNED_OFFSET if is_byte else 2**15) * (
-                    high > (127 if is_byte else 32767) or dtype == torch.uint8
-                )
-                wanted.add((scale, zero - offset, torch.int8 if is_byte else torch.int16))
+                signed = torch.int8 if dtype.itemsize == 1 else torch.int16
+                is_unsigned = dtype == torch.uint8 or high > torch.iinfo(signed).max
+                wanted.add((scale, zero + torch.iinfo(signed).min * is_unsigned, signed))
             else:
                 grid = self._layer_grid(node, ref)
                 wanted.add((*grid[:2], torch.int8) if grid and grid[2] else None)
@@ -207,9 +201,8 @@ class IntegerWalker(Walker):
         ways = [self._by_rule] if node.op.overloadpacket in INTEGER_RULES else []
         if result in self.curves and result.dtype.is_floating_point:
             # On an NPU, one lookup also beats arithmetic on two functions of the same int8 tensor.
-            is_cheaper = (
-                self.reals[self.curves[result][0]].bits == 8 and len(set(node.operands) & self.reals.keys()) > 1
-            )
+            source = self.reals[self.curves[result][0]]
+            is_cheaper = source.bits == 8 and len(set(node.operands) & self.reals.keys()) > 1
             ways.insert(0 if is_cheaper or self.tabulated.intersection(node.operands) else len(ways), self._by_table)
             ways.append(self._by_own_table)
         refusals = []

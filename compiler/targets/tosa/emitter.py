@@ -8,6 +8,7 @@ import torch
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import numel
 from compiler.primitives.builder import Pads
+from compiler.primitives.dag import constant_data
 from compiler.primitives.primitive import P, handles
 from compiler.primitives.tosa.ranks import MAX_RANK
 from compiler.primitives.value import Function, Value
@@ -189,12 +190,13 @@ class TosaEmitter(Emitter):
 
     @handles(P.SCALED_CONV)
     def emit_scaled_conv(self, value: Value, x: Value, weight: Value, bias: Value, **how: Any) -> Any:
-        assert bias.data is not None
+        offsets = constant_data(bias)
+        assert offsets is not None
         name = f"tosa.{'depthwise_' * how.get('depthwise', False)}conv{x.rank - 2}d"
         operands = (
             x,
             weight,
-            self.int48(bias.data.tolist()),
+            self.int48(offsets.tolist()),
             self.numbers([0], x.dtype),
             self.numbers([0], weight.dtype),
         )
