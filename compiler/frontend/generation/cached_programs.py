@@ -36,6 +36,8 @@ def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant)
         raise InputError(
             f"kv_cache is for decoder-only and encoder-decoder generation, not this {checkpoint.task} model"
         )
+    if variant.shapes.dynamic_axes:
+        raise InputError("with kv_cache every size is fixed. Remove `dynamic_axes`.")
     for key, sizes in (("batch_size", variant.shapes.batches), ("sequence_length", variant.shapes.lengths)):
         if sizes == "dynamic" or len(sizes) > 1:
             raise InputError(f"with kv_cache, {key} must be one number. A longer prompt is prefilled in chunks.")
