@@ -10,19 +10,9 @@ from compiler.graph.ir import Origin, Size
 from compiler.primitives.primitive import Dispatcher, P, handles
 from compiler.primitives.value import Function, Value, in_order
 from compiler.runtime.mlir import count_ops, ir, new_context, write_bytecode, write_text  # noqa: F401
+from compiler.spec import manifest
 
-ELEMENT_TYPES = {
-    torch.bool: "i1",
-    torch.int8: "i8",
-    torch.uint8: "ui8",
-    torch.int16: "i16",
-    torch.int32: "i32",
-    torch.float8_e4m3fn: "f8E4M3FN",
-    torch.float8_e5m2: "f8E5M2",
-    torch.float16: "f16",
-    torch.bfloat16: "bf16",
-    torch.float32: "f32",
-}
+ELEMENT_TYPES = {getattr(torch, name): element for name, element in manifest.ELEMENT_TYPES.items()}
 Attributes = dict[str, Any]
 StandIn = Callable[[torch.Tensor, Any], Any]
 
