@@ -9,7 +9,7 @@ from compiler.errors import VerificationError
 from compiler.graph.ir import Origin, Size
 from compiler.primitives.primitive import Dispatcher, P, handles
 from compiler.primitives.value import Function, Value, in_order
-from compiler.runtime.mlir import count_ops, ir, new_context, write_bytecode, write_text  # noqa: F401
+from compiler.runtime.mlir import ir, new_context
 from compiler.spec import manifest
 
 ELEMENT_TYPES = {getattr(torch, name): element for name, element in manifest.ELEMENT_TYPES.items()}
