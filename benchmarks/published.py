@@ -10,10 +10,12 @@ import json
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import compiler
 
@@ -32,15 +34,28 @@ def write(model_id: str, name: str, folder: Path) -> None:
     writer.quantize_and_save(str(folder), format=layout)
 
 
+def library_model(name: str, checkpoint: Path) -> transformers.PreTrainedModel:
+    """compressed-tensors reads its own format, and auto-round's plain PyTorch code the other two."""
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, dtype=torch.float32)
+    if name != "awq":
+        reader = {"quantization_config": transformers.AutoRoundConfig(backend="torch")} if name == "gptq" else {}
+        # The scales too, or each weight would be rounded to 16 bits.
+        return torch.nn.Module.float(load(checkpoint, **reader))
+    # auto-round cannot load its own AWQ checkpoint through transformers.
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+
+    config, tensors = transformers.AutoConfig.from_pretrained(checkpoint), load_file(checkpoint / "model.safetensors")
+    del config.quantization_config
+    for layer in [key.removesuffix("qweight") for key in tensors if key.endswith("qweight")]:
+        values, zeros, scales = (tensors.pop(layer + part) for part in ("qweight", "qzeros", "scales"))
+        tensors[f"{layer}weight"] = dequantize_gemm(values, zeros, scales.float(), 4, GROUP).T
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    return model_class.from_pretrained(None, config=config, state_dict=tensors, dtype=torch.float32)
+
+
 def write_expected(name: str, folder: Path) -> None:
-    """The checkpoint's greedy continuations when transformers loads it again."""
     checkpoint = next(folder.rglob("model.safetensors")).parent
-    # compressed-tensors reads its own format, and auto-round's plain PyTorch kernels the other two.
-    reader = (
-        {} if name == "compressed-tensors" else {"quantization_config": transformers.AutoRoundConfig(backend="torch")}
-    )
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint, dtype=torch.float32, **reader)
-    torch.nn.Module.float(model)  # also the scales, or each weight would be rounded to 16 bits
+    model = library_model(name, checkpoint)
     tokenizer, texts = transformers.AutoTokenizer.from_pretrained(checkpoint), []
     for prompt in PROMPTS:
         inputs = tokenizer(prompt, return_tensors="pt")
