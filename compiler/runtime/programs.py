@@ -80,7 +80,7 @@ class Programs:
 
 def _results(program: ProgramSpec, raw: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Without padding, and without the outputs that only say whether the call was valid."""
-    results = {spec.name: _real_numbers(spec, _unpadded(spec, raw)) for spec in program.outputs if not spec.check}
+    results = {spec.name: real_numbers(spec, _unpadded(spec, raw)) for spec in program.outputs if not spec.check}
     if broken := next((spec.check for spec in program.outputs if spec.check and not raw[spec.name].all()), None):
         raise InputError(broken)
     return results
@@ -99,5 +99,8 @@ def _unpadded(spec: Output, raw: Mapping[str, np.ndarray]) -> np.ndarray:
     return array[(slice(None),) * spec.length_axis + (slice(length),)]
 
 
-def _real_numbers(spec: Output, array: np.ndarray) -> np.ndarray:
+def real_numbers(spec: Output, array: np.ndarray) -> np.ndarray:
     return (array.astype(np.float32) - (spec.zero_point or 0)) * np.float32(spec.scale) if spec.scale else array
+
+
+_real_numbers = real_numbers
