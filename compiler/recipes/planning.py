@@ -177,7 +177,10 @@ class Planner:
 
     @cached_property
     def _calibration(self) -> Calibration:
-        return calibrate(self.graph, self.sites, self._fitting_sample(), self.data.metric, self.recipe, self.folder)
+        return self._calibrated_on(self._fitting_sample())
+
+    def _calibrated_on(self, batches: Sequence[Batch]) -> Calibration:
+        return calibrate(self.graph, self.sites, batches, self.data.metric, self.recipe, self.folder)
 
     def _judge(self, plan: Plan) -> Judgement:
         """A few built-in samples can clear a plan, but it takes all of them to find it over the budget."""
@@ -217,10 +220,14 @@ class Planner:
             if divergence <= budget / 4 and measured.interval[0] <= budget / 4:
                 return []
             divergence, measured = next(looks)
-        if (first := max(divergence, measured.loss)) <= budget / 2:
+        if (loss := max(divergence, measured.loss)) <= budget / 2:
             return []
-        self.drafter.fits = self._calibration.fits
-        return search(*self.steps(), self.goals(budget), loss_with, first)
+        if not self.drafter.fits or len(self._fitting_sample()) < len(self.fitting):
+            # A model that is hard to quantize gets all the data before any of its layers is raised.
+            self._calibration = self._calibrated_on(self.fitting)
+            self.drafter = Drafter(self.recipe, self.sites, self._calibration.fits, self.folder)
+            loss = loss if self.drafter.scheme.is_cast else loss_with([])
+        return search(*self.steps(), self.goals(budget), loss_with, loss)
 
     def _split_calibration(self) -> tuple[list[Batch], list[Batch]]:
         """Batches to fit scales on, and others for the search to measure on, where there are enough for both."""

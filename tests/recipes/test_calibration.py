@@ -12,7 +12,7 @@ from compiler.graph import blocks
 from compiler.graph.interpreter import run, run_each
 from compiler.quantize import gptq, rewrite
 from compiler.quantize.rounding import restored
-from compiler.recipes import calibration
+from compiler.recipes import calibration, planning
 from compiler.recipes.planner import make_plan
 from compiler.spec.variant import Variant
 from tests.support import assert_matches, disturbed
@@ -173,3 +173,19 @@ def test_a_decoders_mask_does_not_hide_the_encoders_tokens():
     x = torch.arange(6.0).reshape(1, 6, 1)
     assert calibration.real_rows(x, -1, Batch((x,), (encoder, decoder))).flatten().tolist() == [0, 1, 2, 3, 4]
     assert calibration.real_rows(x[:, :4], -1, Batch((x,), (encoder, decoder[:, :4]))).flatten().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("max_loss", "rounds"), [(0.5, 1), (1e-9, 2)])
+def test_only_a_model_that_misses_its_goal_is_calibrated_on_all_the_data(tied, max_loss, rounds, monkeypatch):
+    counts = []
+
+    def counting(graph, sites, batches, *rest):
+        counts.append(len(batches))
+        return calibration.calibrate(graph, sites, batches, *rest)
+
+    monkeypatch.setattr(planning, "calibrate", counting)
+    for name, value in (("_QUICK_WORK", 0), ("_CALIBRATION_ROWS", 64), ("_LEAST_BATCHES", 2)):
+        monkeypatch.setattr(planning, name, value)
+    plan = make_plan(*tied, Variant.of(quantize="int8-static", max_loss=max_loss))
+    assert len(counts) == rounds and counts[0] == 2 and all(count > 4 for count in counts[1:])
+    assert bool(plan.report.raised) == (rounds == 2)
