@@ -216,3 +216,8 @@ def _plain(expression: sympy.Basic) -> sympy.Basic:
         size_functions.OpaqueUnaryFn_sqrt: sympy.sqrt,
     }
     return expression.replace(lambda e: type(e) in plain, lambda e: plain[type(e)](*e.args))
+
+
+def without_storage(cls: Any, like: torch.Tensor) -> Any:
+    """An instance of a tensor subclass that has the other's type and layout, and answers every op itself."""
+    return cls._make_wrapper_subclass(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype)
