@@ -41,7 +41,7 @@ def longest_guess(example: torch.Tensor, axis: int) -> int:
     """Nothing says how large a size may be. This is the most that is tried."""
     size = example.shape[axis]
     if axis == 0:
-        return max(MAX_DYNAMIC_BATCH, 4 * size if size > MAX_DYNAMIC_BATCH // 4 else 0)
+        return max(MAX_DYNAMIC_BATCH, 4 * size)
     if example.ndim == 2 and example.is_floating_point():
         return max(_LONGEST_WAVEFORM, 4 * size)
     return max(LONGEST_SEQUENCE, (2 if example.ndim > 3 else 4) * size)

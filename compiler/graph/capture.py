@@ -336,6 +336,8 @@ class _Importer:
         node.kwargs = {key: value for key, value in kwargs.items() if key not in _PLACEMENT}
         if node.op in _VIEWS:
             node.op = aten.reshape.default
+        elif node.op is aten._to_copy.default and isinstance(node.args[0], int | float):  # as `vmap` traces a number
+            node.args = (Ref.constant(torch.tensor(node.args[0], dtype=node.results[0].dtype)),)
         elif node.op.overloadpacket in (aten.as_strided, aten.as_strided_copy):
             indices = strided_indices(source.args[0].meta["val"], *node.args[1:])  # type: ignore[union-attr]
             node.op, node.args = aten.take.default, (node.args[0], Ref.constant(indices))

@@ -61,9 +61,10 @@ _GRADIENTS = _names("""
 """)
 CORE_LEFT_OUT = {
     **dict.fromkeys(_GRADIENTS, "only training needs it"),
-    **dict.fromkeys(["rand", "randn", "randperm", "native_dropout"], "it draws random numbers"),
+    **dict.fromkeys(["rand", "randn"], "its noise becomes an input, which other tests cover"),
+    **dict.fromkeys(["randperm", "native_dropout"], "it draws random numbers"),
     **dict.fromkeys(["empty", "empty_strided", "resize_"], "its values are undefined"),
-    **dict.fromkeys(["nonzero", "_local_scalar_dense"], "it makes a size or a number from the data"),
+    **dict.fromkeys(["nonzero", "_local_scalar_dense"], "it makes a size from the data, which other tests cover"),
     **dict.fromkeys(
         ["sym_is_contiguous", "sym_numel", "sym_size", "sym_storage_offset", "sym_stride"], "it gives no tensor"
     ),
