@@ -4,10 +4,8 @@ import copy
 from typing import Any
 
 import torch
-from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.transformers_internals import apply_gate, select_experts
 
 _NAME = "dense"
 
@@ -15,6 +13,12 @@ _NAME = "dense"
 def use_dense_experts(model: torch.nn.Module) -> None:
     """Selects `dense_experts` for every layer that goes through transformers' experts interface."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "has_post_expert_norm")]
+    if not layers:  # a plain module does without transformers, which is slow to import
+        return
+    from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+
+    from compiler.frontend.transformers_internals import select_experts
+
     ALL_EXPERTS_FUNCTIONS.register(_NAME, dense_experts)
     for layer in layers:
         layer.config = copy.deepcopy(layer.config)  # the user's model shares the original
@@ -45,6 +49,8 @@ def dense_experts(
     transformers' own static form gathers a copy of the weights for each token, which takes gigabytes for a real
     model and leaves no constant operand to quantize.
     """
+    from compiler.frontend.transformers_internals import apply_gate
+
     count = layer.down_proj.shape[0]
 
     def project(rows: torch.Tensor, name: str) -> torch.Tensor:
