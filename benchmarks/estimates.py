@@ -21,8 +21,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         for variant in model_list.load(config).variants:
             if measured := {stage: peak for stage, peak in peaks.get(variant.label, {}).items() if stage in STAGES}:
-                found = checkpoint.locate(Store(Path(cache)), variant, hub_timeout=10)
-                expected = {stage: estimates.memory(stage, variant, found) for stage in measured}
+                size = estimates.footprint(variant, checkpoint.locate(Store(Path(cache)), variant, hub_timeout=10))
+                expected = {stage: estimates.memory(stage, variant, size) for stage in measured}
                 cells = [f"{expected[s] >> 20} for {measured[s] >> 20} MiB" if s in measured else "" for s in STAGES]
                 error = max(expected.values()) / max(measured.values()) - 1
                 print(f"| {variant.label} | {' | '.join(cells)} | {error:+.0%} |")

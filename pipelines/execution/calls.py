@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from compiler import files
@@ -21,7 +21,6 @@ from pipelines.execution.secrets import redacted
 LOADS_THE_MODEL = ("quantize", "export")
 # How much of name/recipe/target a stage is about. The variants that agree in that much share it.
 _LABEL_PARTS = {"download": 1, "quantize": 2, "export": 2, "extract": 2}
-_SKIP_VERIFYING = "`verify: false` gives the bundle as unverified"
 
 
 @dataclass(frozen=True)
@@ -46,15 +45,16 @@ class Call:
     def compile(self, key: str, out: Path) -> list[str]:
         """Runs the stage into `out` and returns its warnings."""
         stage, store, available = self.outcome.stage, self.run.store, memory.budget(self.run.memory_gib)
-        # Of an extract, the size is not known.
-        sized = checkpoint.Checkpoint() if self.module and stage != "extract" else self.outcome.checkpoint
-        files.require_space(out, estimates.disk(stage, self.variant, sized))
+        size = estimates.footprint(self.variant, self.outcome.checkpoint)
+        if self._exported and (self.module or self.variant.source.factory):
+            size = estimates.footprint_of_export(self._exported)
+        files.require_space(out, estimates.disk(stage, size))
         preloading.preload(self.variant.source.is_checkpoint)
 
         ledger = self.run.records if store.read_only else store.users.parent
-        for needed in (estimates.memory(stage, self.variant, sized), available):
-            waiting = f"waiting for {files.readable_size(min(needed, available))} of memory"
-            with memory.admitted(ledger, needed, available, lambda text=waiting: self.report.note(text)) as share:  # type: ignore[misc]
+        for needed in (estimates.memory(stage, self.variant, size), available):
+            tell = partial(self.report.note, f"waiting for {files.readable_size(min(needed, available))} of memory")
+            with memory.admitted(ledger, needed, available, tell) as share:
                 result = self._attempt(lambda: self._watched(key, out), share.allows)
             if result.stopped_for != "memory" or share.size > available:
                 break
@@ -86,16 +86,21 @@ class Call:
     def _accept(self, result: isolation.Result) -> None:
         outcome, stage = self.outcome, self.outcome.stage
         if result.error:
-            outcome.log, advice = result.log, [result.error]
+            outcome.log, message = result.log, result.error
             if result.stopped_for == "memory":
                 limit = files.readable_size(memory.budget(self.run.memory_gib))
-                advice = [f"{result.error}, over the limit of {limit}", "raise --memory-gib, or use smaller shapes"]
-            raise ConversionError(
-                "; ".join(advice + [_SKIP_VERIFYING] * (stage == "verify" and bool(result.stopped_for)))
-            )
+                message += f", over the limit of {limit}; raise --memory-gib, or use smaller shapes"
+            if result.stopped_for and stage == "verify":
+                message += "; `verify: false` gives the bundle as unverified"
+            raise ConversionError(message)
         outcome.peak_memory[stage] = result.peak_memory
         outcome.ran.append(stage)
         self.report.end(f"done in {outcome.seconds[stage]:.1f} s", is_routine=True)
+
+    @property
+    def _exported(self) -> Path | None:
+        stage = next((stage for stage in ("extract", "export") if stage in self.outcome.contents), None)
+        return self.run.store.folder(stage, self.outcome.keys[stage]) if stage else None
 
     @property
     def _runs_factory(self) -> bool:
@@ -126,7 +131,7 @@ class Call:
         snapshot = Path(found.path) if found.path else None
         loaded = variant.but(base=found.base.path) if found.base else variant
         done = {stage: store.folder(stage, key) for stage, key in self.outcome.keys.items()}
-        exported = done.get("extract") or done.get("export") or Path()
+        exported = self._exported or Path()
         match self.outcome.stage:
             case "quantize":
                 # Before a factory has run to its end, its key does not cover the files that it reads.

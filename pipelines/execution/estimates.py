@@ -74,8 +74,14 @@ def footprint(variant: Variant, checkpoint: Checkpoint) -> Footprint:
     )
 
 
-def memory(stage: str, variant: Variant, checkpoint: Checkpoint) -> int:
-    size, recipe, target = footprint(variant, checkpoint), RECIPES[variant.recipe.name], variant.target
+def footprint_of_export(folder: Path) -> Footprint:
+    """For a factory or a sub-module, whose size shows only here."""
+    size = files.size_of(folder)
+    return Footprint(largest=size / 10, program=size)
+
+
+def memory(stage: str, variant: Variant, size: Footprint) -> int:
+    recipe, target = RECIPES[variant.recipe.name], variant.target
     is_embedded = target.weights == "embedded" or (target.weights is None and size.program < _EMBEDDED_LIMIT)
     embedded, running = size.program * is_embedded, 8 * size.outputs + 3 * size.activations
     match stage:
@@ -95,13 +101,13 @@ def memory(stage: str, variant: Variant, checkpoint: Checkpoint) -> int:
     return int(_LIBRARIES + own)
 
 
-def disk(stage: str, variant: Variant, checkpoint: Checkpoint) -> int:
+def disk(stage: str, size: Footprint) -> int:
     """A lower bound, so that nothing is refused that would have fitted."""
-    return int(footprint(variant, checkpoint).program / 2) if stage == "lower" else 0
+    return int(size.program / 2) if stage == "lower" else 0
 
 
-def require_fit(stage: str, variant: Variant, checkpoint: Checkpoint, available: int) -> None:
-    needed = memory(stage, variant, checkpoint)
+def require_fit(stage: str, variant: Variant, size: Footprint, available: int) -> None:
+    needed = memory(stage, variant, size)
     if needed * (1 - _TOLERANCE) > available:
         remedies = ["a larger machine or --memory-gib", "smaller shapes"]
         if stage in ("lower", "verify"):

@@ -80,8 +80,7 @@ def die_with_parent(parent: int) -> None:
 
 def describe(error: BaseException) -> str:
     message = str(error).strip()
-    # Native writers, such as safetensors', give the system's words but not its number.
-    if any(os.strerror(code) in message for code in _FULL_DISK):
+    if any(isinstance(cause, OSError) and cause.errno in _FULL_DISK for cause in (error, error.__cause__)):
         return f"the disk is full ({message}); free some space, for example with the Prune task, and run again"
     if isinstance(error, ConversionError):
         return message

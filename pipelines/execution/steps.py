@@ -78,12 +78,14 @@ class Job:
         forecast = Forecast(outcome, stages if self._is_downloaded(outcome) else ["download", *stages])
         with _recording_failure(outcome):
             if found.location and not self.module:
-                checkpoint.fetch_configs(found.base or found, self.run.hub_timeout)
-                forecast.memory, largest = max(
-                    (estimates.memory(stage, self.variant, found), stage) for stage in stages
-                )
-                estimates.require_fit(largest, self.variant, found, memory.budget(self.run.memory_gib))
+                size = self._footprint(found)
+                forecast.memory, largest = max((estimates.memory(stage, self.variant, size), stage) for stage in stages)
+                estimates.require_fit(largest, self.variant, size, memory.budget(self.run.memory_gib))
         return forecast
+
+    def _footprint(self, found: checkpoint.Checkpoint) -> estimates.Footprint:
+        checkpoint.fetch_configs(found.base or found, self.run.hub_timeout)
+        return estimates.footprint(self.variant, found)
 
     def _is_downloaded(self, outcome: Outcome) -> bool:
         return all(checkpoint.is_downloaded(self.run.store, part) for part in outcome.checkpoint.parts)
@@ -106,10 +108,9 @@ class Job:
 
     def _download(self, call: Call, outcome: Outcome) -> None:
         if not self._is_downloaded(outcome):
-            found = outcome.checkpoint
-            checkpoint.fetch_configs(found.base or found, self.run.hub_timeout)
+            size = self._footprint(outcome.checkpoint)
             # Every recipe and target needs this much. A batch has asked about each of its own before.
-            estimates.require_fit("export", self.variant, found, memory.budget(self.run.memory_gib))
+            estimates.require_fit("export", self.variant, size, memory.budget(self.run.memory_gib))
             call.download()
 
     def _build(self, call: Call, outcome: Outcome) -> None:

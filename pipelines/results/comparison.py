@@ -37,8 +37,9 @@ class Pair:
 
     def row(self) -> list[str]:
         cells = [_move(_status(self.before), _status(self.after))]
-        bundles = [summary for summary in (self.before, self.after) if summary and summary.bytes is not None]
-        cells += [_move(show(bundles[0]), show(bundles[-1])) if bundles else "" for show in _COLUMNS.values()]
+        for show in _COLUMNS.values():
+            old, new = (show(each) if each and each.bytes is not None else None for each in (self.before, self.after))
+            cells.append(new or "" if old is None or new is None else _move(old, new))
         return [self.label, *cells, "REGRESSED" if any(self.regressions()) else ""]
 
     def regressions(self) -> Iterator[str]:

@@ -33,8 +33,10 @@ def print_results(summaries: Sequence[Summary], artifacts: Path) -> None:
 def _remarks(summary: Summary) -> list[tuple[str, str]]:
     entry = summary.entry
     remarks = [("warning", warning) for warning in summary.warnings]
-    if entry.status == "degraded" and summary.quantization:
-        remarks.append(("degraded", summary.quantization.message or ""))
+    if summary.verdict == "over" and summary.quantization:
+        remarks.append(
+            ("over budget" if entry.status == "unverified" else "degraded", summary.quantization.message or "")
+        )
     if entry.status == "failed":
         lines = [line[:500] for line in entry.error.splitlines()]
         shown = lines[:_MAX_ERROR_LINES] + ["..."] * (len(lines) > _MAX_ERROR_LINES)

@@ -49,18 +49,16 @@ class Batch(Task):
         on_hub = {task.model: task.job for task in bundles if task.job.variant.source.is_on_hub}
         with ThreadPoolExecutor(_HUB_REQUESTS_AT_ONCE) as pool:
             list(pool.map(Job.locate, on_hub.values()))
-        if self.changes_nothing:
-            return
-        pending = []
-        for task in bundles:
-            if task.complete():
-                continue
-            if outcome := task.job.up_to_date():
-                records.write(task.record, outcome)
-            elif (refused := task.job.forecast().outcome).error:
-                records.write(task.record, refused)
-            else:
-                pending.append(task.job.variant)
+            if self.changes_nothing:
+                return
+            for task in bundles:
+                if not task.complete() and (outcome := task.job.up_to_date()):
+                    records.write(task.record, outcome)
+            unsettled = [task for task in bundles if not task.complete()]
+            for task, forecast in zip(unsettled, pool.map(Job.forecast, [task.job for task in unsettled]), strict=True):
+                if forecast.outcome.error:
+                    records.write(task.record, forecast.outcome)
+        pending = [task.job.variant for task in unsettled if not task.complete()]
         if pending:
             terminal.say(f"converting {len(pending)} of {len(bundles)} bundles")
             terminal.go_live(len(pending))
