@@ -65,7 +65,7 @@ def test_gpt2s_transposed_layers_and_a_larger_vocabulary(tmp_path):
     model = causal(float_checkpoint(tmp_path, "gpt2"))
     model.resize_token_embeddings(tiny.VOCABULARY + 3, mean_resizing=False)
     adapted = trained(tmp_path, model, target_modules=["c_attn", "c_proj"], fan_in_fan_out=True)
-    assert_computes(tmp_path / "adapter", adapted, captured=True)
+    assert_computes(tmp_path / "adapter", adapted)
 
 
 def test_convolutions(tmp_path):

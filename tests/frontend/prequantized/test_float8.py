@@ -40,7 +40,7 @@ def test_a_weight_stays_one_byte(tmp_path, target, weights):
     assert 1 <= (bundle.path / file).stat().st_size / model.weight.numel() < 1.2
 
 
-@pytest.mark.parametrize("by_row", [False, True])
+@pytest.mark.parametrize("by_row", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize("target", TARGETS)
 def test_scaled_mm(tmp_path, target, by_row):
     scales = (torch.rand(4, 1), torch.rand(1, 128)) if by_row else (torch.tensor(0.3), torch.tensor(0.7))

@@ -80,7 +80,13 @@ def test_block_fp8_with_experts_that_loading_stacks(tmp_path, target):
     assert_as_small(bundle, folder)
 
 
-@pytest.mark.parametrize("target", ["tosa", pytest.param("stablehlo", marks=slow)])
+def test_mxfp4_is_read_as_transformers_reads_it(tmp_path):
+    folder = rewritten(float_checkpoint(tmp_path, "gpt_oss", **EXPERTS), mxfp4, quant_method="mxfp4")
+    assert_computes(folder, dequantized_by_transformers(folder))
+
+
+@slow
+@pytest.mark.parametrize("target", TARGETS)
 def test_mxfp4(tmp_path, target):
     folder = rewritten(float_checkpoint(tmp_path, "gpt_oss", **EXPERTS), mxfp4, quant_method="mxfp4")
     assert_as_small(assert_converts(folder, dequantized_by_transformers(folder), target), folder)
@@ -92,7 +98,8 @@ def assert_as_small(bundle, folder):
         assert size < 1.25 * (folder / "model.safetensors").stat().st_size
 
 
-@pytest.mark.parametrize("target", [pytest.param(target, marks=[slow] * (target == "tosa")) for target in TARGETS])
+@slow
+@pytest.mark.parametrize("target", TARGETS)
 def test_it_generates_with_a_cache(folder, target):
     bundle = converted(folder, target, kv_cache=16)
     assert bundle.status == "verified" and bundle.manifest["verification"]["generation"]["steps"]

@@ -32,7 +32,7 @@ def net():
     return nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).eval()
 
 
-@pytest.mark.parametrize(("name", "target"), on_targets(CONFIGS, quick=["8da4w", "int8-dynamic", "float8"]))
+@pytest.mark.parametrize(("name", "target"), on_targets(CONFIGS, quick=["8da4w", "int8-dynamic"]))
 def test_a_module_keeps_its_own_numbers(tmp_path, target, name):
     (config, size, in_integers), model, x = CONFIGS[name], net(), torch.randn(2, 3, 256)
     ao.quantize_(model, config())
@@ -56,6 +56,7 @@ def test_float8_activations(tmp_path, granularity):
     assert_matches(bundle, model, (x,), floor=45)
 
 
+@pytest.mark.slow
 def test_a_quantized_embedding_in_a_bfloat16_model(tmp_path):
     model, ids = nn.Sequential(nn.Embedding(50, 64), nn.Linear(64, 8)).bfloat16(), torch.arange(12)[None]
     ao.quantize_(model, ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), lambda m, _: hasattr(m, "weight"))
