@@ -189,15 +189,18 @@ class NpuBuilder(IntegerBuilder):
                     weight = self.const(kernel.contiguous())
         return super()._conv(value, x, weight, bias, **geometry)
 
+    @handles(P.POOL)
+    def _pool(self, value: Value, x: Value, **geometry: Any) -> Value:
+        return self._in_halves(super()._pool(value, x, **geometry))
+
     def _in_halves(self, x: Value) -> Value:
-        """An inverted bottleneck's expansion is the peak of SRAM. Half of its channels at a time takes no more work."""
-        depthwise, half = _before_activation(x), x.shape[-1] // (2 * _BLOCK) * _BLOCK
-        if depthwise.kind != P.DEPTHWISE_CONV or depthwise.operands[1].shape[-1] != 1 or not half:
+        """The peak of SRAM is often a convolution that a pool or a depthwise convolution shrinks again, as in a stem
+        or an inverted bottleneck. Half of the channels at a time takes no more work."""
+        window, half = _before_activation(x), x.shape[-1] // (2 * _BLOCK) * _BLOCK
+        if window.kind not in (P.DEPTHWISE_CONV, P.POOL2D) or window.source.shape[-1] != x.shape[-1] or not half:
             return x
-        expansion = _before_activation(depthwise.source)
-        if expansion.kind != P.DENSE_CONV or numel(expansion.shape) < max(
-            self.largest, 4 * numel(expansion.source.shape)
-        ):
+        wide = _before_activation(window.source)
+        if wide.kind != P.DENSE_CONV or numel(wide.shape) < max(self.largest, 4 * numel(wide.source.shape)):
             return x
         return self.concat([self._channels(x, 0, half), self._channels(x, half, x.shape[-1] - half)], -1)
 

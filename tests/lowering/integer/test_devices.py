@@ -26,7 +26,7 @@ CONVOLUTIONS = {
         nn.Conv2d(4, 48, 1), nn.ReLU6(), nn.Conv2d(48, 48, 3, 2, 1, groups=48), nn.SiLU(), nn.Conv2d(48, 4, 1)
     ),
     "prelu": lambda: nn.Sequential(nn.Conv2d(4, 6, 1), nn.PReLU(6)),
-    "pooled": lambda: nn.Sequential(nn.Conv2d(4, 6, 1), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)),
+    "pooled": lambda: nn.Sequential(nn.Conv2d(4, 40, 1), nn.ReLU(), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)),
 }
 QUICK = {("norms", U55), ("attention", U85), ("stem", U55), ("long_strides", U85), ("linear", U55)}
 
