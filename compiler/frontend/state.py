@@ -86,7 +86,11 @@ def with_carried_state(module: Module, names: Sequence[str], example: Inputs, si
     stateful = Stateful(eval_replica(module), len(names), changed)
     inputs = [*names, *(buffer.input for buffer in changed)]
     program = Program("main", stateful, inputs, (*example, *stateful.initial), list, size_bound=size_bound)
-    state = _live(changed, inputs_read(traceable(program)), list(first))
+    try:
+        reads, copies = inputs_read(traceable(program))
+    except UnsupportedError:  # as when it registers a table anew. Tracing the module itself refuses any state.
+        return module
+    state = _live([buffer for buffer in changed if copies.get(buffer.output) != buffer.input], reads, list(first))
     for buffer in state:
         before, after = original[buffer.paths[0]], now.get(buffer.paths[0])
         if after is None or (after.shape, after.dtype) != (before.shape, before.dtype):
@@ -98,11 +102,11 @@ def with_carried_state(module: Module, names: Sequence[str], example: Inputs, si
 
 
 def _live(buffers: Sequence[Buffer], reads: Mapping[str, set[str]], outputs: list[str]) -> list[Buffer]:
-    """Those that are updated, and that some later call's outputs depend on. A counter that nothing reads is not."""
+    """Those that some later call's outputs depend on. A counter that nothing reads is not."""
     live: list[Buffer] = []
     while True:
-        read = set().union(*(reads.get(name, ()) for name in (*outputs, *(buffer.output for buffer in live))))
-        found = [buffer for buffer in buffers if buffer.input in read and buffer.output in reads]
+        read = set().union(*(reads[name] for name in (*outputs, *(buffer.output for buffer in live))))
+        found = [buffer for buffer in buffers if buffer.input in read]
         if found == live:
             return live
         live = found
@@ -119,11 +123,12 @@ def _buffers(module: Module) -> dict[str, Hashable]:
 
 
 def _attributes(module: Module) -> dict[str, Hashable]:
+    """With the buffers that are still None, which have no shape to give an input."""
     hidden = vars(Module())
     return {
         module_path(f"{path}.{name}"): _mark(value)
         for path, owner in module.named_modules()
-        for name, value in vars(owner).items()
+        for name, value in [*vars(owner).items(), *((name, x is None) for name, x in own_buffers(owner).items())]
         if name not in hidden
     }
 

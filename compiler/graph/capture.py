@@ -189,17 +189,18 @@ class _Importer:
 
     def _refuse_state(self) -> None:
         signature = self.exported.graph_signature
-        if not signature.buffers_to_mutate:
+        written = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+        if not written:
             return
         needed = set(self._outputs())
         for node in reversed(self.exported.graph.nodes):
             if node in needed:
                 needed.update(node.all_input_nodes)
-        read = {signature.inputs_to_buffers.get(node.name) for node in needed}
-        if state := sorted(map(module_path, read.intersection(signature.buffers_to_mutate.values()))):  # type: ignore[arg-type]
+        paths = {**signature.inputs_to_buffers, **signature.inputs_to_parameters}
+        if state := sorted(map(module_path, written.intersection(paths.get(node.name) for node in needed))):
             raise UnsupportedError(
                 f"the model keeps state between calls, in {', '.join(state)}\n"
-                "Convert it as a module, through a `factory`, and those buffers become inputs and outputs."
+                "Only the buffers of a module, as a `factory` gives it, become inputs and outputs. Use register_buffer."
             )
 
     def _placeholder(self, node: fx.Node, spec: Any) -> Any:

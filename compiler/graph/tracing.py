@@ -129,22 +129,24 @@ def decomposed(exported: ExportedProgram, program: Program, table: dict[Any, Any
         return exported.run_decompositions(table)
 
 
-def inputs_read(program: Program) -> dict[str, set[str]]:
-    """The inputs that each output depends on. An output that is only a copy of an input is left out."""
+def inputs_read(program: Program) -> tuple[dict[str, set[str]], dict[str, str]]:
+    """The inputs that each output depends on, and the input that an output is, if it is only a copy of one."""
     exported = decomposed(trace(program).exported, program, {})
     graph = exported.graph
-    names = zip(graph.find_nodes(op="placeholder")[::-1], program.input_names[::-1], strict=False)
-    reads = {node: {name} for node, name in names}
-    copies, steering = set(reads), set[str]()
+    copies = dict(zip(graph.find_nodes(op="placeholder")[::-1], program.input_names[::-1], strict=False))
+    reads, steering = {node: {name} for node, name in copies.items()}, set[str]()
     for node in graph.nodes:
         reads.setdefault(node, set().union(*(reads[operand] for operand in node.all_input_nodes)))
         if node.target is aten.clone.default and node.args[0] in copies:
-            copies.add(node)
+            copies[node] = copies[node.args[0]]
         elif node.target is aten._assert_scalar.default:
             steering |= reads[node]
-    outputs = exported.call_spec.out_spec.context
-    results = graph.output_node().args[0][-len(outputs) :]  # type: ignore[index]
-    return {name: reads[node] | steering for name, node in zip(outputs, results, strict=True) if node not in copies}
+    names = exported.call_spec.out_spec.context
+    outputs = dict(zip(names, graph.output_node().args[0][-len(names) :], strict=True))  # type: ignore[index]
+    return (
+        {name: reads[node] | steering for name, node in outputs.items()},
+        {name: copies[node] for name, node in outputs.items() if node in copies},
+    )
 
 
 def traced_sizes(exported: ExportedProgram, program: Program) -> list[tuple[str, Any]]:

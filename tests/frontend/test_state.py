@@ -80,6 +80,11 @@ def remembers(s, x):
     return x if before is None else x - before
 
 
+def remembers_only(s, x):
+    before, s.last = s.last, x
+    return before
+
+
 def counts(s, x):
     s.steps += 1
     return x * s.steps
@@ -99,6 +104,7 @@ def grows(s, x):
     [
         (Module(remembers, last=None), "attribute last"),
         (nn.Sequential(Module(counts, steps=0)), "attribute 0.steps"),
+        (Module(remembers, {"last": None}), "attribute last"),
         (Module(accumulates, totals=[torch.zeros(1, 2, 3)]), "attribute totals"),
         (Module(grows, {"cache": torch.zeros(0, 2, 3)}), "cache, whose shape"),
     ],
@@ -107,6 +113,18 @@ def test_other_state_is_refused_by_name(model, words):
     with pytest.raises(UnsupportedError, match=words):
         inputs_of(model)
     assert not any(total.any() for total in getattr(model, "totals", ()))
+
+
+def test_a_delay_is_state():
+    assert inputs_of(Module(remembers_only, {"last": torch.zeros(1, 2, 3)})) == ["x", "state.last"]
+
+
+def test_a_table_that_is_registered_anew_is_not_state():
+    def forward(s, x):
+        s.register_buffer("table", torch.arange(x.shape[-1]), persistent=False)
+        return x + s.table
+
+    assert inputs_of(Module(forward, {"table": torch.arange(1)})) == ["x"]
 
 
 def test_a_log_or_a_table_that_is_made_once_is_not_state():

@@ -149,6 +149,22 @@ def test_a_python_branch_is_taken_as_traced_and_checked(tmp_path):
         bundle.run(x=x, i=[1, 10**6])
 
 
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x * 2 if x.sum().item() < 10.5 else x,
+        lambda x: x * float(x.sum()) if float(x.sum()) < 10 else x,
+        lambda x: sum(x for _ in range(int(x.sum()))),
+        lambda x: x * 2 if len(x[x > 1.5]) == 1 else x,
+        lambda x: x * 2 if max(x.tolist()) < 4 else x,
+    ],
+)
+def test_every_value_that_python_takes_is_checked(model):
+    graph = capture_program(subject_from_module(Function(model), torch.tensor([1.0, 2]), None, Variant()).probe)
+    assert run(graph, [torch.tensor([1.0, 2])])["takes_traced_path"]
+    assert not run(graph, [torch.tensor([7.0, 8])])["takes_traced_path"]
+
+
 def test_a_branch_that_the_samples_take_both_ways_is_refused(tmp_path):
     with pytest.raises(UnsupportedError, match="samples do not agree"):
         model = Function(lambda i: i + 1 if i[0] > 0 else i)
