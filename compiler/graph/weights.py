@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from compiler.graph.torch_internals import Op, aten, mutates
+from compiler.graph.torch_internals import Op, aten, mutates, without_storage
 from compiler.graph.trees import leaves, map_leaves
 
 _SMALL = 1024
@@ -83,7 +83,7 @@ class Weight(torch.Tensor):
     memory: _Memory
 
     def __new__(cls, memory: _Memory, like: torch.Tensor) -> Self:
-        weight = cls._make_wrapper_subclass(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype)
+        weight = without_storage(cls, like)
         weight.memory = memory
         return weight
 
