@@ -98,7 +98,7 @@ program = programs[{name!r}]
 shapes = {{spec["name"]: spec["shape"] for spec in program["inputs"]}}
 """
 _TOKENIZER = """
-from tokenizers import Tokenizer  # pip install tokenizers
+from tokenizers import Tokenizer  # pip install "tokenizers<1"
 
 tokenizer = Tokenizer.from_file("tokenizer.json")
 """

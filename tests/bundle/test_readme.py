@@ -93,7 +93,8 @@ def test_each_kind_of_program(tmp_path, keys):
         np.testing.assert_allclose(np.array(printed, float), results["Run a sample"]["outputs"][0][0], atol=0.1)
 
 
-@pytest.mark.parametrize("keys", [{}, pytest.param({"npu": "ethos-u55-128"}, marks=slow)], ids=str)
+@slow
+@pytest.mark.parametrize("keys", [{}, {"npu": "ethos-u55-128"}], ids=str)
 def test_scales_and_vela(tmp_path, keys):
     keys = {"target": "tosa", "quantize": "int8-integer", **CALIBRATED, **keys}
     bundle = compiler.convert(net(), BATCHES[0], out_dir=tmp_path / "bundle", **keys)

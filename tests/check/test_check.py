@@ -1,4 +1,5 @@
 import shutil
+from pathlib import Path
 
 import junitparser
 import numpy as np
@@ -86,6 +87,14 @@ def test_iree_runs_both_targets_and_external_weights(project):
     pytest.importorskip("iree.compiler")
     output = project.run("Check", "--runner", "iree", "--junit", "junit.xml")
     assert [case.is_passed for case in cases_in(project.folder / "junit.xml").values()] == [True] * 3, output
+
+
+@pytest.mark.slow
+def test_the_runner_in_the_docs_works(project):
+    pytest.importorskip("iree.compiler")
+    page = (Path(__file__).parents[2] / "docs/checking.md").read_text()
+    project.write("my_runner.py", page.partition("```python")[2].partition("```")[0])
+    assert "3 of 3 bundles" in project.run("Check", "--runner", "my_runner.py:runner")
 
 
 def test_the_index_is_held_against_the_folder(project):

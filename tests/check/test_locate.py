@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 import compiler
+from compiler.runtime import mlir
 from pipelines.check.deviation import CERTAIN, excess, nudged
+from pipelines.check.slicing import Steps
 from tests.bundle.stored import editing
 from tests.support import disturbed
 
@@ -82,6 +84,18 @@ def test_no_op_is_blamed_for_rounding(project):
         manifest["programs"][0]["outputs"][0]["min_sqnr_db"] = 200
     output = project.run("Check", "--only", "deep", "--runner", "iree", "--locate", expect=1)
     assert "Every op is right to within rounding" in output and not (project.folder / "_reproducers").exists()
+
+
+@pytest.mark.parametrize("target", [pytest.param("tosa", marks=slow), "linalg", "torch"])
+def test_a_program_can_be_cut_anywhere(tmp_path, target):
+    """A lookup in linalg reads its table from inside a region, and the Torch dialect passes options as values."""
+    model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 4), nn.Softmax(-1))
+    keys = {"target": target, "out_dir": tmp_path, "verify": False, "weights": "external"}
+    bundle = compiler.convert(model, (torch.randint(9, (2, 3)),), **keys)
+    steps = Steps(mlir.read(tmp_path / "main.mlirbc", bundle.spec))
+    assert len(steps.steps) > 5 and set(steps.part(steps.steps, steps.returned).inputs) == set(steps.arguments)
+    for step in steps.steps:
+        assert steps.part([step], step.results).module.operation.verify() and step.op.name in steps.describe(step)
 
 
 def excess_of(function, operands, actual):

@@ -50,7 +50,8 @@ class Mnist(nn.Sequential):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("way", ["static", pytest.param("dynamic", marks=slow)])
+@slow
+@pytest.mark.parametrize("way", ["static", "dynamic"])
 def test_an_eagerly_quantized_net(tmp_path, way):
     torch.manual_seed(0)
     model, x = Mnist().eval(), torch.rand(4, 1, 28, 28)
