@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph.building import broadcast_shapes
 from compiler.graph.ir import Ref, Size, numel
 from compiler.graph.torch_internals import Op
 from compiler.primitives.dag import constant_data
@@ -26,12 +27,6 @@ _EXACT = _MOVES | {P.ADD, P.SUB, P.MUL, P.NEG, P.ABS, P.MAX, P.MIN, P.CLAMP, P.B
 COMBINING = {"sum": P.ADD, "prod": P.MUL, "max": P.MAX, "min": P.MIN}
 _MAX_PAIRS = 1 << 20
 _ON_BOOLS = {P.ADD: P.OR, P.MAX: P.OR, P.MUL: P.AND, P.MIN: P.AND}
-
-
-def broadcast_shapes(*shapes: Sequence[Size]) -> tuple[Size, ...]:
-    rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes), strict=True)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)
 
 
 def lowest(dtype: torch.dtype) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph.building import replaced
 from compiler.graph.folding import without_repeats
 from compiler.graph.ir import Size, numel, simplify
 from compiler.primitives.dag import SMALL, Dag
@@ -22,10 +23,6 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 def permuted(items: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
     return tuple(items[axis] for axis in order)
-
-
-def replaced(items: Sequence[Any], axis: int, *new: Any) -> tuple[Any, ...]:
-    return (*items[:axis], *new, *items[axis + 1 :])
 
 
 def pairs(pads: Sequence[tuple[int, int]]) -> tuple[tuple[int, int], ...]:
