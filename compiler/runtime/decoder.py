@@ -7,7 +7,7 @@ import numpy as np
 
 from compiler.errors import InputError
 from compiler.runtime.arguments import checked_arguments
-from compiler.runtime.programs import Programs, _real_numbers
+from compiler.runtime.programs import Programs, real_numbers
 from compiler.runtime.prompts import Arrays, Prompt
 from compiler.runtime.runners import Buffer
 from compiler.spec.generation import GenerationRules, ImageRules
@@ -32,7 +32,7 @@ class Decoder:
         results = program.on_device([self.carried[spec.name] for spec in program.spec.inputs])
         for output, result in zip(program.spec.outputs, results, strict=True):
             self.carried[output.name.replace("present.", "past.")] = result
-        return _real_numbers(program.spec.outputs[0], program.fetch(results[0], program.spec.outputs[0]))
+        return real_numbers(program.spec.outputs[0], program.fetch(results[0], program.spec.outputs[0]))
 
     def step(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         """Feeds each row's last token."""
