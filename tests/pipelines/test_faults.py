@@ -1,6 +1,7 @@
 """Each fault is caused for real. Afterwards nothing is lost, half written or left running."""
 
 import os
+import re
 import resource
 import shutil
 import signal
@@ -18,6 +19,7 @@ from compiler.errors import ConversionError
 from pipelines.execution import memory
 from tests.pipelines.commands import ROOT, is_gone, wait_until
 from tests.pipelines.local_hub import closed_endpoint
+from tests.pipelines.nets import save_checkpoint
 
 SMALL = {"name": "small", "factory": "nets.py:small"}
 STALLS = {"name": "stalls", "factory": "nets.py:stalls"}
@@ -63,6 +65,39 @@ def test_a_stopped_run_leaves_no_process_and_the_next_one_resumes(project, fault
     assert leftovers(project) == []
     project.convert()
     assert project.index()["stalls/none/tosa"]["ran"] == ["export", "lower", "verify", "bundle"]
+
+
+KILL_AFTER_CALIBRATING = """
+import os, signal
+from compiler import progress
+
+command = os.getpid()
+
+def report(activity, done, total):
+    with open("activities", "a") as stream:
+        print(activity, total, file=stream)
+    if activity == "measuring quality" and not os.path.exists("killed"):
+        open("killed", "w")
+        os.kill(command, signal.SIGKILL)
+
+progress.report = report
+"""
+
+
+@pytest.mark.slow
+def test_a_killed_quantize_does_not_calibrate_again(project):
+    def blocks_calibrated():
+        return set(re.findall(r"calibrating the blocks ([1-9]\d*)", (project.folder / "activities").read_text()))
+
+    save_checkpoint(project.folder / "bert")
+    project.list({"id": "./bert", "sequence_length": 8, "quantize": "int8-static", "max_loss": 0.9})
+    command = ("Quantize", "--config", "list.yaml", "--model", "bert")
+    project.run(*command, prelude=KILL_AFTER_CALIBRATING, expect=-signal.SIGKILL)
+    assert blocks_calibrated()
+    project.write("activities", "")
+    project.run(*command, prelude=KILL_AFTER_CALIBRATING)
+    assert not blocks_calibrated()
+    assert not list(project.cache.glob("quantize/*.resume"))
 
 
 def test_ctrl_c_inside_a_fork_hook_still_stops_the_run(project):

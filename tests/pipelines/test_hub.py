@@ -107,6 +107,7 @@ def test_a_used_up_rate_limit_is_waited_out_and_every_chat_template_is_fetched(h
     assert sorted(hub.downloaded) == sorted(files)
 
 
+@pytest.mark.slow
 def test_an_adapters_base_and_its_code_are_pinned_fetched_and_followed(hub, luigi, project):
     def states():
         return luigi("ConvertAll", "--config", "list.yaml", "--dry-run").splitlines()[1].split()[3]

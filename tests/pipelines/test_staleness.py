@@ -8,6 +8,8 @@ import sys
 import numpy as np
 from safetensors.numpy import save_file
 
+from compiler.spec.variant import Variant
+from pipelines.cache import checkpoint, keys
 from pipelines.cache.store import Store
 from tests.pipelines.commands import ROOT
 from tests.pipelines.nets import save_checkpoint
@@ -59,6 +61,29 @@ def test_an_edited_checkpoint_is_noticed_even_with_its_old_size_and_time(project
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
     project.convert()
     assert outcome(project, "bert/none/tosa") == (FROM_EXPORT, "changed", "checkpoint edited")
+
+
+def test_an_adapters_keys_follow_its_base(tmp_path):
+    def keys_now():
+        found = checkpoint.locate(store, variant, hub_timeout=1)
+        assert checkpoint.source(variant, found).base.id == "base"
+        inputs = keys.read_inputs(store, variant, found)
+        return keys.stage_keys(variant, inputs, found)["export"], keys.fingerprint(variant, inputs)
+
+    for folder in ("base", "lora"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "base/config.json").write_text("{}")
+    (tmp_path / "lora/adapter_config.json").write_text(
+        '{"peft_type": "LORA", "r": 2, "base_model_name_or_path": "base"}'
+    )
+    for name in ("base/model.safetensors", "lora/adapter_model.safetensors"):
+        save_file({"weight": np.ones(2, np.float32)}, tmp_path / name)
+    store, variant = Store(tmp_path / "cache"), Variant.of(id=str(tmp_path / "lora"))
+    key, before = keys_now()
+    save_file({"weight": np.zeros(2, np.float32)}, tmp_path / "base/model.safetensors")
+    new_key, after = keys_now()
+    assert new_key != key
+    assert keys.cause(before, after) == "base model changed"
 
 
 def test_a_factory_depends_on_what_it_imports_and_opens(project):
@@ -130,13 +155,13 @@ for recipe in sys.argv[1:]:
 
 
 def test_an_upgrade_changes_the_keys_from_the_first_stage_that_uses_the_code(tmp_path):
-    def keys():
+    def stage_keys():
         command = [sys.executable, "-c", KEYS, "int8-static", "int8-integer"]
         return [line.split() for line in subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()]
 
     for package in ("compiler", "pipelines"):
         shutil.copytree(ROOT / package, tmp_path / package)
-    before = keys()
+    before = stage_keys()
     for edited, first_stages in [
         ("compiler/data/passages.txt", ["quantize", "quantize"]),
         ("compiler/targets/tosa/emitter.py", ["lower", "quantize"]),
@@ -144,7 +169,7 @@ def test_an_upgrade_changes_the_keys_from_the_first_stage_that_uses_the_code(tmp
         ("pipelines/results/page.py", [None, None]),
     ]:
         (tmp_path / edited).write_text((tmp_path / edited).read_text() + "# edited\n")
-        after = keys()
+        after = stage_keys()
         for old, new, first in zip(before, after, first_stages, strict=True):
             changed = [stage for stage, was, now in zip(EVERY_STAGE, old, new, strict=True) if was != now]
             assert changed == (EVERY_STAGE[EVERY_STAGE.index(first) :] if first else []), edited
