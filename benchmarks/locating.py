@@ -44,13 +44,13 @@ def check(folder: Path, *flags: object, fault: str = "") -> tuple[int, str]:
 
 
 def outcome(bundle: Path, op: str, kind: str, module: str) -> str | None:
-    """None if the fault leaves the outputs above their floors, so that there is nothing to locate."""
+    """None if the fault does not fail the check, so that there is nothing to locate."""
     fault = f'{op} {kind} "{module}"'
     with tempfile.TemporaryDirectory() as scratch:
         status, output = check(bundle, "--locate", "--reproducers", scratch, fault=fault)
         if status == 0:
             return None
-        if f"is wrong is {op} in {module} " not in output:
+        if not re.search(rf"is wrong is {re.escape(op)} .*?in {re.escape(module)} ", output):
             return f"MISSED\n{output}"
         is_reproduced = check(Path(scratch), fault=fault)[0] == 1 and check(Path(scratch))[0] == 0
         return "found" if is_reproduced else f"NOT REPRODUCED\n{output}"

@@ -4,7 +4,7 @@ import importlib
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -104,10 +104,12 @@ class BundleCheck:
             case.reason = f"on {samples[-1]}, {ended.error}" if samples else f"while compiling, {ended.error}"
             case.sample = max(len(samples) - 1, 0)
         case.seconds = time.monotonic() - start
-        if case.result == "failed" and self.reproducers:
+        if self.reproducers:
             show = partial(terminal.progress, "locate", f"{self.name} {program.name}")
-            found = isolation.call(partial(self._locate, manifest, program, case.sample), math.inf, show)
-            case.located = found.value or f"The search for the op failed: {found.error}"
+            found = isolation.call(partial(self._locate, manifest, program, case), math.inf, show)
+            case.located = f"The search for an op at fault failed: {found.error}" if found.error else found.value
+            if found.value and case.result == "passed":
+                case.result, case.reason = "failed", "its outputs reach their floors, but an op is wrong"
         return case
 
     def _replay(self, manifest: Manifest, program: ProgramSpec) -> Case:
@@ -142,17 +144,21 @@ class BundleCheck:
         case.run_seconds = min(times)
         return case
 
-    def _locate(self, manifest: Manifest, program: ProgramSpec, sample: int) -> str:
+    def _locate(self, manifest: Manifest, program: ProgramSpec, case: Case) -> str:
         from compiler.runtime.runners import runner_of
         from compiler.runtime.samples import stored_samples
-        from pipelines.check.locating import Search
+        from pipelines.check.locating import Search, has_low_floors
 
         assert self.reproducers
-        runner = self._runner(manifest)
+        runner, has_failed = self._runner(manifest), case.result == "failed"
         if runner is runner_of(manifest.target):
-            return "This is the reference runtime, so there is nothing to compare it with. Choose another --runner."
+            return "This is the reference runtime, so no op can be compared. Choose another --runner." * has_failed
+        if not (has_failed or has_low_floors(program)):
+            return ""
         place = self.reproducers / self.name / program.name
-        search = Search(
-            self.folder, manifest, program, runner, lambda work: isolation.call(work, self.timeout).error, place
-        )
-        return search.locate(list(stored_samples(self.folder, program))[sample])
+        search = Search(self.folder, manifest, program, runner, self._isolated, place)
+        sample = list(stored_samples(self.folder, program))[case.sample]
+        return search.locate(sample) if has_failed else search.find_hidden_fault(sample) or ""
+
+    def _isolated(self, work: Callable[[], None]) -> str | None:
+        return isolation.call(work, self.timeout).error

@@ -10,6 +10,7 @@ import math
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,31 +60,50 @@ class Search:
 
     def locate(self, sample: Arrays) -> str:
         """What was found on this sample, in sentences. If an op is at fault, `reproducer` becomes a bundle of it."""
+        with self._opened(sample):
+            worst, failing = self._scan()
+            if worst and (worst[0] >= CERTAIN or not failing):
+                return self._wrong(worst[1])
+            return self._failing(*failing) if failing else self._fault_of_fusion(sample)
+
+    def find_hidden_fault(self, sample: Arrays) -> str | None:
+        """For a program that passed, under floors so low that a wrong op may pass too."""
+        with self._opened(sample):
+            worst, failing = self._scan()
+            if worst and worst[0] >= CERTAIN:
+                return self._wrong(worst[1])
+            if failing:
+                log.info("ops from %s on were not compared: %s", self.steps.describe(failing[0]), failing[1])
+            return None
+
+    @contextmanager
+    def _opened(self, sample: Arrays) -> Iterator[None]:
         arguments = [np.asarray(sample[x.name], numpy_type(x.dtype)) for x in self.program.inputs]
         arguments += external_weights(self.folder, self.program).values()
         module = mlir.read(self.folder / self.program.mlir, self.manifest)
         if self.program.symbols:
             mlir.run_passes(module, refining_to(arguments))
-        self.steps, self.reference = Steps(module), runner_of(self.manifest.target)
+        self.steps, self.reference, self.unjudged = Steps(module), runner_of(self.manifest.target), 0
         self.known: Values = dict(zip(self.steps.arguments, arguments, strict=True))
         with tempfile.TemporaryDirectory(prefix="hf2mlir-locate-") as scratch:
             self.scratch = Path(scratch)
-            return self._first_fault() or self._fault_of_fusion(sample)
+            yield
 
-    def _first_fault(self) -> str | None:
-        worst: tuple[float, Step | None] = (1.0, None)
-        self.unjudged = 0
+    def _scan(self) -> tuple[tuple[float, Step] | None, tuple[Step, str] | None]:
+        """The first step that is certainly wrong, or else the worst, with its excess; and the first that fails."""
+        worst = None
         for window in _batches(self.steps.steps, _RUNNER_BYTES):
             log.info("exposing ops %d to %d of %d", window[0].index + 1, window[-1].index + 1, len(self.steps.steps))
             count, error = self._expose(window)
             for batch in _batches(window[:count], _REFERENCE_BYTES):
                 for found, step in self._deviations(batch):
                     if found >= CERTAIN:
-                        return self._wrong(step)
-                    worst = max(worst, (found, step), key=lambda pair: pair[0])
+                        return (found, step), None
+                    if found > (worst[0] if worst else 1):
+                        worst = found, step
             if error:
-                return self._failing(window[count], error)
-        return self._wrong(worst[1]) if worst[1] else None
+                return worst, (window[count], error)
+        return worst, None
 
     def _expose(self, window: Sequence[Step]) -> tuple[int, str | None]:
         """Learns the runner's values for as many steps as it can run. Gives their count, and why one more fails."""
@@ -180,8 +200,7 @@ class Search:
     def _is_beyond_rounding(self, step: Step, steps: Sequence[Step], got: Values | None, expected: Values) -> bool:
         if got is None:
             return True
-        rounds = any((output.min_sqnr_db or math.inf) < FLOAT_FLOOR_DB for output in self.program.outputs)
-        if _agreement(step, expected, got) >= (_ROUNDING_DB if rounds else FLOAT_FLOOR_DB):
+        if _agreement(step, expected, got) >= (_ROUNDING_DB if has_low_floors(self.program) else FLOAT_FLOOR_DB):
             return False
         return _excess(step, expected, got, self._run(self.reference, steps, step.results, nudge=(1, -1))) >= CERTAIN
 
@@ -253,6 +272,11 @@ class Search:
         model = ModelFacts(license=self.manifest.model.license, notes=notes)
         cleared = self.manifest.but(quantization=None, verification=None, warnings=[], specialized={}, files={})
         return cleared.but(programs=[program], status="unverified", model=model)
+
+
+def has_low_floors(program: ProgramSpec) -> bool:
+    """As where a program rounds activations."""
+    return any((output.min_sqnr_db or math.inf) < FLOAT_FLOOR_DB for output in program.outputs)
 
 
 def _batches(steps: Sequence[Step], limit: int) -> Iterator[list[Step]]:

@@ -12,6 +12,7 @@ from compiler.spec.manifest import Input, Lowered, Output, ProgramSpec, Tensor
 
 # An SSA value of the shipped program.
 Value = Any
+_SHOWN_OPS = 8
 
 
 @dataclass(eq=False)
@@ -65,8 +66,10 @@ class Steps:
         fused = [op.name for place in step.places[:-1] if any(map(_is_tensor, (op := self._ops[place]).operands))]
         operands = ", ".join(str(value.type) for value in step.op.operands if _is_tensor(value))
         results = ", ".join(str(value.type) for value in step.results)
+        body = dict.fromkeys(op.name for op in mlir.ops_in(step.op)[1:] if len(op.results))
         return (
             step.op.name
+            + (f" (of {', '.join(list(body)[:_SHOWN_OPS])})" if body else "")
             + (f" together with {', '.join(dict.fromkeys(fused))} before it" if fused else "")
             + f"{_whereabouts(step.op.location)}, op {step.index + 1} of {len(self.steps)}: ({operands}) -> {results}"
         )

@@ -12,11 +12,11 @@ _HEADER = ("bundle", "program", "result", "agreement", "compile", "run")
 
 def tell(case: Case, entry: index.Entry | None) -> None:
     subject = case.bundle if case.program in ("", "main") else f"{case.bundle} {case.program}"
+    located = f"\n{textwrap.indent(case.located, '  ')}" if case.located else ""
     if case.result == "passed":
         remark = entry and entry.status != "verified" and ("stale" if entry.stale_path else entry.status)
-        terminal.say(f"{subject}: ok" + (f" ({remark})" if remark else ""))
+        terminal.say(f"{subject}: ok" + (f" ({remark})" if remark else "") + located)
     else:
-        located = f"\n{textwrap.indent(case.located, '  ')}" if case.located else ""
         terminal.say(f"{subject}: {'FAILED: ' * (case.result == 'failed')}{case.reason}{located}")
 
 

@@ -38,6 +38,11 @@ def located(project, label, fault):
             r"is wrong is tosa.sigmoid in 3 \(activation.py:\d+\).*\n.*that op alone",
         ),
         ("rounded/int8-dynamic/tosa", 'tosa.matmul reversed "2"', r"is wrong is tosa.matmul in 2 .*xi8>"),
+        (
+            "rounded/int8-dynamic/tosa",
+            "tosa.tanh scaled",
+            "reach their floors, but an op is wrong\n.*is tosa.tanh in 1",
+        ),
         pytest.param("net/none/stablehlo", "stablehlo.tanh reversed", "is wrong is stablehlo.tanh in 1", marks=slow),
         pytest.param("net/none/tosa", "tosa.sigmoid crash", "fails on is tosa.sigmoid in 3.*SIGABRT", marks=slow),
         pytest.param(
@@ -80,6 +85,7 @@ def test_no_op_is_blamed_for_rounding(project):
     folder = project.artifacts / "deep"
     model, x = disturbed(nn.Sequential(*layers), 0.05), torch.randn(128, 256)
     compiler.convert(model, (x,), target="tosa", quantize="int8-dynamic", out_dir=folder)
+    assert "exposing ops" in project.run("Check", "--only", "deep", "--runner", "iree", "--locate")
     with editing(folder) as manifest:
         manifest["programs"][0]["outputs"][0]["min_sqnr_db"] = 200
     output = project.run("Check", "--only", "deep", "--runner", "iree", "--locate", expect=1)
