@@ -101,6 +101,3 @@ def _unpadded(spec: Output, raw: Mapping[str, np.ndarray]) -> np.ndarray:
 
 def real_numbers(spec: Output, array: np.ndarray) -> np.ndarray:
     return (array.astype(np.float32) - (spec.zero_point or 0)) * np.float32(spec.scale) if spec.scale else array
-
-
-_real_numbers = real_numbers
