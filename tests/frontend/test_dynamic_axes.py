@@ -46,6 +46,7 @@ def test_images_of_any_size(model, tmp_path):
     assert_matches(bundle, model, (torch.randn(1, 2, 13, 6),))
 
 
+@pytest.mark.slow
 def test_a_model_that_takes_only_multiples_says_so(tmp_path):
     def unet(x):
         return x + F.interpolate(F.max_pool1d(x, 4), scale_factor=4)

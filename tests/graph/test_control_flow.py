@@ -28,7 +28,7 @@ def until_small(x):
     return torch.while_loop(lambda count, v: v.abs().max() > 0.1, step, (torch.tensor(0), x))
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", ["tosa", pytest.param("stablehlo", marks=pytest.mark.slow)])
 def test_a_while_loop_is_the_targets_own(target, tmp_path):
     bundle = converts(until_small, (torch.randn(2, 40),), target, tmp_path)
     assert op_counts(bundle)[LOOPS[target]] == 1
@@ -87,6 +87,7 @@ def test_a_branch_on_a_constant_may_change_the_shape(tmp_path):
     converts(halved, (torch.randn(4, 3),), "tosa", tmp_path)
 
 
+@pytest.mark.slow
 def test_a_branch_that_is_not_taken_reads_nothing_out_of_range(tmp_path):
     def lookup(i):
         return torch.cond((i < 40).all(), lambda i: WEIGHT[i].clone(), lambda i: torch.ones(2, 40), (i,))
@@ -140,7 +141,9 @@ def test_flex_attention(tmp_path):
 @pytest.mark.parametrize(
     ("layer", "shape", "dtype"),
     [
-        (lambda: nn.GRU(4, 6, batch_first=True, bidirectional=True), (2, 2, 4), torch.qint8),
+        pytest.param(
+            lambda: nn.GRU(4, 6, batch_first=True, bidirectional=True), (2, 2, 4), torch.qint8, marks=pytest.mark.slow
+        ),
         (lambda: nn.LSTMCell(4, 6), (2, 4), torch.qint8),
         pytest.param(lambda: nn.LSTM(4, 6, 2), (3, 2, 4), torch.qint8, marks=pytest.mark.slow),
         pytest.param(lambda: nn.LSTM(4, 6), (3, 2, 4), torch.float16, marks=pytest.mark.slow),

@@ -78,7 +78,7 @@ GROUPS = {
         *x.split([m.sum().item(), 8 - m.sum().item()]), 24 // d[m].clamp(min=1), 2 - x[m],
     ),
 }  # fmt: skip
-QUICK = ("selections", "writes")
+QUICK = ("selections",)
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in GROUPS])
@@ -118,6 +118,7 @@ def test_an_output_is_cut_to_its_length_and_may_not_pass_the_bound(tmp_path):
         bundle.run(args_0=np.full(6, 2.0))
 
 
+@pytest.mark.slow
 def test_a_size_inside_the_model_is_checked_against_the_bound(tmp_path):
     model, x = Function(lambda x, d: x.repeat_interleave(d).mean()), torch.arange(3.0)
     bundle = compiler.convert(model, (x, torch.tensor([1, 2, 0])), target="tosa", out_dir=tmp_path / "b", size_bound=4)
