@@ -73,7 +73,7 @@ def subject_from_module(
     if _caches_by_default(replica, args):
         kwargs = {"use_cache": False, **kwargs}
     call = Call(replica, args, kwargs)
-    asked, declared = variant.shapes, {}
+    asked, declared = variant.shapes, dict[str, range]()
     if exported is not None and asked.dynamic_axes is None:
         asked, declared = _with_own_symbols(exported, call, variant)
     with Draws() as draws:
@@ -194,10 +194,10 @@ def _family(module: torch.nn.Module, call: Call, sizes: Mapping[str, Sizes]) -> 
     if sizes.get(SEQUENCE) == "dynamic":
         first = next(x for x in call.example if x.ndim > 1 and x.shape[1])
         guess = extents.LONGEST_SEQUENCE if _is_sequence(first) else extents.longest_guess(first, 1)
-        lengths = extents.accepted_sizes(SEQUENCE, accepts, usual[SEQUENCE], guess)
-        largest[SEQUENCE] = lengths[-1]
-        if (lengths.start, lengths.step) != (1, 1) or not _is_sequence(first):
-            found[SEQUENCE] = extents.Extent.around(lengths, usual[SEQUENCE], lengths[-1])
+        valid = extents.accepted_sizes(SEQUENCE, accepts, usual[SEQUENCE], guess)
+        largest[SEQUENCE] = valid[-1]
+        if (valid.start, valid.step) != (1, 1) or not _is_sequence(first):
+            found[SEQUENCE] = extents.Extent.around(valid, usual[SEQUENCE], valid[-1])
     return shapes.Family(module, call.names, axes, example, sample, largest.__getitem__, usual, extents=found)
 
 

@@ -144,7 +144,7 @@ def _largest(size: sympy.Basic, labels: dict[sympy.Basic, str], program: Program
 def _with_noise(program: Program, calls: Sequence[Inputs]) -> list[Inputs]:
     generator, made = torch.Generator().manual_seed(0), []
     for call in calls:
-        inputs, sizes = list(call), {}
+        inputs, sizes = list(call), dict[str, int]()
         for index, (name, like) in enumerate(zip(program.input_names, program.example, strict=True)):
             symbols = program.symbolic_axes.get(name, {})
             if index < len(call):
