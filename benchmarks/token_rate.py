@@ -10,9 +10,11 @@ conda-forge's llama.cpp does; that comparison also needs `pip install gguf`, and
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -139,7 +141,12 @@ def main() -> None:
             subprocess.run([arguments.llama_cpp / "llama-quantize", whole, file, kind], capture_output=True, check=True)
         timers["llama.cpp", kind] = partial(llama_cpp_seconds, arguments.llama_cpp, file, ids["input_ids"].shape[1])
 
-    first, *turns = [{name: timer() for name, timer in timers.items()} for _ in range(1 + arguments.rounds)]
+    torch.set_num_threads(len(os.sched_getaffinity(0)))  # as many as XLA takes
+    turns = []
+    for number in range(1 + arguments.rounds):
+        turns.append({name: timer() for name, timer in timers.items()})
+        print(f"round {number}, in seconds:", *(f"{each:.2f}" for each in turns[-1].values()), file=sys.stderr)
+    first, *turns = turns
     medians = {name: statistics.median(turn[name] for turn in turns) for name in timers}
     print("| Runtime | Weights | Tokens a second | Over transformers | First call |\n|---|---|---|---|---|")
     for name, median in medians.items():
