@@ -61,6 +61,7 @@ def test_the_search_widens_a_tensor_rather_than_a_layer(tmp_path):
     assert distance(narrow, model, data[0]) < 15 < 30 < distance(searched, model, data[0])
 
 
+@pytest.mark.slow
 def test_a_text_model_leaves_its_lookups_and_masks_to_the_host_of_an_ethos_u55(tmp_path):
     model, data = tiny_bert()[0], padded_texts()
     bundle = convert(model, data, tmp_path, npu=U55)
@@ -78,7 +79,7 @@ def test_a_text_model_leaves_its_lookups_and_masks_to_the_host_of_an_ethos_u55(t
 
 def test_what_the_device_lacks_is_refused_with_its_module(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), Function(lambda x: torch.where(x > x.flip(0), x, -x)))
-    with pytest.raises(compiler.UnsupportedError, match=rf"(?s)cannot run on {U55}.*tosa.greater x1 in 1 "):
+    with pytest.raises(compiler.UnsupportedError, match=rf"(?s)cannot run on {U55}.*tosa.greater\) x1 in 1 "):
         convert(model, random_calls(4, 8), tmp_path, npu=U55)
 
 
