@@ -37,9 +37,7 @@ def test_conv_net(recipe, target, tmp_path):
     assert bundle.status == "verified"
     assert_matches(bundle, model, example, FLOORS[recipe])
     counts = op_counts(bundle)
-    # StableHLO multiplies the head's two rows by a narrow weight in a loop of its own, with no product op.
-    products = 4 if target == "stablehlo" and recipe.endswith("-weight") else 5
-    assert sum(counts[op, OPERAND_TYPES.get(recipe, "f32")] for op in PRODUCTS[target]) == products
+    assert sum(counts[op, OPERAND_TYPES.get(recipe, "f32")] for op in PRODUCTS[target]) == 5
     assert not counts["tosa.rsqrt"] + counts["stablehlo.rsqrt"]
     if (recipe, target) == ("int8-static", "tosa"):
         assert counts["tosa.rescale"] >= 2
