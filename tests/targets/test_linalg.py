@@ -11,7 +11,7 @@ from torch.ao import quantization as eager
 
 import compiler
 from compiler.runtime.agreement import shortfall
-from compiler.runtime.runners import open_program
+from compiler.runtime.runners import IREE, open_program
 from compiler.targets.linalg import backend
 from compiler.targets.stablehlo.builder import StablehloBuilder
 from tests.frontend.prequantized.models import mnist_net, tiny_bert
@@ -78,7 +78,7 @@ def test_iree_runs_the_other_targets(keys, tmp_path):
     bundle = compiler.convert(model, (x,), out_dir=tmp_path, **keys)
     assert_matches(bundle, model, (x,), 35)
     (program,) = bundle.manifest["programs"]
-    on_iree = open_program(bundle.path, {"target": "linalg"}, program | {"file": program["mlir"]})
+    on_iree = open_program(bundle.path, bundle.spec, bundle.spec.programs[0], IREE)
     sample = {file.stem: np.load(file) for file in (bundle.path / program["samples"][0]).iterdir()}
     (actual,), (output,) = on_iree([sample[spec["name"]] for spec in program["inputs"]]), program["outputs"]
     assert shortfall(sample[output["name"]], actual, output["min_sqnr_db"]) is None
