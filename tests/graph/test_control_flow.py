@@ -23,7 +23,7 @@ LOOPS = {"tosa": "tosa.while_loop", "stablehlo": "stablehlo.while"}
 
 def until_small(x):
     def step(count, v):
-        return count + 1, (v @ WEIGHT).tanh() * v.abs().max() / 3
+        return count + 1, (v @ WEIGHT / v.abs().max()).tanh() * v.abs().max() / 3
 
     return torch.while_loop(lambda count, v: v.abs().max() > 0.1, step, (torch.tensor(0), x))
 

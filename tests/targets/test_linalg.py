@@ -42,7 +42,7 @@ def test_ops_that_the_conversion_would_leave_behind(tmp_path):
     assert_plain_linalg(converts(function, args, "linalg", tmp_path))
 
 
-@pytest.mark.parametrize("form", ["quantize_dynamic", "fp16"])
+@pytest.mark.parametrize("form", [pytest.param("quantize_dynamic", marks=pytest.mark.slow), "fp16"])
 def test_bert(form, tmp_path):
     model, args = tiny_bert()
     keys = {"quantize": "fp16", "max_loss": None} if form == "fp16" else {}
