@@ -25,6 +25,13 @@ def jsonl(folder, *items):
     return folder / "a.jsonl"
 
 
+def test_a_source_beside_a_longer_named_text_is_not_the_text(tmp_path):
+    (tmp_path / "a.csv").write_text(
+        "review,source\nA film to see again and again,The Times\nDull from end to end,A blog"
+    )
+    assert read_records(tmp_path / "a.csv", DataFiles())[1].columns == {"text": "review"}
+
+
 def test_a_column_of_categories_is_not_the_text(tmp_path):
     lines = [f"Saw film {n} today,Twitter for {'iPhone' if n % 2 else 'Android'},{n % 2}" for n in range(8)]
     (tmp_path / "a.csv").write_text("\n".join(["tweet,source,label", *lines]))

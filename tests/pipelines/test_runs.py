@@ -47,12 +47,13 @@ def test_a_real_checkpoint_through_the_real_command(project):
         (row["op"], row["type"]) for row in rows(project.artifacts / "ops.csv")
     }
 
-    warm = installed_command(*command, cwd=project.folder, env={"PYTHONPROFILEIMPORTTIME": "1"})
-    assert warm.status == 0, warm.output
-    imported = {line.rpartition("|")[2].strip() for line in warm.output.splitlines()}
-    assert "luigi" in imported
-    assert not imported & {"torch", "transformers", "jax"}
-    assert "pandas" not in installed_command(*command, cwd=project.folder, env={"PYTHONPROFILEIMPORTTIME": "1"}).output
+    # The first warm run still rewrites report.csv, where "new" becomes "same".
+    for spared in ({"torch", "transformers", "jax"}, {"pandas"}):
+        warm = installed_command(*command, cwd=project.folder, env={"PYTHONPROFILEIMPORTTIME": "1"})
+        assert warm.status == 0, warm.output
+        imported = {line.rpartition("|")[2].strip() for line in warm.output.splitlines()}
+        assert "luigi" in imported
+        assert not imported & spared
     assert [(entry["change"], entry["ran"]) for entry in project.index().values()] == [("same", [])] * 2
 
 

@@ -9,7 +9,8 @@ from compiler.data.tables.rows import Row, plain
 from compiler.errors import InputError
 
 _SURE_TEXT_NAMES = ("text", "sentence")
-_TEXT_NAMES = (*_SURE_TEXT_NAMES, "content", "review", "document", "article", "passage", "prompt", "input", "source")
+_TEXT_NAMES = (*_SURE_TEXT_NAMES, "content", "review", "tweet", "document", "article", "passage", "prompt", "input")
+_SOURCE = "source"  # the text to translate, or else where a text came from
 _PAIR_NAMES = (
     ("text", "textpair"),
     ("sentence1", "sentence2"),
@@ -33,7 +34,7 @@ EXCHANGE_NAMES = {
     "reply": ("output", "response", "completion", "answer", "chosen"),
 }
 HEADER_NAMES = frozenset(
-    {*_TEXT_NAMES, *_LABEL_NAMES, *(name for pair in _PAIR_NAMES for name in pair), "tweet", "instruction"}
+    {*_TEXT_NAMES, *_LABEL_NAMES, *(name for pair in _PAIR_NAMES for name in pair), _SOURCE, "instruction"}
 )
 _WORD = re.compile(r"[^\W\d]+")
 _ROWS_LOOKED_AT = 500
@@ -107,7 +108,7 @@ def _text_column(path: Path, values: Mapping[str, list[object]]) -> str:
     varied = [name for name in worded if 2 * len(set(sample(name))) > len(sample(name))]
     has_prose = any(" " in cell for name in varied for cell in sample(name))
     candidates = varied if has_prose else worded
-    named = [name for name in candidates if name in _TEXT_NAMES]
+    named = [name for name in candidates if name in _TEXT_NAMES] or [name for name in candidates if name == _SOURCE]
     rivals = [name for name in candidates if name not in EXCHANGE_NAMES["reply"]]
     if len(named) == 1 and named[0] == max(rivals, key=letters):
         return named[0]
