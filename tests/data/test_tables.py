@@ -32,6 +32,20 @@ def test_a_source_beside_a_longer_named_text_is_not_the_text(tmp_path):
     assert read_records(tmp_path / "a.csv", DataFiles())[1].columns == {"text": "review"}
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("tweet,source,label\n,The Times,1\n,A blog,0", "no text column"),
+        ("source,label\n" + "Twitter for iPhone,1\n" * 4, "no text column"),
+        ("text,label\nA fine film,1\nA great one,1\nTotal:,2", "line 4: .* a spreadsheet's total"),
+    ],
+)
+def test_what_only_stands_in_for_a_text_is_refused(tmp_path, content, cause):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(InputError, match=cause):
+        read_records(tmp_path / "a.csv", DataFiles())
+
+
 def test_a_column_of_categories_is_not_the_text(tmp_path):
     lines = [f"Saw film {n} today,Twitter for {'iPhone' if n % 2 else 'Android'},{n % 2}" for n in range(8)]
     (tmp_path / "a.csv").write_text("\n".join(["tweet,source,label", *lines]))

@@ -103,7 +103,8 @@ class Spectrum(nn.Module):
 
 def test_what_the_dialect_cannot_take_is_refused_by_name(tmp_path):
     with pytest.raises(
-        compiler.UnsupportedError, match=r"fft_rfft \(as aten\._fft_r2c\.default\) x1 in 1 \(test_torch_dialect.py:\d+\)"
+        compiler.UnsupportedError,
+        match=r"fft_rfft \(as aten\._fft_r2c\.default\) x1 in 1 \(test_torch_dialect.py:\d+\)",
     ):
         compiler.convert(nn.Sequential(nn.ReLU(), Spectrum()), (torch.randn(2, 8),), target="torch", out_dir=tmp_path)
     bags = Function(lambda weight, ids: F.embedding_bag(ids, weight, mode="max"))

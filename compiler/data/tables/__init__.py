@@ -16,6 +16,7 @@ from compiler.spec.data_files import DataFile
 from compiler.spec.variant import DataFiles
 
 _TEXT_SUFFIXES = (".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
+_SUM_ROW_NAMES = ("total", "totals", "grandtotal", "sum")
 
 
 def read_records(path: Path, settings: DataFiles, kind: str = "text") -> tuple[list[Record], DataFile]:
@@ -36,6 +37,11 @@ def read_records(path: Path, settings: DataFiles, kind: str = "text") -> tuple[l
     records, skipped = [record for _, record in made if record], [row for row, record in made if not record]
     if not records:
         raise InputError(f"{path} holds no {kind}. Put one sample on each line.")
+    if suffix in (".csv", ".tsv") and plain(records[-1].text or "").rstrip(":") in _SUM_ROW_NAMES:
+        raise InputError(
+            f"{records[-1].where}: the last row looks like a spreadsheet's total. Remove it, or move it up if it is a "
+            "sample."
+        )
 
     warnings = [file.warning] if file and file.warning else []
     if skipped:

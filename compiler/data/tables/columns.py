@@ -107,7 +107,9 @@ def _text_column(path: Path, values: Mapping[str, list[object]]) -> str:
     # A column of few different values, such as the app that a message was sent from, holds categories.
     varied = [name for name in worded if 2 * len(set(sample(name))) > len(sample(name))]
     has_prose = any(" " in cell for name in varied for cell in sample(name))
-    candidates = varied if has_prose else worded
+    candidates = varied if has_prose else [name for name in worded if name in varied or name in _TEXT_NAMES]
+    if candidates == [_SOURCE] and any(name in values for name in _TEXT_NAMES):
+        candidates = []  # the column that was meant is empty
     named = [name for name in candidates if name in _TEXT_NAMES] or [name for name in candidates if name == _SOURCE]
     rivals = [name for name in candidates if name not in EXCHANGE_NAMES["reply"]]
     if len(named) == 1 and named[0] == max(rivals, key=letters):
