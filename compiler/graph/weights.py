@@ -187,6 +187,13 @@ def row_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     return (rows.to(tensor.dtype) for rows in whole.split(max(_CHUNK // math.prod(whole.shape[1:]), 1)))
 
 
+def before_cast(tensor: torch.Tensor) -> torch.Tensor:
+    """A checkpoint's weight in the dtype that it has in its file. Any other tensor is given back."""
+    if isinstance(tensor, Weight) and is_lazy(tensor) and isinstance(source := tensor.memory.source, Stored):
+        return Weight(copy(tensor.memory), _shapes_only(tensor, source.mapped.dtype))
+    return tensor
+
+
 def is_lazy(tensor: object) -> bool:
     return isinstance(tensor, Weight) and tensor.memory.written is None
 

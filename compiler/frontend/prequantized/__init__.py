@@ -4,7 +4,9 @@ from collections.abc import Collection
 
 from compiler.errors import UnsupportedError
 from compiler.frontend.prequantized.fake_quantize import REPLACED, normalize
+from compiler.frontend.prequantized.float_layers import keep_stored_types
 from compiler.frontend.prequantized.traceable import traceable
+from compiler.frontend.prequantized.weights import quantized_count
 from compiler.graph.capture import capture
 from compiler.graph.ir import Graph
 from compiler.graph.program import Program
@@ -15,6 +17,8 @@ def capture_as_given(program: Program, lowered: Collection[Op]) -> Graph:
     """`capture`, for a model that may be quantized already. The program's own module stays the reference."""
     graph = capture(traceable(program), {*lowered, *REPLACED})
     normalize(graph)
+    if quantized_count(program.module):
+        keep_stored_types(graph)
     for name, ref in (graph.inputs | graph.outputs).items():
         if ref.dtype.is_floating_point and ref.dtype.itemsize == 1:
             raise UnsupportedError(f"{name} is a float8 tensor. Take and return float32, and cast inside the model.")

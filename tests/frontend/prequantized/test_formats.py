@@ -92,6 +92,19 @@ def test_mxfp4(tmp_path, target):
     assert_as_small(assert_converts(folder, dequantized_by_transformers(folder), target), folder)
 
 
+@pytest.mark.parametrize(
+    ("target", "dtype", "is_tied"), [("stablehlo", torch.bfloat16, True), ("tosa", torch.float16, False)]
+)
+def test_layers_that_are_not_quantized_stay_in_16_bits(tmp_path, target, dtype, is_tied):
+    folder = float_checkpoint(tmp_path, vocab_size=2048, tie_word_embeddings=is_tied)
+    tensors = {name: x.to(dtype) for name, x in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    rewritten(folder, block_fp8, quant_method="fp8", weight_block_size=[32, 32], activation_scheme="dynamic")
+    bundle = assert_converts(folder, dequantized_by_transformers(folder), target)
+    size = (bundle.path / bundle.manifest["programs"][0]["file"]).stat().st_size
+    assert size < 1.25 * (folder / "model.safetensors").stat().st_size
+
+
 def assert_as_small(bundle, folder):
     if bundle.manifest["target"] == "stablehlo":  # TOSA's names and shapes take as much room as such tiny weights
         size = (bundle.path / bundle.manifest["programs"][0]["file"]).stat().st_size

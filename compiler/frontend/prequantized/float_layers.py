@@ -1,0 +1,27 @@
+"""The layers that a quantized checkpoint leaves in 16 bits, as a rule its embedding and its output layer."""
+
+from collections.abc import Hashable
+
+from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.torch_internals import aten
+from compiler.graph.weights import before_cast, identity
+
+_WEIGHT_AT = {aten.embedding.default: 0, aten.linear.default: 1}
+
+
+def keep_stored_types(graph: Graph) -> None:
+    """Such a weight is widened where it is used. In float32 it could outweigh all the quantized ones."""
+    widened: dict[Hashable, Ref] = {}
+    nodes = []
+    for node in graph.nodes:
+        at = _WEIGHT_AT.get(node.op)
+        if at is not None and (weight := node.args[at]).data is not None:
+            stored = before_cast(weight.data)
+            if stored.dtype.itemsize == 2 and stored.dtype != weight.dtype:
+                if (key := identity(stored)) not in widened:
+                    widened[key], narrow = Ref(weight.shape, weight.dtype), Ref.constant(stored, weight.name)
+                    cast = Node(aten._to_copy.default, (narrow,), {"dtype": weight.dtype}, [widened[key]], node.origin)
+                    nodes.append(cast)
+                node.args = (*node.args[:at], widened[key], *node.args[at + 1 :])
+        nodes.append(node)
+    graph.nodes = nodes
