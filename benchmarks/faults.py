@@ -19,8 +19,8 @@ from typing import Any
 from unittest import mock
 
 import torch
-from huggingface_hub import snapshot_download
 
+from benchmarks.subjects import downloaded
 from compiler import conversion
 from compiler.errors import VerificationError
 from compiler.frontend.loading import load_subject
@@ -231,7 +231,7 @@ def main() -> None:
         model_id, shapes, places = MODELS[name]
         data = {"calibration": given.images} if "image_size" in shapes else {}
         variant = Variant.of(id=model_id, quantize=recipe, max_loss=None, **shapes, **data)
-        subject = load_subject(Path(snapshot_download(model_id, allow_patterns="config.json")), variant)
+        subject = load_subject(downloaded(model_id), variant)
         trials = Trials(subject, variant, places)
         for target in (each for each in given.targets if TARGETS[each].integer_only or not trials.recipe.integer_only):
             for fault in [None, *list(trials.faults)[next(starts) % given.every :: given.every]]:

@@ -14,8 +14,8 @@ from collections import Counter
 from pathlib import Path
 
 import torch
-from huggingface_hub import snapshot_download
 
+from benchmarks.subjects import downloaded
 from compiler import stages
 from compiler.frontend.loading import load_subject
 from compiler.quantize.plan import Plan
@@ -62,7 +62,7 @@ def measure(variant: Variant, folder: Path, verifies: bool) -> None:
     start, (planned, traced, written) = time.process_time(), (folder / name for name in ("plan", "exported", "lowered"))
     for each in (planned, traced, written):
         each.mkdir(parents=True)
-    snapshot = Path(snapshot_download(variant.source.id or "", allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    snapshot = downloaded(variant.source.id or "")
     stages.quantize(snapshot, variant, planned)
     report = Plan.load(planned).report
     quality, widths = report.quality, Counter(layer.precision for layer in report.raised)

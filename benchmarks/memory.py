@@ -24,6 +24,7 @@ from typing import Any
 import psutil
 
 from benchmarks.batches import LUIGI
+from benchmarks.subjects import downloaded
 
 SMOLLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -141,9 +142,7 @@ def main() -> None:
         checkpoint = random_llama(work / f"llama-{arguments.layers}-checkpoint", arguments.layers, LLAMA_8B)
         convert(work / f"llama-{arguments.layers}", checkpoint, limit, arguments.stages, max_loss=None)
     else:
-        from huggingface_hub import snapshot_download
-
-        checkpoint = Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+        checkpoint = downloaded(SMOLLM)
         keys: dict[str, Any] = {"max_loss": None}
         if case == "smollm-generating":
             if arguments.data is None:

@@ -1,4 +1,4 @@
-"""The models that the speed benchmarks share, and torch-mlir's conversion of them."""
+"""The models that the benchmarks share, and torch-mlir's conversion of them."""
 
 import subprocess
 from importlib import metadata
@@ -10,6 +10,13 @@ MODELS = {
     "DistilGPT2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
     "ResNet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
 }
+
+
+def downloaded(model_id: str) -> Path:
+    """The checkpoint's folder in the Hugging Face cache, without the weights that it keeps for other frameworks."""
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(model_id, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
 
 
 def load(name: str, layers: int | None = None) -> tuple[Any, tuple[Any, ...]]:

@@ -23,10 +23,10 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from msgspec import structs
 
 import compiler
+from benchmarks.subjects import downloaded
 from compiler import conversion
 from compiler.bundle.publishing import new_bundle
 from compiler.bundle.writing import complete_bundle
@@ -119,7 +119,7 @@ def main() -> None:
     arguments.folder.mkdir(exist_ok=True)
     snapshot = Path(arguments.model)
     if not snapshot.is_dir():
-        snapshot = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "model*.safetensors"]))
+        snapshot = downloaded(arguments.model)
     model = transformers.AutoModelForCausalLM.from_pretrained(snapshot, dtype=torch.float32)
     ids = transformers.AutoTokenizer.from_pretrained(snapshot)(PROMPT, return_tensors="pt")
     counts = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
