@@ -77,7 +77,8 @@ class _Stream:
 
     def invalid(self, reason: object, line: int | None = None) -> InputError:
         return InputError(
-            f"{self.path}, line {line or self.line}: not valid JSON ({reason}). Put one object on each line."
+            f"{self.path}, line {line or self.line}: not valid JSON ({reason}). "
+            "Save it as one array of objects, or with one object on each line."
         )
 
 
