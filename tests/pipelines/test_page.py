@@ -4,6 +4,7 @@ import os
 import shutil
 
 import pytest
+from msgspec import structs
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.support.wait import WebDriverWait
@@ -104,6 +105,14 @@ def test_verdicts_and_npu_figures_are_shown_and_can_be_filtered(browser, tmp_pat
     assert "50% stem.conv" in find("#npu")[0].text
     find("#filter")[0].send_keys("unjudged")
     assert [row.text.split()[0] for row in find("#bundles tbody tr:not([hidden])")] == ["open"]
+
+
+def test_each_measure_is_shown_with_what_it_is_of(browser, tmp_path):
+    summary = bundle("net", "int8-static", "tosa")
+    own, boxes = summary.quantization.quality, Quality("box overlap", 1.0, 0.8, 0.02, (0.0, 0.04), 64, output="boxes")
+    summary.quantization.quality = structs.replace(own, outputs=(own, boxes))
+    text = show(browser, tmp_path, [summary])(".model[open]")[0].text
+    assert "The task's measure: perplexity, loss 1.00%\nboxes: box overlap, loss 2.00%" in text
 
 
 def test_the_page_of_a_real_run_shows_its_figures(browser, project):
