@@ -9,9 +9,9 @@ import torch
 import transformers
 
 MAX_PARAMETERS = 100_000_000
-_VOCABULARY, _NARROW, _HEADS, _EXPERTS = 256, 64, 2, 4
+_VOCABULARY, _NARROW, _HEADS, _EXPERTS, _QUERIES = 256, 64, 2, 4, 8
 
-_DEPTH = re.compile(r"(^|_)(n|num)_\w*(layers?|blocks)$|coder_layers$|^(depth|layers)$")
+_DEPTH = re.compile(r"(^|_)(n|num)_\w*(layers?|blocks|layers_per_stack)$|coder_layers$|^(depth|layers)$")
 _NOT_DEPTH = re.compile(r"conv|feat_extract|shared|dense|nextn|window|mtp")
 _LEADING_LAYERS = re.compile(r"first_k_dense|num_dense_layers|layer_start_index|_layer_offset$")
 _LAYER_PERIOD = re.compile(
@@ -55,6 +55,15 @@ def _complete(config: Any) -> None:
         settings["default_language"] = settings["languages"][0]
 
 
+def _rotary_sections(config: Any) -> None:
+    """How a head's rotary pairs are shared among time, height and width. The default is for one size of head."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if "rope_theta" in rope and "mrope_section" in (getattr(config, "ignore_keys_at_rope_validation", None) or ()):
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        pairs = int(head * rope.get("partial_rotary_factor", 1)) // 2
+        rope.setdefault("mrope_section", [pairs // 3, pairs // 3, pairs - 2 * (pairs // 3)])
+
+
 def _fewer_layers(config: Any) -> None:
     """One layer of each kind that the config names."""
     settings = vars(config)
@@ -91,6 +100,7 @@ def _fewer_tokens_and_experts(config: Any) -> None:
     _cap(config, r"(num|n)_(local_|routed_)?experts$", _EXPERTS)
     _cap(config, r"experts_per_tok|moe_top_?k|^moe_k$|top_k_experts|selected_experts", 2)
     _cap(config, r"^(n_group|topk_group)$|^(mamba_)?n_groups$", 1)
+    _cap(config, r"num_queries$|^two_stage_num_proposals$", _QUERIES)
     _cap(config, "hash_group_vocab$|^codebook_size$", _VOCABULARY)
     _cap(config, r"max_position_embeddings|^n_positions$|max_seq_len", 4096)
 
@@ -98,6 +108,10 @@ def _fewer_tokens_and_experts(config: Any) -> None:
 def _narrower(configs: list[Any]) -> None:
     """Two heads of the original size, so that what depends on that size still fits. Equal widths stay equal."""
     widths: dict[int, int] = {}
+    # A backbone's widths must stay if another list repeats them.
+    repeated = any(
+        key.endswith("in_channels") and isinstance(v, list | tuple) for c in configs for key, v in vars(c).items()
+    )
     for config in configs:
         settings = vars(config)
         hidden = next((settings[key] for key in _HIDDEN if type(settings.get(key)) is int), 0)
@@ -105,7 +119,7 @@ def _narrower(configs: list[Any]) -> None:
         stated_width = settings.get("mamba_d_ssm")
         if any(isinstance(settings.get(key), list | tuple) for key in ("depths", "hidden_sizes")):
             stages = {key: np.array(settings[key]) for key in _STAGE_WIDTHS if settings.get(key)}
-            if not any((sizes % 16).any() for sizes in stages.values()):
+            if not repeated and not any((sizes % 16).any() for sizes in stages.values()):
                 settings.update({key: (sizes // 4).tolist() for key, sizes in stages.items()})
         elif hidden > 2 * _NARROW:
             widths.setdefault(hidden, _HEADS * (hidden // heads) if heads and hidden % (2 * heads) == 0 else _NARROW)
@@ -146,6 +160,8 @@ def candidates(model_type: str) -> Iterator[Any]:
                 _smaller_inputs(part)
         if narrow:
             _narrower(parts)
+        for part in parts:
+            _rotary_sections(part)
         yield config
 
 
