@@ -49,8 +49,9 @@ def _complete(config: Any) -> None:
     if isinstance(hidden, int) and isinstance(heads, int):
         usual = {"head_dim": hidden // heads, "num_key_value_heads": heads}
         settings.update({key: value for key, value in usual.items() if settings.get(key, 0) is None})
-    if settings.get("layer_types", 0) is None and "num_hidden_layers" in settings:
-        settings["layer_types"] = ["full_attention"] * settings["num_hidden_layers"]
+    for key, kind in (("layer_types", "full_attention"), ("mlp_layer_types", "dense")):
+        if settings.get(key, 0) is None and "num_hidden_layers" in settings:
+            settings[key] = [kind] * settings["num_hidden_layers"]
     if settings.get("languages") and settings.get("default_language", 0) is None:
         settings["default_language"] = settings["languages"][0]
 
@@ -99,9 +100,9 @@ def _fewer_tokens_and_experts(config: Any) -> None:
             vars(config)[key] = [token % _VOCABULARY for token in tokens]
     _cap(config, r"(num|n)_(local_|routed_)?experts$", _EXPERTS)
     _cap(config, r"experts_per_tok|moe_top_?k|^moe_k$|top_k_experts|selected_experts", 2)
-    _cap(config, r"^(n_group|topk_group)$|^(mamba_)?n_groups$", 1)
+    _cap(config, r"^(n_group|num_group|topk_group)$|^(mamba_)?n_groups$", 1)
     _cap(config, r"num_queries$|^two_stage_num_proposals$", _QUERIES)
-    _cap(config, "hash_group_vocab$|^codebook_size$", _VOCABULARY)
+    _cap(config, "group_vocab$|^codebook_size$", _VOCABULARY)
     _cap(config, r"max_position_embeddings|^n_positions$|max_seq_len", 4096)
 
 
@@ -135,12 +136,20 @@ def _narrower(configs: list[Any]) -> None:
         sizes = {key: size for key, size in _numbers(config, _WIDTH).items() if not _NOT_WIDTH.search(key)}
         vars(config).update({key: min(widths.get(size, size), size) for key, size in sizes.items()})
         _cap(config, _FEED_FORWARD, _NARROW)
+        if any(key.endswith("sampling_ratios") for key in vars(config)):  # a codec, whose width doubles at each stage
+            _cap(config, "^num_filters$", 4)
+            _cap(config, "^decoder_(hidden_size|dim)$", _NARROW)
 
 
 def _smaller_inputs(config: Any) -> None:
     """And windows that are short enough to matter on so few tokens."""
     patch = getattr(config, "patch_size", None)
     _cap(config, "^image_size$", 4 * patch if isinstance(patch, int) and patch > 7 else 64)
+    settings = vars(config)
+    if isinstance(size := settings.get("image_size"), list | tuple):
+        settings["image_size"] = [min(edge, 64) for edge in size]
+    if features := settings.get("backbone_feature_sizes"):
+        settings["backbone_feature_sizes"] = (4 * np.array(features) // np.min(features)).tolist()
     _cap(config, "^num_frames$", 4)
     _cap(config, "^max_source_positions$", 50)
     _cap(config, "^(sliding_window|local_attention)$|chunk_size$", 8)

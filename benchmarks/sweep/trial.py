@@ -20,7 +20,8 @@ TARGETS = ("tosa", "stablehlo")
 NOT_BUILT, NOT_LOADED, NOT_CAPTURED, FAILED, VERIFIED = "not built", "not loaded", "not captured", "failed", "verified"
 UNFINISHED = "unfinished"
 
-_OPTIONS = Variant.of(batch_size=(2,), sequence_length=(16,), audio_seconds=0.5, size_bound=256)
+# The audio gives 64 frames, a number that every usual subsampling factor divides.
+_OPTIONS = Variant.of(batch_size=(2,), sequence_length=(16,), audio_seconds=0.64, size_bound=256)
 _IMAGE_SIZE = (64, 64)
 
 
