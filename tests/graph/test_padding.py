@@ -41,6 +41,12 @@ def assigned(x, index, values):
     return x
 
 
+def regrouped(x, m):
+    """All the rows again, with more padding than their count needs, as in a mixture of experts."""
+    return torch.cat([x[m], x[~m]])
+
+
+ROWS = torch.arange(8).flip(0)
 GROUPS = {
     "selections": lambda x, m, d: (
         x[m], x.masked_select(x > 0), (x > 0).nonzero(), x.T[:, m], x[m, 1], x[torch.where(m)[0] - 8],
@@ -72,13 +78,21 @@ GROUPS = {
         assigned(x[m], 1, VECTOR), assigned(x, slice(0, x[m].shape[0]), x[m]), x.index_add(0, d[m], x[m]),
         x.scatter_add(0, d[m][:, None], x[m]), x.masked_scatter(m[:, None], x[m] + 1),
     ),
+    "sizes that are equal only at run time": lambda x, m, d: (
+        x.index_add(0, ROWS, regrouped(x, m)), x.index_copy(0, ROWS, regrouped(x, m)),
+        x.index_add(0, regrouped(d, m), x), x.T.index_add(0, torch.arange(4), regrouped(x, m).T),
+        x.scatter_add(0, regrouped(d, m)[:, None], x), x.scatter(1, regrouped(d, m)[:, None], 2.0),
+        x.gather(1, regrouped(d, m)[:, None]),
+        F.scaled_dot_product_attention(x[None], x[None], regrouped(x, m)[None]),
+        F.scaled_dot_product_attention(x[None], regrouped(x, m)[None], x[None]),
+    ),
     "numbers": lambda x, m, d: (
         x[d[0].item() :], x[: m.sum()], x[d[0]], x[d[0].item() : d[0].item() + 2], x * x.sum().item(),
         x / x[m].shape[0], torch.arange(m.sum()), torch.full((2,), d.max().item()), x.clamp(max=x[0, 0].item()),
         *x.split([m.sum().item(), 8 - m.sum().item()]), 24 // d[m].clamp(min=1), 2 - x[m],
     ),
 }  # fmt: skip
-QUICK = ("selections",)
+QUICK = ("selections", "sizes that are equal only at run time")
 
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in GROUPS])

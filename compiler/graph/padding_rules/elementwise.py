@@ -17,7 +17,7 @@ _INTEGER_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 @padding_rule(aten.to, aten._to_copy, aten.type_as, aten.lift_fresh_copy)
 @padding_rule(aten.zeros, aten.zeros_like, aten.new_zeros, aten.ones, aten.ones_like, aten.new_ones, aten.empty_like)
 @padding_rule(aten.empty, aten.cumsum, aten.cumprod, aten.cummax, aten.cummin, aten.logcumsumexp, aten.unfold)
-@padding_rule(aten._native_batch_norm_legit_no_training, aten.embedding, aten.index_select, aten.gather)
+@padding_rule(aten._native_batch_norm_legit_no_training, aten.embedding, aten.index_select)
 @padding_rule(*op_sets.PER_TENSOR, *op_sets.PER_TOKEN, *op_sets.PER_CHANNEL, *op_sets.FAKE_QUANTIZE)
 def _unchanged(p: Padding, *_: Any, **__: Any) -> list[Term]:
     return p.again()

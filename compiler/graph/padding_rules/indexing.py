@@ -148,12 +148,36 @@ def _index_put(p: Padding, x: Ref, indices: Indices, values: Ref, accumulate: bo
     return p.again(longer, picks, written, shapes=[longer.shape])
 
 
-@padding_rule(aten.index_copy, aten.index_add, aten.index_reduce, aten.scatter, aten.scatter_add, aten.scatter_reduce)
-def _write_along(p: Padding, x: Ref, dim: int, index: Ref, source: Any, *_: Any, **__: Any) -> list[Term]:
+@padding_rule(aten.index_copy, aten.index_add, aten.index_reduce)
+def _write_slices(p: Padding, x: Ref, dim: int, index: Ref, source: Ref, *_: Any, **__: Any) -> list[Term]:
+    axis = dim % len(x.shape)
+    longer, places = _with_spare_slot(p, x, axis, p[index], index.shape)
+    slices = p.fit(p[source], replaced(longer.shape, axis, numel(places.shape)))
+    return p.again(longer, dim, places, slices, shapes=[longer.shape])
+
+
+def _covering(p: Padding, x: Term, index: Term, axis: int) -> Term:
+    """`x` with room for the index on every axis but the indexed one."""
+    sizes = [simplify(sympy.Max(*pair)) for pair in zip(x.shape, index.shape, strict=True)]
+    return p.fit(x, replaced(tuple(sizes), axis, x.shape[axis]))
+
+
+@padding_rule(aten.scatter, aten.scatter_add, aten.scatter_reduce)
+def _scatter(p: Padding, x: Ref, dim: int, index: Ref, source: Any, *_: Any, **__: Any) -> list[Term]:
     if p.unknowns(source):
         raise Refusal(NO_RULE)
-    longer, places = _with_spare_slot(p, x, dim % len(x.shape), p[index], index.shape)
-    return p.again(longer, dim, places, shapes=[longer.shape])
+    axis = dim % len(x.shape)
+    longer, places = _with_spare_slot(p, x, axis, p[index], index.shape)
+    longer = _covering(p, longer, places, axis)
+    values = p.fit(p[source], places.shape) if isinstance(source, Ref) else source
+    return p.again(longer, dim, places, values, shapes=[longer.shape])
+
+
+@padding_rule(aten.gather)
+def _gather(p: Padding, x: Ref, dim: int, index: Ref, **_: Any) -> list[Term]:
+    if not (x.shape and index.shape):
+        return p.again()
+    return p.again(_covering(p, p[x], p[index], dim % len(x.shape)))
 
 
 @padding_rule(aten.masked_scatter)

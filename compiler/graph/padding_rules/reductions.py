@@ -162,13 +162,14 @@ def _attention(
         raise Refusal(NO_RULE)
     scores = (*query.shape[:-1], key.shape[-2])
     given = None if mask is None else aligned(p, mask, scores)
+    values = p.fit(p.filled(value, 0, [-2]), (*p[value].shape[:-2], p[key].shape[-2], p[value].shape[-1]))
     if (seen := p.is_real((1, key.shape[-2]))) is None:
-        return p.again(query, key, value, given)
+        return p.again(query, key, values, given)
     if is_causal:
         seen &= p.g.arange(p.room(scores[-2])).along(0, 2) >= p.g.arange(seen.shape[1])
     if given is not None:
         seen = given.where(seen, False if given.dtype == torch.bool else -math.inf)
-    return p.again(query, p.filled(key, 0, [-2]), p.filled(value, 0, [-2]), seen, dropout, False)
+    return p.again(query, p.filled(key, 0, [-2]), values, seen, dropout, False)
 
 
 @padding_rule(aten.conv1d, aten.conv2d, aten.conv3d, aten.convolution)
