@@ -128,6 +128,17 @@ def scanning_over_constants() -> Any:
     return mock.patch("torch._dynamo.utils.clone_input", lambda x, dtype=None: x.clone().to(dtype))
 
 
+def skipping_idle_casts() -> Any:
+    """A context in which `forward` may cast a layer to the dtype that it has, which a trace's parameters fail on."""
+    convert = torch.nn.Module._apply
+
+    def unless_idle(module: torch.nn.Module, cast: Callable[[Any], Any], recurse: bool = True) -> torch.nn.Module:
+        tensors = [*module.parameters(recurse), *module.buffers(recurse)]
+        return module if all(cast(x).dtype == x.dtype for x in tensors) else convert(module, cast, recurse)
+
+    return mock.patch.object(torch.nn.Module, "_apply", unless_idle)
+
+
 def python_kernel(op: Op) -> Callable[..., Any] | None:
     """The body of an op that was defined in Python."""
     if (definition := OPDEFS.get(op._schema.name)) is not None:

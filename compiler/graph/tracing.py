@@ -26,6 +26,7 @@ from compiler.graph.torch_internals import (
     needed_a_value,
     scanning_over_constants,
     size_expression,
+    skipping_idle_casts,
     traced_as,
     when_a_size_is_fixed,
     when_python_needs_a_value,
@@ -99,7 +100,7 @@ def _export(program: Program) -> ExportedProgram:
             shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO)
     fixed_in: list[Origin] = []
     watching = when_a_size_is_fixed(lambda: fixed_in.append(_current_place(program)))
-    with _exporting(program), torch.no_grad(), watching, traceable_recurrence():
+    with _exporting(program), torch.no_grad(), watching, traceable_recurrence(), skipping_idle_casts():
         exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
     _require_free_sizes(exported, program, next(iter(fixed_in), Origin()))
     return exported

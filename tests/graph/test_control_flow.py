@@ -128,6 +128,16 @@ def test_custom_ops_convert_by_their_bodies(tmp_path):
         converts(lambda x: in_numpy(x), (torch.randn(3),), "tosa", tmp_path)
 
 
+def test_a_layer_may_be_cast_to_its_own_dtype_in_forward():
+    class Router(nn.Linear):
+        def forward(self, x):
+            return nn.Linear.forward(self.to(torch.float32), x)
+
+    model, x = Router(4, 2), torch.randn(3, 4)
+    graph = capture_program(subject_from_module(model, (x,), None, Variant()).probe)
+    torch.testing.assert_close(run(graph, (-x,))["output_0"], model(-x))
+
+
 @pytest.mark.slow
 def test_flex_attention(tmp_path):
     slopes, mask = torch.rand(4), create_block_mask(lambda b, h, q, k: q > k, None, None, 6, 6, device="cpu")
