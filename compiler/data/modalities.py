@@ -95,11 +95,13 @@ class NoiseSource:
 
     name: str
     shape: tuple[int, ...]
+    mask: tuple[str, int] | None = None  # the name and length of a mask to give too
     preprocessor: None = None
 
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
         rows = [np.random.default_rng(record.seed).standard_normal(self.shape, np.float32) for record in records]
-        return {self.name: torch.from_numpy(np.stack(rows))}
+        masks = {self.mask[0]: torch.ones(len(rows), self.mask[1], dtype=torch.int32)} if self.mask else {}
+        return {self.name: torch.from_numpy(np.stack(rows)), **masks}
 
 
 class ImageSource:
@@ -158,8 +160,8 @@ class ImageSource:
 class AudioSource:
     """Cuts or pads each clip to one length."""
 
-    def __init__(self, extractor: Any, seconds: float | None) -> None:
-        self.preprocessor, self.rate = extractor, extractor.sampling_rate
+    def __init__(self, extractor: Any, seconds: float | None, mask: str | None = None) -> None:
+        self.preprocessor, self.rate, self.mask = extractor, extractor.sampling_rate, mask
         # An extractor with a window of its own pads every clip to it.
         window = getattr(extractor, "n_samples", None)
         self.count = window or max(1, round((seconds or DEFAULT_AUDIO_SECONDS) * self.rate))
@@ -168,7 +170,10 @@ class AudioSource:
 
     def features(self, wave: np.ndarray) -> Tensors:
         wave = np.pad(wave[: self.count], (0, max(0, self.count - len(wave))))
-        features = self.preprocessor(wave, sampling_rate=self.rate, return_tensors="pt")
+        options = {"return_attention_mask": True} if self.mask else {}
+        features = self.preprocessor(wave, sampling_rate=self.rate, return_tensors="pt", **options)
+        if self.mask and "attention_mask" in features:
+            features[self.mask] = features.pop("attention_mask")
         return {name: value for name, value in features.items() if isinstance(value, torch.Tensor)}
 
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
@@ -194,16 +199,17 @@ def image_sources(config: Any, processor: Any, variant: Variant) -> list[Source]
     return [NoiseSource("pixel_values", shape) for shape in ([(frames, *picture)] if frames else []) + [picture]]
 
 
-def audio_sources(config: Any, extractor: Any, name: str, variant: Variant) -> list[Source]:
-    """The ways to make this model's audio input `name`, likeliest first."""
+def audio_sources(config: Any, extractor: Any, name: str, variant: Variant, mask: str | None) -> list[Source]:
+    """The ways to make this model's audio input `name`, likeliest first. Some also need the input `mask`."""
     if extractor is not None:
-        return [AudioSource(extractor, variant.shapes.audio_seconds)]
+        return [AudioSource(extractor, variant.shapes.audio_seconds, each) for each in dict.fromkeys((None, mask))]
     bins = setting(config, "num_mel_bins", "input_feat_per_channel", "feature_projection_input_dim", "feature_size")
     seconds = variant.shapes.audio_seconds or DEFAULT_AUDIO_SECONDS
     count = round(seconds * (setting(config, "sampling_rate") or _USUAL_SAMPLING_RATE))
     frames = round(seconds * _FRAMES_PER_SECOND)
-    shapes: list[tuple[int, ...]] = [(count,), (1, count)] if name == "input_values" else []
+    layouts: list[tuple[tuple[int, ...], int]] = [((count,), 0), ((1, count), 1)] if name == "input_values" else []
     if bins:
         window = 2 * (setting(config, "max_source_positions") or 0)  # such an encoder halves its frames first
-        shapes += [(vars(config).get("max_length") or frames, bins), (bins, window or frames)]
-    return [NoiseSource(name, shape) for shape in shapes]
+        layouts += [((vars(config).get("max_length") or frames, bins), 0), ((bins, window or frames), 1)]
+    masked = [NoiseSource(name, shape, (mask, shape[time_axis])) for shape, time_axis in layouts if mask]
+    return [*(NoiseSource(name, shape) for shape, _ in layouts), *masked]

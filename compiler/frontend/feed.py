@@ -29,6 +29,8 @@ _KINDS = {
     "input_values": "audio",
     "input_features": "audio",
 }
+# What a model may call the mask that its feature extractor calls attention_mask.
+_AUDIO_MASKS = ("input_features_mask", "feature_attention_mask", "input_values_mask", "padding_mask")
 _SHORT_TEXTS = ("It rained all day.", "Nobody came.", "What a good idea!", "The train is late again.")
 
 
@@ -130,7 +132,8 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
         if _KINDS[name] == "image":
             return modalities.image_sources(config, preprocessors.images, variant)
         if _KINDS[name] == "audio":
-            return modalities.audio_sources(config, preprocessors.audio, name, variant)
+            mask = next((each for each in _AUDIO_MASKS if each in parameters), None)
+            return modalities.audio_sources(config, preprocessors.audio, name, variant, mask)
         return [text_source(decoder=False)]
 
     teacher_forced = DECODER_INPUT in parameters and (task in GENERATING_TASKS or task == "feature-extraction")

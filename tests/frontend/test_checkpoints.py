@@ -290,6 +290,15 @@ def test_audio_files_go_through_the_feature_extractor(tmp_path):
     assert (data.calibration_source, data.evaluation_source) == ("user", "synthetic")
 
 
+@pytest.mark.parametrize("extractor", [tiny.whisper_extractor(), None], ids=["extractor", "noise"])
+def test_an_audio_mask_is_given_under_the_models_own_name(extractor):
+    sizes = {"num_mel_bins": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "max_source_positions": 50}
+    model = build("AutoModel", "audioflamingo3_encoder", sizes, hidden_size=16, intermediate_size=16)
+    program = subject_from_transformers(model, extractor, Variant()).probe
+    assert list(program.input_names) == ["input_features", "input_features_mask"]
+    assert program.example[1].tolist() == [[1] * 100]
+
+
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
 def test_dense_experts_match_the_models_own_routing_and_leave_it_unchanged(model_type):
     model = build("AutoModelForCausalLM", model_type, tiny.DECODER, num_local_experts=4, num_experts_per_tok=2)
