@@ -10,6 +10,7 @@ from torch import fx
 
 from compiler.graph.torch_internals import traced_expressions
 from compiler.graph.trees import leaves
+from compiler.graph.weights import loaded
 
 
 class ExampleValues(fx.Interpreter):
@@ -31,6 +32,9 @@ class ExampleValues(fx.Interpreter):
                 for traced, real in zip(leaves(node.meta["val"]), leaves(self.env[node]), strict=False):
                     self._note(traced, real)
         return expression.xreplace(self._values)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return super().call_function(target, *loaded((args, kwargs)))  # loops and branches take no lazy weight
 
     def _catch_up(self) -> None:
         with torch.no_grad():

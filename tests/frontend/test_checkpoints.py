@@ -6,11 +6,13 @@ import soundfile
 import torch
 import transformers
 
+from compiler.conversion import capture_program
 from compiler.data import media
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.hub import checkpoint_files
 from compiler.frontend.loading import load_subject
 from compiler.frontend.pretrained import subject_from_transformers
+from compiler.graph import interpreter
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.frontend.checkpoints import edit_json
@@ -297,6 +299,17 @@ def test_an_audio_mask_is_given_under_the_models_own_name(extractor):
     program = subject_from_transformers(model, extractor, Variant()).probe
     assert list(program.input_names) == ["input_features", "input_features_mask"]
     assert program.example[1].tolist() == [[1] * 100]
+
+
+@pytest.mark.slow
+def test_python_may_need_a_value_after_a_loop_over_streamed_weights(tmp_path):
+    """EnCodec computes its padding from tensors, on both sides of an LSTM."""
+    sizes = {"num_filters": 16, "upsampling_ratios": [4, 2], "num_lstm_layers": 1, "target_bandwidths": [24.0]}
+    model = build("AutoModel", "encodec", sizes, codebook_size=16)
+    program = load_subject(saved(tmp_path, model), Variant.of(audio_seconds=0.004)).probe
+    sample = program.samples()[1]
+    actual = interpreter.run(capture_program(program), sample)["audio_values"]
+    torch.testing.assert_close(actual, model(*sample).audio_values, rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
