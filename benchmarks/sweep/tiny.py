@@ -1,6 +1,7 @@
 """Tiny models from default configs. Settings are recognized by name, never by architecture."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ _LAYER_CHOICE = re.compile(r"feature_layer$|select_layer$")
 _HEAD_COUNT = re.compile(r"(^|_)(n|num)_\w*heads?$|attention_heads$")
 _HIDDEN = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim", "emb_dim")
 _STAGE_WIDTHS = ("hidden_sizes", "embed_dims", "embed_dim", "embedding_size", "hidden_size")
-_WIDTH = re.compile(r"size|dim|width|channels|^d_|embd")
+_WIDTH = re.compile(r"size|dim|width|channels|^d_|embd|upsample_groups")
 _NOT_WIDTH = re.compile(r"image|patch|vocab|window|chunk|kernel|block|head_|_head|codebook|position|d_kv|state")
 _FEED_FORWARD = re.compile(r"intermediate|ffn_(hidden_size|dim)|^d_ff$|^dff$|_inner$|mlp_dim|feedforward|ff_dim")
 _TOKEN = re.compile(r"token_(id|index)$|^(pad|padding|bos|eos|unk|mask)_(index|idx)$")
@@ -68,6 +69,7 @@ def _rotary_sections(config: Any) -> None:
 def _fewer_layers(config: Any) -> None:
     """One layer of each kind that the config names."""
     settings = vars(config)
+    overrides = {int(layer): own for layer, own in (config.to_dict().get("per_layer_config") or {}).items()}
     mixed = any(_numbers(config, _LEADING_LAYERS).values()) or any(
         period > 1 for period in _numbers(config, _LAYER_PERIOD).values()
     )
@@ -89,6 +91,11 @@ def _fewer_layers(config: Any) -> None:
         kept = sorted({kinds.index(kind) for kind in kinds} | ({depth - 1} if mixed else set()))
         settings.update({key: [values[i] for i in kept] for key, values in per_layer.items()})
         settings.update({key: len(kept) for key in depths if depths[key] == depth})
+        for key, values in per_layer.items():
+            if key.endswith("_layers") and depth - 1 in values:  # numbers of layers
+                settings[key] = [bisect_right(kept, values[i]) - 1 for i in kept]
+        if overrides and depth == depths.get("num_hidden_layers"):
+            config.per_layer_config = {new: overrides[old] for new, old in enumerate(kept) if old in overrides}
 
 
 def _fewer_tokens_and_experts(config: Any) -> None:
@@ -101,6 +108,7 @@ def _fewer_tokens_and_experts(config: Any) -> None:
     _cap(config, r"(num|n)_(local_|routed_)?experts$", _EXPERTS)
     _cap(config, r"experts_per_tok|moe_top_?k|^moe_k$|top_k_experts|selected_experts", 2)
     _cap(config, r"^(n_group|num_group|topk_group)$|^(mamba_)?n_groups$", 1)
+    _cap(config, "^num_quantizers$", _EXPERTS)
     _cap(config, r"num_queries$|^two_stage_num_proposals$", _QUERIES)
     _cap(config, "group_vocab$|^codebook_size$", _VOCABULARY)
     _cap(config, r"max_position_embeddings|^n_positions$|max_seq_len", 4096)
@@ -132,10 +140,15 @@ def _narrower(configs: list[Any]) -> None:
                     for key, n in counts.items()
                 }
             )
+            if per_layer := settings.get("num_key_value_heads_per_layer"):
+                settings["num_key_value_heads_per_layer"] = [_HEADS if n == heads else 1 for n in per_layer]
     for config in configs:
         sizes = {key: size for key, size in _numbers(config, _WIDTH).items() if not _NOT_WIDTH.search(key)}
         vars(config).update({key: min(widths.get(size, size), size) for key, size in sizes.items()})
         _cap(config, _FEED_FORWARD, _NARROW)
+        _cap(config, "upsample_initial_channel", _NARROW)
+        if isinstance(channels := vars(config).get("conv_dim"), list | tuple):
+            vars(config)["conv_dim"] = [min(count, _NARROW) for count in channels]
         if any(key.endswith("sampling_ratios") for key in vars(config)):  # a codec, whose width doubles at each stage
             _cap(config, "^num_filters$", 4)
             _cap(config, "^decoder_(hidden_size|dim)$", _NARROW)
