@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 import compiler
+from compiler.lowering.integer import storage
 from compiler.runtime.agreement import sqnr
 from compiler.targets.tosa import vela
 from tests.frontend.prequantized.models import mnist_net, tiny_bert
@@ -59,6 +60,22 @@ def test_the_search_widens_a_tensor_rather_than_a_layer(tmp_path):
     raised = searched.manifest["quantization"]["raised"]
     assert {layer["precision"] for layer in raised} == {"int16"}
     assert distance(narrow, model, data[0]) < 15 < 30 < distance(searched, model, data[0])
+
+
+@pytest.mark.parametrize("device", [U85, pytest.param(U55, marks=pytest.mark.slow)])
+def test_a_norm_keeps_the_bits_of_a_residual_stream_with_one_huge_value(tmp_path, monkeypatch, device):
+    planned = storage.planned_bits
+
+    def with_wide_sums(graph, *rest):
+        return planned(graph, *rest) | {node.results[0]: 32 for node in graph.nodes if "add" in str(node.op)}
+
+    monkeypatch.setattr(storage, "planned_bits", with_wide_sums)
+    # As a language model's first token has.
+    offset = torch.zeros(8, 576)
+    offset[0, 0] = 27000
+    model, data = Function(lambda x: nn.functional.rms_norm(x + offset, [576])), random_calls(8, 576, count=8)
+    bundle = convert(model, data, tmp_path, npu=device)
+    assert bundle.manifest["verification"]["integer_rules"]["main"]["sqnr_db"]["rms_norm"] > 55
 
 
 @pytest.mark.slow

@@ -86,7 +86,8 @@ def log_softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
 def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed:
     count = math.prod(x.values.shape[axis] for axis in axes)
     limit, floor = min(2**30 / count, WIDE) if centers else WIDE, math.sqrt(eps)
-    if b.device and count <= _LONGEST_SUMMED_ROW:
+    # Room for a sum would take from a wide tensor the bits that it was widened for, and only a mean needs that room.
+    if b.device and count <= _LONGEST_SUMMED_ROW and (centers or x.bits <= 16):
         return _standardized_by_sums(b, real.unmasked(x), axes, eps, centers)
     x = real.fitted(b, unmasked(x), limit)
     if floor > limit * float(x.scale):
