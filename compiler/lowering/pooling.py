@@ -28,8 +28,13 @@ class Windows:
 
     @staticmethod
     def of(b: Builder, x: Value, rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any = 1) -> "Windows":
-        numbers = (per_axis(n, rank) for n in (kernel, stride or kernel, dilation, padding))
-        return Windows(b.move_axis(b.with_rank(x, rank + 2), 1, -1), *numbers, b.out.shape[-rank:])  # type: ignore[call-arg,arg-type]
+        sizes, steps, gaps, margins = (list(per_axis(n, rank)) for n in (kernel, stride or kernel, dilation, padding))
+        for axis, size in enumerate(x.shape[-rank:]):
+            # In ceil mode a lone window may be far larger than the input, as EfficientNet's last one is.
+            if isinstance(size, int) and (taps := -(-(size + 2 * margins[axis]) // gaps[axis])) < sizes[axis]:
+                sizes[axis] = steps[axis] = taps
+        image = b.move_axis(b.with_rank(x, rank + 2), 1, -1)
+        return Windows(image, sizes, steps, gaps, margins, b.out.shape[-rank:])  # type: ignore[arg-type]
 
     @property
     def pads(self) -> list[tuple[int, int]]:

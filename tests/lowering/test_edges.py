@@ -56,6 +56,17 @@ def test_infinities_zeros_and_nan_in_pairs():
     assert_all_pass(cases + [exact("max_pool", pool, rows[None]) for pool in pools])
 
 
+def test_a_window_far_larger_than_its_input_costs_no_more_than_the_input():
+    pools = (
+        lambda x: F.avg_pool2d(x, 50000, ceil_mode=True),
+        lambda x: F.avg_pool2d(x, (50000, 3), padding=1, ceil_mode=True),
+        lambda x: F.avg_pool2d(x, 50000, padding=2, ceil_mode=True, count_include_pad=False),
+        lambda x: F.max_pool2d(x, 50000, ceil_mode=True),
+        lambda x: F.max_pool2d(x, 900, 5000, padding=1, dilation=2, ceil_mode=True, return_indices=True),
+    )
+    assert_all_pass([close(f"pool {n}", pool, torch.randn(1, 3, 7, 6)) for n, pool in enumerate(pools)])
+
+
 def test_division_is_exact_where_it_is_rounded():
     large, divisors = torch.randn(400) * torch.logspace(0, 30, 400), torch.randn(400) * 3
     whole = torch.arange(1.0, 401)
