@@ -22,7 +22,7 @@ _LAYER_CHOICE = re.compile(r"feature_layer$|select_layer$")
 _HEAD_COUNT = re.compile(r"(^|_)(n|num)_\w*heads?$|attention_heads$")
 _HIDDEN = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "hidden_dim", "emb_dim")
 _STAGE_WIDTHS = ("hidden_sizes", "embed_dims", "embed_dim", "embedding_size", "hidden_size")
-_WIDTH = re.compile(r"size|dim|width|channels|^d_|embd|upsample_groups")
+_WIDTH = re.compile(r"size|dim|width|channels|^d_|embd")
 _NOT_WIDTH = re.compile(r"image|patch|vocab|window|chunk|kernel|block|head_|_head|codebook|position|d_kv|state")
 _FEED_FORWARD = re.compile(r"intermediate|ffn_(hidden_size|dim)|^d_ff$|^dff$|_inner$|mlp_dim|feedforward|ff_dim")
 _TOKEN = re.compile(r"token_(id|index)$|^(pad|padding|bos|eos|unk|mask)_(index|idx)$")
@@ -53,6 +53,8 @@ def _complete(config: Any) -> None:
     for key, kind in (("layer_types", "full_attention"), ("mlp_layer_types", "dense")):
         if settings.get(key, 0) is None and "num_hidden_layers" in settings:
             settings[key] = [kind] * settings["num_hidden_layers"]
+    if settings.get("vocab_size", 0) is None:
+        settings.update(vocab_size=_VOCABULARY, pad_token_id=settings.get("pad_token_id") or 0)
     if settings.get("languages") and settings.get("default_language", 0) is None:
         settings["default_language"] = settings["languages"][0]
 
@@ -66,7 +68,7 @@ def _rotary_sections(config: Any) -> None:
         rope.setdefault("mrope_section", [pairs // 3, pairs // 3, pairs - 2 * (pairs // 3)])
 
 
-def _fewer_layers(config: Any) -> None:
+def _fewer_layers(config: Any, keeps_last: bool) -> None:
     """One layer of each kind that the config names."""
     settings = vars(config)
     overrides = {int(layer): own for layer, own in (config.to_dict().get("per_layer_config") or {}).items()}
@@ -88,7 +90,7 @@ def _fewer_layers(config: Any) -> None:
         per_layer = {key: v for key, v in settings.items() if isinstance(v, list | tuple) and len(v) == depth > 2}
         per_layer = {key: values for key, values in per_layer.items() if not key.startswith("conv_")}
         kinds = [str([v[i] for v in per_layer.values() if isinstance(v[i], str)]) for i in range(depth)]
-        kept = sorted({kinds.index(kind) for kind in kinds} | ({depth - 1} if mixed else set()))
+        kept = sorted({kinds.index(kind) for kind in kinds} | ({depth - 1} if mixed or keeps_last else set()))
         settings.update({key: [values[i] for i in kept] for key, values in per_layer.items()})
         settings.update({key: len(kept) for key in depths if depths[key] == depth})
         for key, values in per_layer.items():
@@ -108,7 +110,7 @@ def _fewer_tokens_and_experts(config: Any) -> None:
     _cap(config, r"(num|n)_(local_|routed_)?experts$", _EXPERTS)
     _cap(config, r"experts_per_tok|moe_top_?k|^moe_k$|top_k_experts|selected_experts", 2)
     _cap(config, r"^(n_group|num_group|topk_group)$|^(mamba_)?n_groups$", 1)
-    _cap(config, "^num_quantizers$", _EXPERTS)
+    _cap(config, "^num_quantizers$|self_attends_per_block", _EXPERTS)
     _cap(config, r"num_queries$|^two_stage_num_proposals$", _QUERIES)
     _cap(config, "group_vocab$|^codebook_size$", _VOCABULARY)
     _cap(config, r"max_position_embeddings|^n_positions$|max_seq_len", 4096)
@@ -146,6 +148,8 @@ def _narrower(configs: list[Any]) -> None:
         sizes = {key: size for key, size in _numbers(config, _WIDTH).items() if not _NOT_WIDTH.search(key)}
         vars(config).update({key: min(widths.get(size, size), size) for key, size in sizes.items()})
         _cap(config, _FEED_FORWARD, _NARROW)
+        if "upsample_groups" in vars(config):  # one for each channel
+            _cap(config, "^upsample_groups$", config.hidden_size)
         _cap(config, "upsample_initial_channel", _NARROW)
         if isinstance(channels := vars(config).get("conv_dim"), list | tuple):
             vars(config)["conv_dim"] = [min(count, _NARROW) for count in channels]
@@ -170,14 +174,15 @@ def _smaller_inputs(config: Any) -> None:
 
 def candidates(model_type: str) -> Iterator[Any]:
     """Ever less shrunken configs, since a shrunken one may no longer be consistent."""
-    for narrow, small_inputs, shallow in ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 0), (0, 0, 0)):
+    attempts = ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 2), (1, 1, None), (0, 0, None))
+    for narrow, small_inputs, least_layers in attempts:
         config = transformers.AutoConfig.for_model(model_type)
         parts = list(configs_in(config))
         for part in parts:
             _complete(part)
             _fewer_tokens_and_experts(part)
-            if shallow:
-                _fewer_layers(part)
+            if least_layers:
+                _fewer_layers(part, keeps_last=least_layers > 1)
             if small_inputs:
                 _smaller_inputs(part)
         if narrow:
@@ -185,6 +190,14 @@ def candidates(model_type: str) -> Iterator[Any]:
         for part in parts:
             _rotary_sections(part)
         yield config
+
+
+def default_processors(config: Any) -> Iterator[Any]:
+    """Those that transformers pairs with the model type. A real checkpoint has them beside its weights."""
+    for mapping in (transformers.IMAGE_PROCESSOR_MAPPING, transformers.FEATURE_EXTRACTOR_MAPPING):
+        found = mapping.get(type(config), None)
+        if found := next(filter(None, found.values()), None) if isinstance(found, dict) else found:
+            yield found()
 
 
 def random_model(config: Any) -> Any:

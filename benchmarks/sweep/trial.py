@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
@@ -47,6 +48,19 @@ def _failure(model_type: str, status: str, error: Exception) -> Outcome:
     return Outcome(model_type, status, "missing library" if isinstance(error, ImportError) else "error", reason)
 
 
+def _loaded(checkpoint: Path, config: Any) -> Subject:
+    """On noise if that works, since a default processor gives inputs of full size."""
+    try:
+        has_size = setting(config, "image_size")
+        return load_subject(checkpoint, _OPTIONS if has_size else _OPTIONS.but(image_size=_IMAGE_SIZE))
+    except UnsupportedError:
+        if not (processors := list(tiny.default_processors(config))):
+            raise
+    for processor in processors:
+        processor.save_pretrained(checkpoint)
+    return load_subject(checkpoint, _OPTIONS)
+
+
 def _subject(model_type: str, folder: Path) -> Subject | Outcome:
     """Of the most shrunken config that works, or the failure that got furthest."""
     failures = []
@@ -54,8 +68,8 @@ def _subject(model_type: str, folder: Path) -> Subject | Outcome:
         status, checkpoint = NOT_BUILT, folder / f"checkpoint{index}"
         try:
             tiny.random_model(config).save_pretrained(checkpoint)
-            status, has_size = NOT_LOADED, setting(config, "image_size")
-            return load_subject(checkpoint, _OPTIONS if has_size else _OPTIONS.but(image_size=_IMAGE_SIZE))
+            status = NOT_LOADED
+            return _loaded(checkpoint, config)
         except Exception as error:  # a model may reject a config or an input with any exception
             failures.append(_failure(model_type, status, error))
             # Without a cause, it was not the model that failed, so another size will not help.
