@@ -70,7 +70,7 @@ def measure(variant: Variant, folder: Path, verifies: bool) -> None:
     print(f"  widened: {dict(widths)}", flush=True)
     stages.export(snapshot, variant, planned, traced)
     exported = Exported.load(traced)
-    if variant.name == "minilm":
+    if variant.name == "minilm" and len(exported.graphs) == 1:  # with a host's program, `main` takes no tokens
         print(f"  mean cosine over real tokens: {token_cosine(snapshot, variant, exported):.4f}")
     lowered = write_programs(exported.graphs, variant, written)
     for program in lowered.programs:
