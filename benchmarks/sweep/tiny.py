@@ -167,7 +167,7 @@ def _smaller_inputs(config: Any) -> None:
         settings["image_size"] = [min(edge, 64) for edge in size]
     if features := settings.get("backbone_feature_sizes"):
         settings["backbone_feature_sizes"] = (4 * np.array(features) // np.min(features)).tolist()
-    _cap(config, "^num_frames$", 4)
+    _cap(config, "^(num_frames|frames_per_clip)$", 4)
     _cap(config, "^max_source_positions$", 50)
     _cap(config, "^(sliding_window|local_attention)$|chunk_size$", 8)
 

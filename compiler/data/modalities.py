@@ -21,6 +21,8 @@ logger = logging.getLogger("compiler")
 
 Tensors = dict[str, torch.Tensor]
 
+VIDEO = "pixel_values_videos"
+
 _USUAL_IMAGE_SIZE = 224
 _USUAL_SAMPLING_RATE = 16000
 _FRAMES_PER_SECOND = 100
@@ -188,14 +190,16 @@ class AudioSource:
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
-def image_sources(config: Any, processor: Any, variant: Variant) -> list[Source]:
-    """The ways to make this model's pixels, likeliest first."""
+def image_sources(config: Any, processor: Any, name: str, variant: Variant) -> list[Source]:
+    """The ways to make this model's pixels for the input `name`, likeliest first."""
     channels = setting(config, "num_channels", "in_channels") or 3
-    if processor is not None:
+    if processor is not None and name != VIDEO:
         return [ImageSource(processor, variant.shapes.image_size, channels)]
     size = variant.shapes.image_size or setting(config, "image_size") or _USUAL_IMAGE_SIZE
     picture = (channels, *((size, size) if isinstance(size, int) else size))
-    frames = setting(config, "num_frames")
+    frames = setting(config, "num_frames", "frames_per_clip")
+    if name == VIDEO and frames:
+        return [NoiseSource(name, (frames, *picture))]
     return [NoiseSource("pixel_values", shape) for shape in ([(frames, *picture)] if frames else []) + [picture]]
 
 

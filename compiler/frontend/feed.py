@@ -26,6 +26,7 @@ _KINDS = {
     "input_ids": "text",
     "pixel_values": "image",
     "flattened_patches": "image",
+    modalities.VIDEO: "image",
     "input_values": "audio",
     "input_features": "audio",
 }
@@ -130,7 +131,7 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
 
     def sources_for(name: str) -> Sequence[Source]:
         if _KINDS[name] == "image":
-            return modalities.image_sources(config, preprocessors.images, variant)
+            return modalities.image_sources(config, preprocessors.images, name, variant)
         if _KINDS[name] == "audio":
             mask = next((each for each in _AUDIO_MASKS if each in parameters), None)
             return modalities.audio_sources(config, preprocessors.audio, name, variant, mask)
@@ -157,7 +158,7 @@ def _input_sets(model: Any, task: str, parameters: list[str]) -> list[list[str]]
     wanted = TASKS[task].medium
     if wanted and not any(_KINDS[name] == wanted for name in known):
         raise InputError(f"the task is {task}, but {type(model).__name__} takes no {wanted}")
-    known.sort(key=lambda name: (_KINDS[name] != wanted, name != model.main_input_name))
+    known.sort(key=lambda name: (_KINDS[name] != wanted, name != model.main_input_name, name == modalities.VIDEO))
     one_of_each = list({_KINDS[name]: name for name in reversed(known)}.values())
     one_of_each.sort(key=known.index)
     if task == "image-to-text" and DECODER_INPUT not in parameters:

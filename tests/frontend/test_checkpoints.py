@@ -312,6 +312,16 @@ def test_python_may_need_a_value_after_a_loop_over_streamed_weights(tmp_path):
     torch.testing.assert_close(actual, model(*sample).audio_values, rtol=1e-3, atol=1e-3)
 
 
+def test_a_video_model_takes_clips_and_says_that_they_are_random():
+    sizes = {"hidden_size": 24, "num_attention_heads": 2, "num_hidden_layers": 1, "crop_size": 32, "image_size": 32}
+    predictor = {f"pred_{key}": sizes[key] for key in ("hidden_size", "num_attention_heads", "num_hidden_layers")}
+    subject = subject_from_transformers(
+        build("AutoModel", "vjepa2", sizes | predictor, frames_per_clip=2), None, Variant()
+    )
+    assert [list(clip.shape) for clip in subject.probe.example] == [[1, 2, 3, 32, 32]]
+    assert "its samples are random" in subject.facts.notes[0]
+
+
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
 def test_dense_experts_match_the_models_own_routing_and_leave_it_unchanged(model_type):
     model = build("AutoModelForCausalLM", model_type, tiny.DECODER, num_local_experts=4, num_experts_per_tok=2)
