@@ -55,6 +55,11 @@ def _complete(config: Any) -> None:
             settings[key] = [kind] * settings["num_hidden_layers"]
     if settings.get("vocab_size", 0) is None:
         settings.update(vocab_size=_VOCABULARY, pad_token_id=settings.get("pad_token_id") or 0)
+    if "n_routed_experts" in settings:
+        routing = {"n_routed_experts": _EXPERTS, "n_shared_experts": 1, "num_experts_per_tok": 2}
+        settings.update({key: value for key, value in routing.items() if settings.get(key, 0) is None})
+    if settings.get("vocabulary_map", 0) is None:
+        settings["vocabulary_map"] = {"<image>": _VOCABULARY - 1}
     if settings.get("languages") and settings.get("default_language", 0) is None:
         settings["default_language"] = settings["languages"][0]
 
@@ -202,6 +207,8 @@ def default_processors(config: Any) -> Iterator[Any]:
 
 def random_model(config: Any) -> Any:
     """With every parameter and norm statistic random: zero biases would hide a lowering that drops them."""
+    if isinstance(classes := transformers.MODEL_MAPPING[type(config)], tuple):
+        config.architectures = [classes[0].__name__]
     with torch.device("meta"):
         count = sum(parameter.numel() for parameter in transformers.AutoModel.from_config(config).parameters())
     if count > MAX_PARAMETERS:
