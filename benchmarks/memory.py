@@ -24,7 +24,10 @@ from typing import Any
 import psutil
 
 from benchmarks.batches import LUIGI
+from benchmarks.estimates import footprint
 from benchmarks.subjects import downloaded
+from pipelines import model_list
+from pipelines.execution import estimates
 
 SMOLLM = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
@@ -40,14 +43,21 @@ class Cost:
     peak_bytes: int
 
 
-def anonymous_bytes(root: psutil.Process) -> int:
+def tree_bytes(root: psutil.Process, file: str, fields: str) -> int:
     total = 0
     with suppress(psutil.Error):
         for process in (root, *root.children(recursive=True)):
             with suppress(OSError):
-                text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
-                total += 1024 * sum(map(int, re.findall(r"(?:Pss_Anon|Pss_Shmem|SwapPss): +(\d+)", text)))
+                text = Path(f"/proc/{process.pid}/{file}").read_text()
+                total += 1024 * sum(map(int, re.findall(rf"(?:{fields}):\s+(\d+)", text)))
     return total
+
+
+def next_peak(root: psutil.Process, peak: int) -> int:
+    """The exact figure walks every mapped page and slows the run, so it is read only when a cheap bound passes the peak."""
+    if tree_bytes(root, "status", "RssAnon|RssShmem|VmSwap") <= peak:
+        return peak
+    return max(peak, tree_bytes(root, "smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss"))
 
 
 def measure(command: list[str], limit: float) -> Cost:
@@ -55,7 +65,7 @@ def measure(command: list[str], limit: float) -> Cost:
     with psutil.Popen(command, stdout=sys.stderr) as process:
         try:
             while process.poll() is None:
-                if (peak := max(peak, anonymous_bytes(process))) > limit:
+                if (peak := next_peak(process, peak)) > limit:
                     sys.exit(f"stopped at {peak / GIB:.1f} GiB")
                 time.sleep(0.1)
         finally:
@@ -99,13 +109,16 @@ def convert(work: Path, checkpoint: Path, limit: float, stages: list[str], **key
     (work / "list.yaml").write_text(json.dumps({"models": [entry | {"weights": "external"} | keys]}))
     flags = ["--model", "model", "--config", str(work / "list.yaml")]
     flags += ["--artifacts-dir", str(work / "artifacts"), "--cache-dir", str(work / "cache")]
-    print(f"\n{work.name}\n\n| Stage | Time | CPU time | Peak | Disk so far |\n|---|---|---|---|---|")
+    print(f"\n{work.name}\n\n| Stage | Time | CPU time | Peak | Estimate | Disk so far |\n" + "|---" * 6 + "|")
+    (variant,) = model_list.load(str(work / "list.yaml")).variants
+    size = footprint(variant)
     costs = {}
     for stage in stages:
         cost = costs[stage] = measure([*LUIGI, stage, *flags], limit)
         disk = disk_bytes(work / "cache", work / "artifacts")
         cells = f"{cost.seconds:.0f} s | {cost.cpu_seconds:.0f} s | {cost.peak_bytes / GIB:.2f} GiB"
-        print(f"| {stage} | {cells} | {disk / GIB:.2f} GiB |", flush=True)
+        estimate = estimates.memory(stage.lower(), variant, size)
+        print(f"| {stage} | {cells} | {estimate / GIB:.2f} GiB | {disk / GIB:.2f} GiB |", flush=True)
     weights = sum(file.stat().st_size for file in checkpoint.glob("*.safetensors"))
     print(f"\nThe checkpoint has {weights / GIB:.2f} GiB. The cache and the bundle take {disk / weights:.2f} of that.")
     if "Bundle" in stages:
