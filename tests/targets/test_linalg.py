@@ -10,6 +10,7 @@ from torch import nn
 from torch.ao import quantization as eager
 
 import compiler
+from compiler.runtime import runners
 from compiler.runtime.agreement import shortfall
 from compiler.runtime.runners import IREE, open_program
 from compiler.targets.linalg import backend
@@ -82,6 +83,15 @@ def test_iree_runs_the_other_targets(keys, tmp_path):
     sample = {file.stem: np.load(file) for file in (bundle.path / program["samples"][0]).iterdir()}
     (actual,), (output,) = on_iree([sample[spec["name"]] for spec in program["inputs"]]), program["outputs"]
     assert shortfall(sample[output["name"]], actual, output["min_sqnr_db"]) is None
+
+
+def test_iree_compiles_a_causal_mask_with_data_tiling(tmp_path, monkeypatch):
+    monkeypatch.setattr(runners, "IREE_FLAGS", [*runners.IREE_FLAGS, "--iree-opt-data-tiling"])
+    model = Function(lambda x: nn.functional.scaled_dot_product_attention(x, x, x, is_causal=True))
+    x = torch.randn(1, 2, 128, 16)
+    bundle = compiler.convert(model, x, target="stablehlo", out_dir=tmp_path, verify=False)
+    (actual,) = open_program(bundle.path, bundle.spec, bundle.spec.programs[0], IREE)([x.numpy()])
+    assert shortfall(model(x).numpy(), actual, 80) is None
 
 
 @pytest.mark.parametrize("recipe", ["fp16", pytest.param("int8-dynamic", marks=pytest.mark.slow)])

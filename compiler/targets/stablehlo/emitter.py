@@ -146,6 +146,10 @@ class StablehloEmitter(Emitter):
     @handles(P.CONST)
     def emit_const(self, value: Value, name: str) -> Any:
         assert value.data is not None
+        if value.dtype == torch.bool and value.data.numel() > 1:
+            # IREE's data tiling cannot pack a constant of i1, such as a causal mask.
+            stored = self.dense(value.data.to(torch.int8))
+            return self.hlo("convert", value, self.hlo("constant", stored.type, value=stored))
         return self.hlo("constant", value, value=self.dense(value.data))
 
     @handles(P.SIZE)
