@@ -12,6 +12,7 @@ from compiler.lowering.quantized_values import Integers, dequantized, integers_o
 from compiler.lowering.registry import RULES, fusion, rule
 from compiler.primitives.builder import Builder, narrowest_type, uniform
 from compiler.primitives.dag import constant_data
+from compiler.primitives.layout import is_pending
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
@@ -57,7 +58,6 @@ def dequantize(b: Builder, x: Value, scale: Any, zero_point: Any, *_: Any, **__:
 
 
 @rule(quantized.quantize_per_tensor.default, quantized.quantize_per_tensor.tensor, moves=True)
-@rule(quantized.quantize_per_token.default, moves=True)
 def quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high: int, dtype: torch.dtype) -> Value:
     scale, zero = b.value(scale, torch.float32), _zero(b, zero_point)
     if dtype == torch.uint8:
@@ -71,6 +71,20 @@ def quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high: 
     # Rounding comes first, because adding an odd zero point would move the ties.
     whole = b.round_to(b.clamp(steps, -(2**30), 2**30), torch.int32) + zero
     return b.cast(b.clamp(whole, low, high), dtype)
+
+
+@rule(quantized.quantize_per_token.default, moves=True)
+def quantize_per_token(b: Builder, x: Value, scales: Value, zero_points: Value, *storage: Any) -> Value:
+    tokens = _unflattened(x)
+    shape = (*x.shape[:-1], *[1] * (tokens.rank - x.rank + 1))
+    grid = (part if tokens is x else b.reshape(part, shape) for part in (scales, zero_points))
+    return b.reshape(quantize(b, tokens, *grid, *storage), x.shape)
+
+
+def _unflattened(tokens: Value) -> Value:
+    """A convolution's token is a whole image. Working on it flat would take a net out of channels-last at each layer."""
+    is_image = tokens.rank == 2 and tokens.kind == P.RESHAPE and is_pending(tokens.source)
+    return tokens.source if is_image and tokens.source.shape[0] == tokens.shape[0] else tokens
 
 
 @rule(quantized.quantize_per_channel.default, moves=True)
@@ -113,7 +127,9 @@ def dequantize_groups(b: Builder, x: Value, scales: Value, zero_points: Value | 
 
 @rule(quantized.choose_qparams_per_token.default)
 def token_scales(b: Builder, x: Value, dtype: torch.dtype) -> tuple[Value, Value]:
-    scales = b.maximum(b.reduce("max", b.abs(x), [-1]), 1e-5) / torch.iinfo(dtype).max
+    tokens = _unflattened(x)
+    peaks = b.reshape(b.reduce("max", b.abs(tokens), range(x.rank - 1, tokens.rank)), (*x.shape[:-1], 1))
+    scales = b.maximum(peaks, 1e-5) / torch.iinfo(dtype).max
     return scales, b.full(scales.shape, 0, torch.int32)
 
 

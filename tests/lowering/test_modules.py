@@ -122,6 +122,17 @@ def test_a_convolutional_net_stays_channels_last(tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+def test_a_scale_for_each_image_keeps_a_net_channels_last(target, tmp_path):
+    model = disturbed(nn.Sequential(*(layer for _ in range(3) for layer in (nn.Conv2d(16, 16, 3), nn.ReLU()))))
+    images = torch.randn(2, 16, 10, 12) * torch.tensor([1.0, 50.0]).reshape(2, 1, 1, 1)
+    bundle = compiler.convert(model, images, target=target, out_dir=tmp_path, quantize="int8-dynamic", max_loss=None)
+    assert bundle.status == "verified"
+    assert bundle.manifest["quantization"]["quantized_share"]["layers"] == 1
+    assert op_counts(bundle)[f"{target}.transpose"] <= 2
+    assert_matches(bundle, model, (images,), 30)
+
+
+@pytest.mark.parametrize("target", TARGETS)
 def test_a_tied_weight_is_stored_once(target, tmp_path):
     model = nn.Sequential(nn.Embedding(1000, 64), nn.Linear(64, 1000, bias=False))
     model[1].weight = model[0].weight
