@@ -54,7 +54,7 @@ def tree_bytes(root: psutil.Process, file: str, fields: str) -> int:
 
 
 def next_peak(root: psutil.Process, peak: int) -> int:
-    """The exact figure walks every mapped page and slows the run, so it is read only when a cheap bound passes the peak."""
+    """The exact figure walks every mapped page, so it is read only when a cheap bound passes the peak."""
     if tree_bytes(root, "status", "RssAnon|RssShmem|VmSwap") <= peak:
         return peak
     return max(peak, tree_bytes(root, "smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss"))

@@ -82,7 +82,7 @@ def quantize_per_token(b: Builder, x: Value, scales: Value, zero_points: Value, 
 
 
 def _unflattened(tokens: Value) -> Value:
-    """A convolution's token is a whole image. Working on it flat would take a net out of channels-last at each layer."""
+    """A convolution's token is a whole image. Flattening it would take a net out of channels-last at each layer."""
     is_image = tokens.rank == 2 and tokens.kind == P.RESHAPE and is_pending(tokens.source)
     return tokens.source if is_image and tokens.source.shape[0] == tokens.shape[0] else tokens
 
