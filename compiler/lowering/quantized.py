@@ -75,10 +75,9 @@ def quantize(b: Builder, x: Value, scale: Any, zero_point: Any, low: int, high: 
 
 @rule(quantized.quantize_per_token.default, moves=True)
 def quantize_per_token(b: Builder, x: Value, scales: Value, zero_points: Value, *storage: Any) -> Value:
-    tokens = _unflattened(x)
-    shape = (*x.shape[:-1], *[1] * (tokens.rank - x.rank + 1))
-    grid = (part if tokens is x else b.reshape(part, shape) for part in (scales, zero_points))
-    return b.reshape(quantize(b, tokens, *grid, *storage), x.shape)
+    if (tokens := _unflattened(x)) is not x:
+        scales, zero_points = (b.along(part, 0, tokens.rank) for part in (scales, zero_points))
+    return b.reshape(quantize(b, tokens, scales, zero_points, *storage), x.shape)
 
 
 def _unflattened(tokens: Value) -> Value:
