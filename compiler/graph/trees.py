@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+_CONTAINERS = (tuple, list, dict)
+
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, tuple):
@@ -15,8 +17,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def leaves(tree: Any) -> Iterator[Any]:
-    if isinstance(tree, tuple | list | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from leaves(item)
-    else:
-        yield tree
+    waiting = [tree]  # a generator for each level would take several times as long
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, _CONTAINERS):
+            waiting.extend(reversed(item.values() if isinstance(item, dict) else item))
+        else:
+            yield item

@@ -213,13 +213,11 @@ class Planner:
             ((divergence, measured),) = trial(steps, [len(batches)])
             return max(divergence, measured.loss)
 
-        few = min(self._batches_for(_FIRST_LOOK_ROWS, batches, 3), len(batches))
-        looks = trial([], sorted({few, len(batches)}))
-        divergence, measured = next(looks)
-        if few < len(batches):
-            if divergence <= budget / 4 and measured.interval[0] <= budget / 4:
+        few = self._batches_for(_FIRST_LOOK_ROWS, batches, 3)
+        ends = sorted({min(end, len(batches)) for end in (few, 2 * few, len(batches))})
+        for end, (divergence, measured) in zip(ends, trial([], ends), strict=True):
+            if end < len(batches) and divergence <= budget / 4 and measured.interval[0] <= budget / 4:
                 return []
-            divergence, measured = next(looks)
         if (loss := max(divergence, measured.loss)) <= budget / 2:
             return []
         if not self.drafter.fits or len(self._fitting_sample()) < len(self.fitting):
