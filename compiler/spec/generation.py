@@ -4,6 +4,9 @@ from msgspec import Struct
 
 from compiler.spec.quality import Quality
 
+# The `kv_cache` of a vision-language model that is given none.
+IMAGE_CACHE_LENGTH = 2048
+
 
 class ImageRules(Struct, frozen=True, omit_defaults=True):
     """How a vision-language model's prompt takes in what the program `vision` makes of each tile."""

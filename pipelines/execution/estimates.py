@@ -10,6 +10,7 @@ from pathlib import Path
 
 from compiler import files
 from compiler.errors import ConversionError
+from compiler.spec.generation import IMAGE_CACHE_LENGTH
 from compiler.spec.manifest import Json
 from compiler.spec.recipes import RECIPES, Dtype
 from compiler.spec.variant import Variant
@@ -30,6 +31,7 @@ _SPELLINGS = {
     "kv_heads": ("num_key_value_heads",),
     "vocabulary": ("vocab_size",),
 }
+_IMAGE_TOKENS = {"image_token_id", "image_token_index"}
 _GIVES_LOGITS = ("CausalLM", "LMHead", "MaskedLM", "ConditionalGeneration")
 _TASKS_WITH_LOGITS = ("text-generation", "fill-mask", "text2text-generation", "image-text-to-text")
 
@@ -41,7 +43,8 @@ class Footprint:
     resident: float = 0  # weights that cannot be mapped
     largest: float = 0  # tensor, as float32
     program: float = 0  # with its weights
-    outputs: float = 0  # of one call
+    outputs: float = 0  # of one call, without the KV cache
+    kv_cache: float = 0
     activations: float = 0  # of the widest layer
     hessian: float = 0  # of the widest layer's input
 
@@ -63,12 +66,15 @@ def footprint(variant: Variant, checkpoint: Checkpoint) -> Footprint:
     has_logits = variant.source.task in _TASKS_WITH_LOGITS if variant.source.task else has_logits
     logits = (1 if shapes.cache_logits == "last" else length) * now["vocabulary" if has_logits else "width"]
     kv_width = now["width"] * (now["kv_heads"] or now["heads"]) // (now["heads"] or 1)
+    takes_images = not _IMAGE_TOKENS.isdisjoint(stored) and variant.source.task != "text-generation"
+    slots = shapes.kv_cache or takes_images * IMAGE_CACHE_LENGTH
     inner = now["inner"] or 4 * now["width"]
     return Footprint(
         resident=0 if variant.source.is_checkpoint else weights,
         largest=max(embedding, 4 * inner * now["width"]) or weights / 10,
         program=weights / 4 * per_weight,
-        outputs=4 * batch * (logits + 2 * now["layers"] * kv_width * (shapes.kv_cache or 0)),
+        outputs=4 * batch * logits,
+        kv_cache=4 * batch * 2 * now["layers"] * kv_width * slots,
         activations=4 * batch * length * max(now["heads"] * length, inner),
         hessian=4 * inner**2,
     )
@@ -83,19 +89,23 @@ def footprint_of_export(folder: Path) -> Footprint:
 def memory(stage: str, variant: Variant, size: Footprint) -> int:
     recipe, target = RECIPES[variant.recipe.name], variant.target
     is_embedded = target.weights == "embedded" or (target.weights is None and size.program < _EMBEDDED_LIMIT)
-    embedded, running = size.program * is_embedded, 8 * size.outputs + 3 * size.activations
+    embedded, running = size.program * is_embedded, 4 * size.outputs + 3 * size.kv_cache + 3 * size.activations
     match stage:
         case "quantize" if recipe.quantizes:
             is_calibrated = recipe.needs_calibration or variant.data.calibration is not None
-            own = size.resident + 120 * MIB + 2.5 * size.largest + is_calibrated * (150 * MIB + 3 * size.hessian)
+            # A budget is judged on many samples, which run together.
+            judging = 8 * size.outputs if variant.recipe.max_loss is None else min(40 * size.outputs, 768 * MIB)
+            own = size.resident + 120 * MIB + 2.5 * size.largest + 5 * size.kv_cache + judging
+            own += is_calibrated * (150 * MIB + 3 * size.hessian)
         case "export" | "extract":
-            own = size.resident + running + (2 if recipe.quantizes else 1) * size.largest
+            samples = 4 * size.outputs + 10 * size.kv_cache
+            own = size.resident + running + samples + (2.2 if recipe.quantizes else 1) * size.largest
         case "lower":
-            own = 0.3 * size.largest + (0 if target.name == "stablehlo" else embedded)
+            own = 0.6 * size.largest + (0 if target.name == "stablehlo" else embedded)
         case "verify" if target.verify and target.name == "tosa":
-            own = 60 * MIB + min(3.7 * size.program, max(300 * MIB, 5 * size.largest)) + running
+            own = 60 * MIB + min(3.7 * size.program, max(300 * MIB, 6 * size.largest)) + running
         case "verify" if target.verify:
-            own = _XLA + (3.3 * embedded or 2 * size.largest) + running
+            own = _XLA + (3.7 * embedded + 150 * MIB * recipe.quantizes if embedded else size.largest) + running
         case _:
             own = 0
     return int(_LIBRARIES + own)

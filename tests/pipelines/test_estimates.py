@@ -41,7 +41,13 @@ def test_config_and_shapes_change_the_footprint(sized):
     assert sized(config={"hidden_act": "relu"})[1] == whole
     assert sized({"text_config": LLAMA_8B, "architectures": ["LlavaForConditionalGeneration"]})[1] == whole
     assert sized(batch_size=(1, 4))[1].outputs == 4 * whole.outputs == 4 * 4 * 128 * 128256
-    assert sized(kv_cache=1024)[1].outputs - whole.outputs == 4 * 2 * 32 * 1024 * 1024
+    assert (whole.kv_cache, sized(kv_cache=1024)[1].kv_cache) == (0, 4 * 2 * 32 * 1024 * 1024)
+
+
+def test_a_vision_language_model_has_a_cache_unless_its_images_are_left_out(sized):
+    stored = {"text_config": LLAMA_8B, "image_token_index": 9}
+    assert sized(stored)[1].kv_cache == sized(kv_cache=2048)[1].kv_cache
+    assert sized(stored, task="text-generation")[1].kv_cache == 0
 
 
 @pytest.mark.parametrize("stored", [{}, [], {"hidden_size": "wide", "vocab_size": None, "text_config": 3, "dim": [1]}])

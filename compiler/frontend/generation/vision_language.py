@@ -24,13 +24,12 @@ from compiler.frontend.generation.vision import TileEncoder, image_embeddings
 from compiler.frontend.shapes import SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.generation import ImageRules
+from compiler.spec.generation import IMAGE_CACHE_LENGTH, ImageRules
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Shapes, Variant
 
 logger = logging.getLogger("compiler")
 
-DEFAULT_CACHE_LENGTH = 2048
 _LEAST_ANSWER_TOKENS = 24
 _TEXT_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl")
 
@@ -51,7 +50,7 @@ def with_default_cache(checkpoint: Checkpoint, variant: Variant) -> Variant:
     if variant.shapes.kv_cache is not None or not takes_images(checkpoint, variant):
         return variant
     positions = setting(checkpoint.model.config.get_text_config(), "max_position_embeddings")
-    return variant.but(kv_cache=min(DEFAULT_CACHE_LENGTH, positions or DEFAULT_CACHE_LENGTH))
+    return variant.but(kv_cache=min(IMAGE_CACHE_LENGTH, positions or IMAGE_CACHE_LENGTH))
 
 
 class PromptFeed(Feed):
