@@ -14,7 +14,7 @@ from compiler.bundle.loading import Bundle, load_bundle
 from compiler.bundle.publishing import new_bundle
 from compiler.bundle.writing import complete_bundle
 from compiler.errors import ConversionError
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.spec.entries import variant_for_call
 from compiler.spec.manifest import Source
 from compiler.targets.programs import write_programs

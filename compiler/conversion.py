@@ -7,7 +7,7 @@ from compiler.errors import InputError
 from compiler.frontend.prequantized import capture_as_given
 from compiler.frontend.subject import Subject
 from compiler.graph.ir import Graph, is_static
-from compiler.graph.padded_outputs import as_captured
+from compiler.graph.passes.padded_outputs import as_captured
 from compiler.graph.program import Program
 from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph

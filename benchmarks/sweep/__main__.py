@@ -30,7 +30,7 @@ from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
 from benchmarks.sweep import report, trial
 from compiler import conversion
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.spec.variant import Variant
 
 ROOT = Path(__file__).parents[2]

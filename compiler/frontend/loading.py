@@ -12,8 +12,8 @@ import numpy as np
 import torch
 
 from compiler.errors import ConversionError, InputError
-from compiler.frontend.modules import subject_from_module
-from compiler.frontend.saved_programs import load_saved_program
+from compiler.frontend.modules.saved_programs import load_saved_program
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.frontend.subject import Subject
 from compiler.spec.variant import Variant
 
@@ -27,7 +27,7 @@ def load_subject(snapshot: Path | None, variant: Variant) -> Subject:
             raise InputError("an entry needs `id` or `factory`")
         return subject_from_module(*_call_factory(variant.source.factory), variant)
     if snapshot.is_dir():  # transformers takes seconds to import, and only checkpoints need it
-        from compiler.frontend.checkpoint import load_checkpoint
+        from compiler.frontend.checkpoints.checkpoint import load_checkpoint
         from compiler.frontend.pretrained import subject_from_checkpoint
 
         return subject_from_checkpoint(load_checkpoint(snapshot, variant), variant)

@@ -14,7 +14,7 @@ from compiler.frontend.more_inputs import Wrapper, with_more_inputs
 from compiler.frontend.prequantized.traceable import traceable
 from compiler.frontend.signature import unique_names
 from compiler.frontend.subject import Subject
-from compiler.graph.padding import NEEDS_BOUND
+from compiler.graph.passes.padding import NEEDS_BOUND
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.torch_internals import aten, size_expression
 from compiler.graph.tracing import trace, traced_sizes

@@ -11,11 +11,12 @@ import torch
 from compiler.data.modalities import AudioSource, ImageSource, first_id, setting
 from compiler.data.preprocessing import Preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend import components, shapes, tasks
-from compiler.frontend.checkpoint import Checkpoint, save_labels
+from compiler.frontend import shapes
+from compiler.frontend.checkpoints import components, tasks
+from compiler.frontend.checkpoints.checkpoint import Checkpoint, save_labels
+from compiler.frontend.checkpoints.feed import Feed, TaskModule, candidate_feeds
 from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
-from compiler.frontend.feed import Feed, TaskModule, candidate_feeds
 from compiler.frontend.generation import vision_language
 from compiler.frontend.generation.cached_programs import refuse_cache_conflicts, with_cache
 from compiler.frontend.noise import Draws, with_noise_inputs

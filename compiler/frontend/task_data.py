@@ -17,8 +17,8 @@ from compiler.data.records import Record
 from compiler.data.sampling import Given, choose_samples
 from compiler.data.tables import parquet
 from compiler.errors import InputError
-from compiler.frontend.checkpoint import Checkpoint
-from compiler.frontend.feed import DECODER_INPUT, GENERATING_TASKS, Feed
+from compiler.frontend.checkpoints.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.feed import DECODER_INPUT, GENERATING_TASKS, Feed
 from compiler.frontend.generation import kv_cache
 from compiler.graph.program import Program
 from compiler.spec.quality import DataSource

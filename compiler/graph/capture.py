@@ -12,19 +12,19 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from compiler.errors import UnsupportedError
-from compiler.graph import folding, padding_rules
-from compiler.graph.building import NodeBuilder, Term
-from compiler.graph.control_flow import ControlFlow
 from compiler.graph.decompositions import decomposition_table
 from compiler.graph.ir import Graph, Node, Origin, Ref, numel, simplify, symbol
 from compiler.graph.op_sets import while_loop
 from compiler.graph.opaque_ops import open_up
-from compiler.graph.padded_outputs import add_checks, pad_output
-from compiler.graph.padding import Padding
+from compiler.graph.passes import folding, padding_rules
+from compiler.graph.passes.building import NodeBuilder, Term
+from compiler.graph.passes.control_flow import ControlFlow
+from compiler.graph.passes.padded_outputs import add_checks, pad_output
+from compiler.graph.passes.padding import Padding
+from compiler.graph.passes.strided import strided_indices
 from compiler.graph.program import Program
 from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.graph.size_guards import require_one_path
-from compiler.graph.strided import strided_indices
 from compiler.graph.torch_internals import (
     TRACED_NUMBERS,
     Op,

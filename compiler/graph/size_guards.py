@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from compiler.errors import UnsupportedError
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph
-from compiler.graph.padded_outputs import as_captured
+from compiler.graph.passes.padded_outputs import as_captured
 from compiler.graph.program import Inputs, Program
 from compiler.graph.torch_internals import size_expression, size_guards
 from compiler.graph.tracing import traced_sizes

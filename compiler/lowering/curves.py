@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from compiler.graph.folding import without_repeats
 from compiler.graph.interpreter import call
 from compiler.graph.ir import Node, Ref, map_refs
+from compiler.graph.passes.folding import without_repeats
 from compiler.graph.torch_internals import aten
 
 Curve = Callable[[torch.Tensor], torch.Tensor]

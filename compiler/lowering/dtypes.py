@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.folding import without_repeats
+from compiler.graph.passes.folding import without_repeats
 from compiler.graph.refusals import Refusal
 from compiler.primitives.builder import Builder
 from compiler.primitives.value import Value

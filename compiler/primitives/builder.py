@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from compiler.graph.building import broadcast_shapes
 from compiler.graph.ir import Ref, Size, numel
+from compiler.graph.passes.building import broadcast_shapes
 from compiler.graph.torch_internals import Op
 from compiler.primitives.dag import constant_data
 from compiler.primitives.layout import LayoutBuilder, inverse, is_pending, pairs, replaced

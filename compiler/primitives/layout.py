@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from compiler.graph.building import replaced
-from compiler.graph.folding import without_repeats
 from compiler.graph.ir import Size, numel, simplify
+from compiler.graph.passes.building import replaced
+from compiler.graph.passes.folding import without_repeats
 from compiler.primitives.dag import SMALL, Dag
 from compiler.primitives.primitive import ELEMENTWISE, P
 from compiler.primitives.value import Value

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 
 from compiler.errors import InputError
-from compiler.graph.batch_norms import is_plain_convolution, without_batch_norms
 from compiler.graph.ir import Graph, Node, Ref, fixed_refs
+from compiler.graph.passes.batch_norms import is_plain_convolution, without_batch_norms
 from compiler.graph.torch_internals import aten
 from compiler.graph.weights import identity, row_chunks
 

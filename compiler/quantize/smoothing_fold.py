@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from compiler.graph.batch_norms import CONVOLUTIONS
 from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.passes.batch_norms import CONVOLUTIONS
 from compiler.graph.torch_internals import aten, quantized
 
 # A positive factor for each channel can be applied before these as well as after.

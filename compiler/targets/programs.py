@@ -9,8 +9,8 @@ from typing import Any, NotRequired, Protocol, TypedDict
 from msgspec.structs import asdict
 
 from compiler.errors import UnsupportedError
-from compiler.graph.batch_norms import without_batch_norms
 from compiler.graph.ir import Graph, Ref, numel
+from compiler.graph.passes.batch_norms import without_batch_norms
 from compiler.primitives.value import Function, Value
 from compiler.spec.devices import NpuProgram
 from compiler.spec.manifest import Bounds, ExternalWeights, Input, Json, Lowered, OpCount, Output, ProgramSpec

@@ -2,8 +2,8 @@
 
 import math
 
-from compiler.graph.batch_norms import CONVOLUTIONS
 from compiler.graph.ir import Graph, Node, is_static
+from compiler.graph.passes.batch_norms import CONVOLUTIONS
 from compiler.graph.torch_internals import aten
 
 # By op, the argument whose last axis is summed over.

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from compiler.graph.batch_norms import CONVOLUTIONS
 from compiler.graph.interpreter import call
 from compiler.graph.ir import Graph, Kwargs, Node, Ref, fixed_refs
 from compiler.graph.op_sets import CHOOSE_QPARAMS, DEQUANTIZE, PER_CHANNEL, QUANTIZE
+from compiler.graph.passes.batch_norms import CONVOLUTIONS
 from compiler.graph.torch_internals import aten, may_alias
 from compiler.graph.trees import map_leaves
 from compiler.lowering.registry import RULES

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from compiler import files
 from compiler.errors import ConversionError, InputError
-from compiler.frontend.hub import checkpoint_files
+from compiler.hub import checkpoint_files
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from pipelines import terminal
@@ -19,7 +19,7 @@ from pipelines.cache.store import Store
 from pipelines.records import digest
 
 if TYPE_CHECKING:
-    from compiler.frontend.hub.client import Pin
+    from compiler.hub.client import Pin
 
 
 class Checkpoint(Struct):
@@ -114,7 +114,7 @@ class _Finder:
         return found
 
     def _pinned(self, model_id: str, revision: str, is_needed: Callable[[str], bool]) -> "tuple[Checkpoint, Pin]":
-        from compiler.frontend.hub import client  # a list of local models does without this import
+        from compiler.hub import client  # a list of local models does without this import
 
         found = Checkpoint(model_id, revision=revision)
         pin = remembered = self.store.recall("pins", found.pin_key, client.Pin)
@@ -163,7 +163,7 @@ def _local(path: Path, with_code: bool) -> Checkpoint:
 def fetch_configs(checkpoint: Checkpoint, hub_timeout: float) -> None:
     """The small files that describe the model."""
     if checkpoint.commit:
-        from compiler.frontend.hub import client
+        from compiler.hub import client
 
         for name in checkpoint.names:
             if name.endswith(("config.json", "modules.json")):
@@ -179,7 +179,7 @@ def fetch(store: Store, checkpoint: Checkpoint, hub_timeout: float) -> None:
     """Downloads the files that this machine lacks, or that are damaged."""
     if checkpoint.commit is None:
         return
-    from compiler.frontend.hub import client
+    from compiler.hub import client
 
     model_id, commit, folder = str(checkpoint.location), checkpoint.commit, Path(checkpoint.path)
     if client.snapshot(model_id, commit) != folder:
@@ -191,7 +191,7 @@ def fetch(store: Store, checkpoint: Checkpoint, hub_timeout: float) -> None:
 
 
 def _download(store: Store, checkpoint: Checkpoint, hub_timeout: float) -> None:
-    from compiler.frontend.hub import client
+    from compiler.hub import client
 
     model_id, commit, folder = str(checkpoint.location), str(checkpoint.commit), Path(checkpoint.path)
     present = sum((folder / name).stat().st_size for name in checkpoint_files.listing_of(folder))

@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub import checkpoint_files
+from compiler.hub import checkpoint_files
 from compiler.spec.variant import Source
 from tests import tiny
 from tests.frontend.checkpoints import assert_computes, edit_json, float_checkpoint, load

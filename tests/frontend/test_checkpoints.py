@@ -9,10 +9,10 @@ import transformers
 from compiler.conversion import capture_program
 from compiler.data import media
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub import checkpoint_files
 from compiler.frontend.loading import load_subject
 from compiler.frontend.pretrained import subject_from_transformers
 from compiler.graph import interpreter
+from compiler.hub import checkpoint_files
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.frontend.checkpoints import edit_json

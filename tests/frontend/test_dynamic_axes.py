@@ -9,7 +9,7 @@ from torch.export import Dim
 import compiler
 from compiler.conversion import capture_program
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.spec.variant import Variant
 from tests.support import Function, assert_matches, converts
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.loading import load_subject
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.frontend.signature import unique_names
 from compiler.spec.variant import Variant
 from tests.tiny import run

@@ -9,7 +9,7 @@ from torch import nn
 
 import compiler
 from compiler.errors import UnsupportedError
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.spec.variant import Variant
 from tests.support import Function
 

@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from compiler.conversion import capture_program
 from compiler.errors import UnsupportedError
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run
 from compiler.graph.storage import load_graphs, save_graphs
 from compiler.spec.variant import Variant

@@ -10,9 +10,9 @@ from torch.nn.utils import rnn
 import compiler
 from compiler.conversion import capture_program
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run
-from compiler.graph.padded_outputs import as_captured
+from compiler.graph.passes.padded_outputs import as_captured
 from compiler.spec.variant import Variant
 from tests.support import TARGETS, Function, assert_matches
 

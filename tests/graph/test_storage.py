@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 from compiler import conversion
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run, run_each
 from compiler.spec.variant import Variant
 from compiler.verify.exported import Exported

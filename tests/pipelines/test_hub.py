@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from compiler.frontend.hub import checkpoint_files
+from compiler.hub import checkpoint_files
 from tests.pipelines.commands import installed_command
 from tests.pipelines.local_hub import LocalHub, closed_endpoint
 from tests.pipelines.nets import save_checkpoint

@@ -11,7 +11,7 @@ from compiler import conversion
 from compiler.data.batches import Batch
 from compiler.data.metrics import Agreement
 from compiler.errors import ConversionError
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run
 from compiler.quantize import histogram
 from compiler.quantize.gptq import compensations

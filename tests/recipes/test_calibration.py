@@ -7,7 +7,7 @@ from torch import nn
 import compiler
 from compiler import conversion
 from compiler.data.batches import Batch
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph import blocks
 from compiler.graph.interpreter import run, run_each
 from compiler.quantize import gptq, rewrite

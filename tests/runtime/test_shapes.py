@@ -7,7 +7,7 @@ from torch import nn
 
 import compiler
 from compiler.errors import InputError
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from tests import tiny

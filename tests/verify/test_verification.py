@@ -15,7 +15,7 @@ from torch import nn
 
 import compiler
 from compiler import conversion, stages
-from compiler.frontend.modules import subject_from_module
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.registry import RULES
 from compiler.primitives.primitive import Primitive

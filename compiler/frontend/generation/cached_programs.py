@@ -9,8 +9,8 @@ import torch
 from msgspec import structs
 
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend.checkpoint import Checkpoint
-from compiler.frontend.feed import GENERATING_TASKS, Feed
+from compiler.frontend.checkpoints.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.feed import GENERATING_TASKS, Feed
 from compiler.frontend.generation import kv_cache
 from compiler.frontend.generation.chain import Sizes
 from compiler.frontend.generation.decoder_only import decoder_only_programs

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from msgspec import structs
 
-from compiler.frontend.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.feed import Feed, numbered_records
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.feed import Feed, numbered_records
 from compiler.frontend.generation import kv_cache
 from compiler.frontend.generation.chain import (
     STEPS,

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
+from compiler.frontend.checkpoints.feed import DECODER_INPUT, Feed
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.feed import DECODER_INPUT, Feed
 from compiler.frontend.generation import kv_cache
 from compiler.frontend.generation.chain import (
     STEPS,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from compiler.frontend.feed import DECODER_INPUT
+from compiler.frontend.checkpoints.feed import DECODER_INPUT
 from compiler.frontend.generation import kv_cache
 from compiler.frontend.generation.kv_cache import FLOAT32, CacheFormat
 from compiler.frontend.generation.vision import image_embeddings

@@ -14,9 +14,9 @@ from compiler.data.metrics import IGNORED, Perplexity
 from compiler.data.modalities import Tensors, TextSource, setting
 from compiler.data.records import Record, passages
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.feed import Feed, candidate_feeds, numbered_records
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.feed import Feed, candidate_feeds, numbered_records
 from compiler.frontend.generation.kv_cache import FLOAT32, cache_of, cached_tensors
 from compiler.frontend.generation.pictures import PICTURE_SIZES, TOKEN_TYPES, NoisePrompts, PicturePrompts, tiles_of
 from compiler.frontend.generation.steps import ImageStep, Step, accepts, present

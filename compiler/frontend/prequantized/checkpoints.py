@@ -13,12 +13,12 @@ from typing import Any
 import torch
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub.quantization_config import QuantizationConfig
 from compiler.frontend.prequantized import torchao_tensors
 from compiler.frontend.prequantized.formats import FORMATS, Layer
 from compiler.frontend.prequantized.weights import QuantizedWeight, install
 from compiler.graph.trees import leaves, map_leaves
 from compiler.graph.weights import Computed, Weight, is_lazy, loaded
+from compiler.hub.quantization_config import QuantizationConfig
 
 Tensor = torch.Tensor
 

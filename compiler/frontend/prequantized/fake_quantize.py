@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from compiler.frontend.prequantized.packed import without_packing
-from compiler.graph import folding
 from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.passes import folding
 from compiler.graph.refusals import Problem, unsupported
 from compiler.graph.torch_internals import aten, quantized
 

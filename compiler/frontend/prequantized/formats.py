@@ -9,8 +9,6 @@ import torch
 from msgspec import Struct
 
 from compiler.errors import InputError
-from compiler.frontend.hub.json_files import converted
-from compiler.frontend.hub.quantization_config import LayerSchemes, QuantizationConfig
 from compiler.frontend.prequantized.weights import (
     FLOAT8_TYPES,
     CodebookWeight,
@@ -24,6 +22,8 @@ from compiler.frontend.prequantized.weights import (
 )
 from compiler.graph.torch_internals import aten
 from compiler.graph.weights import deferred, loaded
+from compiler.hub.json_files import converted
+from compiler.hub.quantization_config import LayerSchemes, QuantizationConfig
 from compiler.spec.recipes import Dtype, Granularity, Scheme
 
 Tensor = torch.Tensor

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError
-from compiler.frontend.hub.json_files import JsonObject
 from compiler.frontend.prequantized.formats import Layer
 from compiler.frontend.prequantized.weights import (
     FLOAT8_TYPES,
@@ -19,6 +18,7 @@ from compiler.frontend.prequantized.weights import (
     IntegerWeight,
     QuantizedWeight,
 )
+from compiler.hub.json_files import JsonObject
 from compiler.spec.recipes import Dtype, Granularity, Scheme
 
 Tensor = torch.Tensor

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.folding import without_repeats
+from compiler.graph.passes.folding import without_repeats
 from compiler.graph.refusals import Refusal
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.primitives.fixed_point import RESCALE_LIMIT

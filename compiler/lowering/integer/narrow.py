@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from compiler.graph.folding import without_repeats
+from compiler.graph.passes.folding import without_repeats
 from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import (

@@ -10,9 +10,9 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch_mlir.extras.fx_decomp_util import get_decomposition_table
 from torch_mlir.extras.fx_importer import FxImporter, FxImporterHooks, create_mlir_tensor_type
 
-from compiler.graph.folding import without_repeats
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Origin, Ref
+from compiler.graph.passes.folding import without_repeats
 from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.graph.weights import raw_bytes
 from compiler.lowering.dtypes import narrow, stored_type

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from compiler import conversion
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub import checkpoint_files
 from compiler.frontend.prequantized.checkpoints import _view
 from compiler.graph.weights import is_lazy
+from compiler.hub import checkpoint_files
 from compiler.lowering.walker import Walker
 from compiler.primitives.tosa.builder import TosaBuilder
 from compiler.primitives.value import in_order

@@ -3,10 +3,10 @@
 from typing import Any
 
 from compiler.graph import op_sets
-from compiler.graph.building import Term
 from compiler.graph.ir import Ref
-from compiler.graph.padding import Padding
-from compiler.graph.padding_rules.registry import NO_RULE, aligned, padding_rule
+from compiler.graph.passes.building import Term
+from compiler.graph.passes.padding import Padding
+from compiler.graph.passes.padding_rules.registry import NO_RULE, aligned, padding_rule
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 

@@ -6,11 +6,11 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.graph.building import Term, broadcast_shapes, replaced
 from compiler.graph.ir import Ref, Shape, Size, numel, simplify
-from compiler.graph.padding import Padding
-from compiler.graph.padding_rules.registry import NO_RULE, aligned, last_in_order, padding_rule, worst
-from compiler.graph.padding_rules.shapes import flattened, reshaped
+from compiler.graph.passes.building import Term, broadcast_shapes, replaced
+from compiler.graph.passes.padding import Padding
+from compiler.graph.passes.padding_rules.registry import NO_RULE, aligned, last_in_order, padding_rule, worst
+from compiler.graph.passes.padding_rules.shapes import flattened, reshaped
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 

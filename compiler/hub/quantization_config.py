@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub.json_files import JsonObject, converted, read_object
+from compiler.hub.json_files import JsonObject, converted, read_object
 from compiler.spec.recipes import Dtype, Granularity, Scheme
 
 _INTEGERS = {4: Dtype.INT4, 8: Dtype.INT8}

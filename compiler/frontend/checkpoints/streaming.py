@@ -9,11 +9,11 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from compiler.errors import UnsupportedError
-from compiler.frontend.hub.json_files import safetensors_header
-from compiler.frontend.hub.quantization_config import read_quantization_config
 from compiler.frontend.prequantized import checkpoints as prequantized
 from compiler.frontend.transformers_internals import empty_model, reading_tensors_with
 from compiler.graph.weights import is_worth_streaming, mapped_weights
+from compiler.hub.json_files import safetensors_header
+from compiler.hub.quantization_config import read_quantization_config
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 

@@ -2,11 +2,11 @@
 
 import torch
 
-from compiler.graph.building import Term
 from compiler.graph.ir import Node, Ref
-from compiler.graph.padding import Padding
-from compiler.graph.padding_rules import elementwise, indexing, reductions, shapes  # noqa: F401  (they register rules)
-from compiler.graph.padding_rules.registry import NO_RULE, RULES
+from compiler.graph.passes.building import Term
+from compiler.graph.passes.padding import Padding
+from compiler.graph.passes.padding_rules import elementwise, indexing, reductions, shapes  # noqa: F401  (they register rules)
+from compiler.graph.passes.padding_rules.registry import NO_RULE, RULES
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 

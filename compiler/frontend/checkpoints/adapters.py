@@ -10,12 +10,12 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub.adapter_config import ADAPTER_WEIGHTS, AdapterConfig, read_adapter_config
-from compiler.frontend.hub.json_files import read_object, safetensors_header
 from compiler.frontend.prequantized.weights import HOLDER, AdaptedWeight
 from compiler.frontend.transformers_internals import present_names
 from compiler.graph.torch_internals import aten
 from compiler.graph.weights import deferred, loaded, mapped_weights
+from compiler.hub.adapter_config import ADAPTER_WEIGHTS, AdapterConfig, read_adapter_config
+from compiler.hub.json_files import read_object, safetensors_header
 
 Tensor = torch.Tensor
 

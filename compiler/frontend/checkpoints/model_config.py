@@ -10,9 +10,9 @@ from typing import Any
 import transformers
 
 from compiler.errors import InputError
-from compiler.frontend import timm_models
-from compiler.frontend.hub.json_files import read_object
+from compiler.frontend.checkpoints import timm_models
 from compiler.frontend.transformers_internals import select_attention
+from compiler.hub.json_files import read_object
 from compiler.spec.variant import Variant
 
 _ATTENTION = ("sdpa", "eager")

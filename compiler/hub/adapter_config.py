@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub.json_files import JsonObject, converted, read_object
+from compiler.hub.json_files import JsonObject, converted, read_object
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")

@@ -9,10 +9,10 @@ from dataclasses import replace
 import torch
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.graph.building import Term
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Origin
-from compiler.graph.padding import Padding
+from compiler.graph.passes.building import Term
+from compiler.graph.passes.padding import Padding
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.refusals import Refusal
 

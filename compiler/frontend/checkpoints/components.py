@@ -7,8 +7,8 @@ import torch
 
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend import shapes
+from compiler.frontend.checkpoints.feed import Feed, TaskModule, numbered_records
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.feed import Feed, TaskModule, numbered_records
 from compiler.frontend.shapes import BATCH, SEQUENCE, Family
 from compiler.graph.program import Outputs, Program
 from compiler.spec.readers import Sizes

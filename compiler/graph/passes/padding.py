@@ -14,8 +14,8 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.graph.building import NodeBuilder, Term, replaced
 from compiler.graph.ir import Node, Ref, Shape, Size, simplify
+from compiler.graph.passes.building import NodeBuilder, Term, replaced
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.graph.trees import leaves, map_leaves

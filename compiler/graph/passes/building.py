@@ -7,8 +7,8 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.graph import folding
 from compiler.graph.ir import Kwargs, Node, Origin, Ref, Shape, Size, map_refs, numel, simplify
+from compiler.graph.passes import folding
 from compiler.graph.ranges import INDEX_ARGUMENT, valid_indices
 from compiler.graph.torch_internals import Op, aten, complete_arguments
 from compiler.graph.trees import map_leaves

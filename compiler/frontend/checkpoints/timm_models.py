@@ -4,7 +4,7 @@ import importlib.util
 from typing import Any
 
 from compiler.errors import UnsupportedError
-from compiler.frontend.hub.json_files import JsonObject
+from compiler.hub.json_files import JsonObject
 
 
 def is_timm_checkpoint(stated: JsonObject) -> bool:

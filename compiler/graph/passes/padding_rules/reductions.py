@@ -8,10 +8,10 @@ import sympy
 import torch
 
 from compiler.graph import op_sets
-from compiler.graph.building import Term, replaced
 from compiler.graph.ir import Ref, Shape, Size, numel
-from compiler.graph.padding import Padding
-from compiler.graph.padding_rules.registry import (
+from compiler.graph.passes.building import Term, replaced
+from compiler.graph.passes.padding import Padding
+from compiler.graph.passes.padding_rules.registry import (
     NO_RULE,
     RULES,
     Dims,
@@ -22,7 +22,7 @@ from compiler.graph.padding_rules.registry import (
     padding_rule,
     worst,
 )
-from compiler.graph.padding_rules.shapes import flattened
+from compiler.graph.passes.padding_rules.shapes import flattened
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 

@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 
 from compiler.errors import InputError
-from compiler.frontend.sentence_layers import refusal
+from compiler.frontend.checkpoints.sentence_layers import refusal
 from compiler.frontend.transformers_internals import architectures
 from compiler.spec.tasks import TASKS
 

@@ -12,7 +12,7 @@ from compiler.data import modalities
 from compiler.data.modalities import Source, Tensors, TextSource, first_id, setting
 from compiler.data.records import Record, passages
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import flat_outputs
 from compiler.graph.program import Inputs, Outputs

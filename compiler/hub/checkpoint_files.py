@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from msgspec import Struct
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
-from compiler.frontend.hub.json_files import read_json, read_object, safetensors_header
-from compiler.frontend.hub.quantization_config import read_quantization_config
+from compiler.hub.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_adapter_config
+from compiler.hub.json_files import read_json, read_object, safetensors_header
+from compiler.hub.quantization_config import read_quantization_config
 from compiler.spec.origins import Origin, model_id
 from compiler.spec.variant import Source
 

@@ -13,13 +13,13 @@ import yaml
 
 from compiler.data.preprocessing import Preprocessors, load_preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend import tasks, timm_models
-from compiler.frontend.adapters import Adapter
-from compiler.frontend.hub import checkpoint_files
-from compiler.frontend.hub.json_files import read_object
-from compiler.frontend.model_config import apply_entry, override, read_config
-from compiler.frontend.sentence_settings import SentencePipeline
-from compiler.frontend.streaming import Loaded, load_model
+from compiler.frontend.checkpoints import tasks, timm_models
+from compiler.frontend.checkpoints.adapters import Adapter
+from compiler.frontend.checkpoints.model_config import apply_entry, override, read_config
+from compiler.frontend.checkpoints.sentence_settings import SentencePipeline
+from compiler.frontend.checkpoints.streaming import Loaded, load_model
+from compiler.hub import checkpoint_files
+from compiler.hub.json_files import read_object
 from compiler.spec.variant import Variant
 
 logger = logging.getLogger("compiler")

@@ -6,10 +6,10 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.graph.building import Term, replaced
 from compiler.graph.ir import Ref, Shape, Size, numel, simplify
-from compiler.graph.padding import Padding
-from compiler.graph.padding_rules.registry import RULES, Rule, axes_of, padding_rule
+from compiler.graph.passes.building import Term, replaced
+from compiler.graph.passes.padding import Padding
+from compiler.graph.passes.padding_rules.registry import RULES, Rule, axes_of, padding_rule
 from compiler.graph.torch_internals import aten
 
 

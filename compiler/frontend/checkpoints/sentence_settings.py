@@ -7,9 +7,9 @@ from typing import Any
 import transformers
 from tokenizers import normalizers
 
-from compiler.frontend.hub.checkpoint_files import sentence_modules
-from compiler.frontend.hub.json_files import JsonObject, read_object
-from compiler.frontend.sentence_layers import SentenceEmbedding, check_settings, refusal
+from compiler.frontend.checkpoints.sentence_layers import SentenceEmbedding, check_settings, refusal
+from compiler.hub.checkpoint_files import sentence_modules
+from compiler.hub.json_files import JsonObject, read_object
 
 _PACKAGE = "sentence_transformers."
 _USUAL = {

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from compiler import progress
 from compiler.errors import ConversionError, InputError
-from compiler.frontend.hub import checkpoint_files
+from compiler.hub import checkpoint_files
 
 T = TypeVar("T")
 log = logging.getLogger("compiler")

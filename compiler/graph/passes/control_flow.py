@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from compiler.graph.building import Term, replaced
 from compiler.graph.ir import Graph, Node, Ref, map_refs, numel, symbol
 from compiler.graph.op_sets import while_loop
-from compiler.graph.padding import Padding
+from compiler.graph.passes.building import Term, replaced
+from compiler.graph.passes.padding import Padding
 from compiler.graph.refusals import Refusal
 
 # A fixed count of up to this many steps is written out, so that recipes and optimizers see each step.

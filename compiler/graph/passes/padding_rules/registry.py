@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from compiler.graph.building import Term
 from compiler.graph.ir import Ref, Shape
-from compiler.graph.padding import Padding
+from compiler.graph.passes.building import Term
+from compiler.graph.passes.padding import Padding
 from compiler.graph.torch_internals import OpFamily
 
 Rule = Callable[..., Term | Sequence[Term]]

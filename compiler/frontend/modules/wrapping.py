@@ -19,11 +19,11 @@ from compiler.errors import InputError, UnsupportedError
 from compiler.frontend import extents, shapes
 from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
+from compiler.frontend.modules.state import carrying, with_carried_state
 from compiler.frontend.noise import Draws, with_noise_inputs
 from compiler.frontend.replica import eval_replica
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import Call, flat_outputs
-from compiler.frontend.state import carrying, with_carried_state
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.size_guards import resized

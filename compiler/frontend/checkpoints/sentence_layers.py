@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.hub.json_files import JsonObject, read_object
+from compiler.hub.json_files import JsonObject, read_object
 
 Tensor = torch.Tensor
 
