@@ -23,9 +23,9 @@ import torch
 from benchmarks.subjects import downloaded
 from compiler import conversion
 from compiler.errors import VerificationError
-from compiler.frontend.loading import load_subject
 from compiler.frontend.subject import Subject
 from compiler.graph.torch_internals import aten, quantized
+from compiler.loading import load_subject
 from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer import matmul, walker
 from compiler.lowering.integer.shapes import moved

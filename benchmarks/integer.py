@@ -17,7 +17,7 @@ import torch
 
 from benchmarks.subjects import downloaded
 from compiler import stages
-from compiler.frontend.loading import load_subject
+from compiler.loading import load_subject
 from compiler.quantize.plan import Plan
 from compiler.recipes.integer.rewrite import simulate
 from compiler.spec.devices import DEVICES

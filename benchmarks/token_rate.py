@@ -30,7 +30,7 @@ from benchmarks.subjects import downloaded
 from compiler import conversion
 from compiler.bundle.publishing import new_bundle
 from compiler.bundle.writing import complete_bundle
-from compiler.frontend.loading import load_subject
+from compiler.loading import load_subject
 from compiler.runtime import runners
 from compiler.runtime.generation import Generator
 from compiler.runtime.programs import Programs

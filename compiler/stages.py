@@ -12,7 +12,7 @@ from msgspec import json
 from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.files import remove_tree
-from compiler.frontend.loading import load_subject
+from compiler.loading import load_subject
 from compiler.quantize.plan import Plan
 from compiler.spec.manifest import Lowered, Source
 from compiler.spec.recipes import RECIPES

@@ -37,7 +37,7 @@ ROOT = Path(__file__).parents[2]
 _CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES = 90, 900, 3 << 30
 _SHARED_IMPORTS = ["jax.extend.backend", "tosa_tools.tosa_reference_model", "transformers.backbone_utils"]
 _SHARED_IMPORTS += [
-    "compiler.frontend.pretrained",
+    "compiler.generation.subjects",
     "compiler.targets.tosa.backend",
     "compiler.targets.stablehlo.backend",
 ]

@@ -12,8 +12,8 @@ from benchmarks.sweep import tiny
 from compiler import conversion
 from compiler.data.modalities import setting
 from compiler.errors import ConversionError, UnsupportedError, VerificationError
-from compiler.frontend.loading import load_subject
 from compiler.frontend.subject import Subject
+from compiler.loading import load_subject
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 

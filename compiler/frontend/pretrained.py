@@ -1,7 +1,7 @@
-"""A `Subject` from a transformers model."""
+"""A `Subject` whose programs are one forward pass of a transformers model."""
 
-import copy
 import logging
+from collections.abc import Callable, Iterable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -9,19 +9,15 @@ from typing import Any
 import torch
 
 from compiler.data.modalities import AudioSource, ImageSource, first_id, setting
-from compiler.data.preprocessing import Preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend import shapes
-from compiler.frontend.checkpoints import components, tasks
+from compiler.frontend.checkpoints import components
 from compiler.frontend.checkpoints.checkpoint import Checkpoint, save_labels
 from compiler.frontend.checkpoints.feed import Feed, TaskModule, candidate_feeds
 from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
-from compiler.frontend.generation import vision_language
-from compiler.frontend.generation.cached_programs import refuse_cache_conflicts, with_cache
 from compiler.frontend.noise import Draws, with_noise_inputs
 from compiler.frontend.prequantized.weights import quantized_count
-from compiler.frontend.replica import eval_replica
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.frontend.task_data import task_data
@@ -34,28 +30,20 @@ from compiler.spec.variant import DEFAULT_SEQUENCE_LENGTH, Variant
 logger = logging.getLogger("compiler")
 
 _MAX_NAMED_WEIGHTS = 12
+# From a checkpoint, its pad token and the variant to the ways in which the model might be fed.
+Feeds = Callable[[Checkpoint, int, Variant], Iterable[tuple[Feed, Any]]]
 
 
-def subject_from_transformers(model: Any, processor: Any, variant: Variant) -> Subject:
-    """For a model in memory, which is left unchanged. Without a processor, inputs are made by parameter name."""
-    task = variant.source.task or tasks.infer_task(model.config, type(model).__name__)
-    replica = eval_replica(model)
-    configs: dict[int, Any] = {}
-    for module in replica.modules():
-        if hasattr(module, "config"):
-            module.config = copy.deepcopy(module.config, configs)
-    return subject_from_checkpoint(Checkpoint(replica, task, Preprocessors.of(processor)), variant)
-
-
-def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject:
+def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candidate_feeds) -> tuple[Subject, Feed]:
+    """The subject, and the first of `feeds` on which the model runs."""
     model = checkpoint.model
     model.config.return_dict = True
     use_dense_experts(model)
     notes: list[str] = []
-    variant = components.with_embeddings_only(vision_language.with_default_cache(checkpoint, variant))
+    variant = components.with_embeddings_only(variant)
     pad_id = _choose_pad_token(checkpoint, notes)
     with Draws() as draws:
-        feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant)
+        feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant, feeds)
     seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
     _note_unused_keys(feed, variant)
 
@@ -93,8 +81,6 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
         size_bound=variant.shapes.size_bound,
     )
     family, sizes = with_dynamic_axes(family, sizes, variant.shapes)
-    if variant.shapes.kv_cache is not None:
-        refuse_cache_conflicts(checkpoint, feed, variant)
     programs, probe, facts.buckets = shapes.programs_of(family, sizes)
     if variant.shapes.components:
         programs = components.tower_programs(module, feed, family, sizes, variant, notes)
@@ -110,9 +96,7 @@ def subject_from_checkpoint(checkpoint: Checkpoint, variant: Variant) -> Subject
 
     data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
     subject = Subject(programs, probe, data, save_files, facts, checkpoint.warnings)
-    if variant.shapes.kv_cache is not None:
-        return with_cache(subject, checkpoint, feed, variant)
-    return with_noise_inputs(subject) if draws.seen else subject
+    return with_noise_inputs(subject) if draws.seen and variant.shapes.kv_cache is None else subject, feed
 
 
 def _cut_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:
@@ -144,13 +128,14 @@ def _choose_pad_token(checkpoint: Checkpoint, notes: list[str]) -> int:
     return pad_id
 
 
-def _working_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> tuple[Feed, TaskModule, Shape, Outputs]:
+def _working_feed(
+    checkpoint: Checkpoint, pad_id: int, variant: Variant, feeds: Feeds
+) -> tuple[Feed, TaskModule, Shape, Outputs]:
     """The first set of inputs on which the model runs, with the shape tried and the outputs."""
     limit = _position_limit(checkpoint)
     length = min(16, limit or 16) if variant.shapes.lengths == "dynamic" else max(variant.shapes.lengths)
     shape = {BATCH: 1, SEQUENCE: length}
     failure: ConversionError | None = None
-    feeds = vision_language.prompt_feeds if vision_language.takes_images(checkpoint, variant) else candidate_feeds
     for feed, module in feeds(checkpoint, pad_id, variant):
         inputs = feed.numbered(0, shape)
         try:

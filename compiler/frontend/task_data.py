@@ -17,9 +17,9 @@ from compiler.data.records import Record
 from compiler.data.sampling import Given, choose_samples
 from compiler.data.tables import parquet
 from compiler.errors import InputError
+from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import DECODER_INPUT, GENERATING_TASKS, Feed
-from compiler.frontend.generation import kv_cache
 from compiler.graph.program import Program
 from compiler.spec.quality import DataSource
 from compiler.spec.variant import DataFiles, Variant
@@ -170,7 +170,7 @@ class _BatchMaker:
             for step in range(1, min(tokens.shape[1], _CONTINUED_TOKENS)):
                 result = model(**tensors, **state, decoder_input_ids=tokens[:, step - 1 : step])
                 state = {"encoder_outputs": BaseModelOutput(last_hidden_state=result.encoder_last_hidden_state)}
-                state |= kv_cache.argument(model, kv_cache.cache_of(result))
+                state |= cache_arguments(model, cache_of(result))
                 choice = result.logits[:, -1].argmax(-1)
                 ended |= choice == end
                 tokens[:, step] = choice.masked_fill(ended, pad_id)

@@ -20,7 +20,7 @@ _FOR_EVERY_MODEL = (
     "jax.extend.backend",
 )
 _FOR_CHECKPOINTS = (
-    "compiler.frontend.pretrained",
+    "compiler.generation.subjects",
     "transformers.modeling_layers",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.processing_auto",

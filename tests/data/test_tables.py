@@ -11,9 +11,9 @@ from compiler.data import media
 from compiler.data.records import class_indices
 from compiler.data.tables import read_records, rows
 from compiler.errors import InputError
-from compiler.frontend.pretrained import subject_from_transformers
 from compiler.spec.variant import DataFiles, Variant
 from tests import tiny
+from tests.subjects import subject_from_transformers
 
 ASKED, REPLY = "the old river", "a small town"
 CHAT = [{"role": "user", "content": ASKED}, {"role": "assistant", "content": REPLY}]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from compiler.conversion import capture_program
-from compiler.frontend.loading import load_subject
 from compiler.graph.interpreter import run
+from compiler.loading import load_subject
 from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from tests import tiny

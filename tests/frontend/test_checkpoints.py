@@ -9,13 +9,13 @@ import transformers
 from compiler.conversion import capture_program
 from compiler.data import media
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.loading import load_subject
-from compiler.frontend.pretrained import subject_from_transformers
 from compiler.graph import interpreter
 from compiler.hub import checkpoint_files
+from compiler.loading import load_subject
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.frontend.checkpoints import edit_json
+from tests.subjects import subject_from_transformers
 from tests.tiny import build, run, saved
 
 BERT_INPUTS = ["input_ids", "attention_mask", "token_type_ids"]

@@ -3,11 +3,11 @@ import pytest
 
 from compiler.data.media import synthetic_image
 from compiler.errors import InputError
-from compiler.frontend.pretrained import subject_from_transformers
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime.bundles import bundle_of
 from tests.runtime.multimodal import clip
+from tests.subjects import subject_from_transformers
 
 TOWERS = {"components": ("text", "image"), "sequence_length": (8,)}
 

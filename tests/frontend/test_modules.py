@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.loading import load_subject
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.frontend.signature import unique_names
+from compiler.loading import load_subject
 from compiler.spec.variant import Variant
 from tests.tiny import run
 
@@ -235,7 +235,7 @@ def test_a_saved_program_loads_but_its_pickles_do_not_run(tmp_path):
 
 
 def test_modules_do_not_import_transformers():
-    code = "import sys, compiler.frontend.loading; sys.exit('transformers' in sys.modules)"
+    code = "import sys, compiler.loading; sys.exit('transformers' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

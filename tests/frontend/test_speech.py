@@ -10,7 +10,7 @@ import transformers
 from compiler import conversion, load_bundle
 from compiler.bundle.writing import complete_bundle
 from compiler.errors import InputError
-from compiler.frontend.loading import load_subject
+from compiler.loading import load_subject
 from compiler.runtime.agreement import sqnr
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant

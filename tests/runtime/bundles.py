@@ -3,10 +3,10 @@
 import compiler
 from compiler import conversion
 from compiler.bundle.writing import complete_bundle
-from compiler.frontend.pretrained import subject_from_transformers
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
+from tests.subjects import subject_from_transformers
 
 
 def bundle_of(model, processor, folder, **keys):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer
 
 from compiler.errors import InputError
-from compiler.frontend.generation.decoding_rules import decoding_rules
+from compiler.generation.decoding_rules import decoding_rules
 from compiler.runtime.decoding import Row, Sampler, decoder_prompt, next_scores
 from compiler.runtime.tokenizer import Tokenizer
 from tests import tiny

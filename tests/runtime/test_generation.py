@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from compiler.data import media
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.pretrained import subject_from_transformers
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime.bundles import bundle_of
+from tests.subjects import subject_from_transformers
 from tests.tiny import build, run
 
 CACHED = {"sequence_length": (5,), "kv_cache": 18}

@@ -5,11 +5,11 @@ import transformers
 
 from compiler.data.media import synthetic_image
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.pretrained import subject_from_transformers
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime import multimodal
 from tests.runtime.bundles import bundle_of
+from tests.subjects import subject_from_transformers
 
 SIZES = {"sequence_length": (8,), "kv_cache": 96}
 WIDE, SQUARE = synthetic_image(5, (20, 70)), synthetic_image(6, (50, 50))

@@ -5,10 +5,10 @@ from functools import cache
 import pytest
 
 from benchmarks.faults import Trials, bert_places, float_faults, integer_faults
-from compiler.frontend.pretrained import subject_from_transformers
 from compiler.spec.recipes import INTEGER, RECIPES
 from compiler.spec.variant import Variant
 from tests import tiny
+from tests.subjects import subject_from_transformers
 
 PLACES = bert_places(0)
 QUICK = {

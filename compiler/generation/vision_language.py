@@ -14,15 +14,16 @@ from compiler.data.metrics import IGNORED, Perplexity
 from compiler.data.modalities import Tensors, TextSource, setting
 from compiler.data.records import Record, passages
 from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.checkpoints.caches import cache_of
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import Feed, candidate_feeds, numbered_records
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.generation.kv_cache import FLOAT32, cache_of, cached_tensors
-from compiler.frontend.generation.pictures import PICTURE_SIZES, TOKEN_TYPES, NoisePrompts, PicturePrompts, tiles_of
-from compiler.frontend.generation.steps import ImageStep, Step, accepts, present
-from compiler.frontend.generation.vision import TileEncoder, image_embeddings
 from compiler.frontend.shapes import SEQUENCE, Shape
 from compiler.frontend.subject import Subject
+from compiler.generation.kv_cache import FLOAT32, cached_tensors
+from compiler.generation.pictures import PICTURE_SIZES, TOKEN_TYPES, NoisePrompts, PicturePrompts, tiles_of
+from compiler.generation.steps import ImageStep, Step, accepts, present
+from compiler.generation.vision import TileEncoder, image_embeddings
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.spec.generation import IMAGE_CACHE_LENGTH, ImageRules
 from compiler.spec.recipes import RECIPES

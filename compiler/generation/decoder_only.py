@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from compiler.frontend.checkpoints.caches import cache_of
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import Feed, numbered_records
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.generation import kv_cache
-from compiler.frontend.generation.chain import (
+from compiler.generation import kv_cache
+from compiler.generation.chain import (
     STEPS,
     Run,
     Sizes,
@@ -21,9 +22,9 @@ from compiler.frontend.generation.chain import (
     following,
     require_last_slot,
 )
-from compiler.frontend.generation.kv_cache import FLOAT32
-from compiler.frontend.generation.steps import ImageStep, Step, accepts, present
-from compiler.frontend.generation.vision_language import PromptFeed
+from compiler.generation.kv_cache import FLOAT32
+from compiler.generation.steps import ImageStep, Step, accepts, present
+from compiler.generation.vision_language import PromptFeed
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.spec.generation import GenerationRules
 
@@ -40,7 +41,7 @@ def decoder_only_programs(
     def tokens(number: int, rows: int, count: int) -> torch.Tensor:
         return feed.sources["text"].encode(numbered_records(number, rows, count), count)["input_ids"]
 
-    own = kv_cache.cached_tensors(kv_cache.cache_of(model(input_ids=tokens(0, 1, 2), use_cache=True)))
+    own = kv_cache.cached_tensors(cache_of(model(input_ids=tokens(0, 1, 2), use_cache=True)))
     ids = tokens(0, 1, min(sizes.slots, _CHECKED_TOKENS))
     pass_positions, any_positions = _check_step(model, ids, FLOAT32.empty(own, 1, sizes.slots))
     rules, empty = structs.replace(rules, any_positions=any_positions), partial(sizes.format.empty, own)

@@ -9,16 +9,17 @@ import torch
 from msgspec import structs
 
 from compiler.errors import ConversionError, InputError, UnsupportedError
+from compiler.frontend.checkpoints.caches import cache_arguments
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import GENERATING_TASKS, Feed
-from compiler.frontend.generation import kv_cache
-from compiler.frontend.generation.chain import Sizes
-from compiler.frontend.generation.decoder_only import decoder_only_programs
-from compiler.frontend.generation.decoding_rules import decoding_rules
-from compiler.frontend.generation.encoder_decoder import encoder_decoder_programs
-from compiler.frontend.generation.kv_cache import FLOAT32, CacheFormat
-from compiler.frontend.generation.vision_language import PromptFeed
 from compiler.frontend.subject import Subject
+from compiler.generation import kv_cache
+from compiler.generation.chain import Sizes
+from compiler.generation.decoder_only import decoder_only_programs
+from compiler.generation.decoding_rules import decoding_rules
+from compiler.generation.encoder_decoder import encoder_decoder_programs
+from compiler.generation.kv_cache import FLOAT32, CacheFormat
+from compiler.generation.vision_language import PromptFeed
 from compiler.spec.quality import Quality
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
@@ -30,30 +31,31 @@ _QUALITY_WORK = 3e11
 _NOTABLE_LOSS = 0.02
 
 
-def refuse_cache_conflicts(checkpoint: Checkpoint, feed: Feed, variant: Variant) -> None:
+def _require_generation(checkpoint: Checkpoint, feed: Feed, variant: Variant) -> None:
     generates = checkpoint.task == "text-generation" or isinstance(feed, PromptFeed)
     if not generates and not (checkpoint.task in GENERATING_TASKS and feed.decoder):
         raise InputError(
             f"kv_cache is for decoder-only and encoder-decoder generation, not this {checkpoint.task} model"
         )
+    if feed.decoder and RECIPES[variant.recipe.name].integer_only:
+        raise InputError(f"with kv_cache, {variant.recipe.name} is for decoder-only text models. Use int8-static.")
+
+
+def refuse_cache_conflicts(variant: Variant) -> None:
     if variant.shapes.dynamic_axes:
         raise InputError("with kv_cache every size is fixed. Remove `dynamic_axes`.")
     for key, sizes in (("batch_size", variant.shapes.batches), ("sequence_length", variant.shapes.lengths)):
         if sizes == "dynamic" or len(sizes) > 1:
             raise InputError(f"with kv_cache, {key} must be one number. A longer prompt is prefilled in chunks.")
-    if RECIPES[variant.recipe.name].integer_only:
-        if feed.decoder:
-            raise InputError(f"with kv_cache, {variant.recipe.name} is for decoder-only text models. Use int8-static.")
-        if variant.shapes.cache_dtype not in (None, "int8"):
-            raise InputError(
-                f"{variant.recipe.name} has no floats, so its cache is of integers. Remove kv_cache.dtype."
-            )
+    if RECIPES[variant.recipe.name].integer_only and variant.shapes.cache_dtype not in (None, "int8"):
+        raise InputError(f"{variant.recipe.name} has no floats, so its cache is of integers. Remove kv_cache.dtype.")
     if variant.shapes.outputs not in (None, ("logits",)):
         raise InputError("with kv_cache the outputs are the logits and the cache. Remove `outputs`.")
 
 
 def with_cache(subject: Subject, checkpoint: Checkpoint, feed: Feed, variant: Variant) -> Subject:
     """The subject with the cached programs in the place of its own, and with what `generate` needs to know."""
+    _require_generation(checkpoint, feed, variant)
     model, sizes = checkpoint.model, _sizes(feed, variant)
     warnings, facts = list(subject.warnings), subject.facts
     rules = decoding_rules(model, sizes.slots, feed.decoder_start if feed.decoder else None, warnings)
@@ -114,7 +116,7 @@ def _cache_quality(subject: Subject, feed: Feed, layers: int, format: CacheForma
     summaries: tuple[list[Any], list[Any]] = [], []
     for batch in batches:
         empty = kv_cache.rounding_cache(layers, format, has_encoder=feed.decoder is not None)
-        rounding.fixed = {**rounding.fixed, **kv_cache.argument(rounding.model, empty)}
+        rounding.fixed = {**rounding.fixed, **cache_arguments(rounding.model, empty)}
         for module, found in zip((plain, rounding), summaries, strict=True):
             found.append(data.metric.summarize(module(*batch.inputs), batch))
     return structs.replace(data.metric.compare(*summaries), data=data.evaluation_source)

@@ -1,6 +1,5 @@
 """A fixed-size attention cache that is an input and an output, behind transformers' cache interface."""
 
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -130,17 +129,6 @@ def with_cross_attention(cache: cache_utils.Cache, cross: Sequence[torch.Tensor]
         layer.keys, layer.values, layer.is_initialized = keys, values, True
         layers.append(layer)
     return cache_utils.EncoderDecoderCache(cache, cache_utils.Cache(layers=list(layers)))
-
-
-def argument(model: torch.nn.Module, cache: cache_utils.Cache) -> dict[str, object]:
-    """The keywords that give `cache` to a model. Checkpoints with their own code use the older name."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return {name: cache, "use_cache": True}
-
-
-def cache_of(result: Any) -> Any:
-    """The cache in a model's output."""
-    return next((value for value in result.values() if isinstance(value, cache_utils.Cache)), None)
 
 
 def cached_tensors(cache: Any) -> list[torch.Tensor]:

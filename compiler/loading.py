@@ -28,7 +28,7 @@ def load_subject(snapshot: Path | None, variant: Variant) -> Subject:
         return subject_from_module(*_call_factory(variant.source.factory), variant)
     if snapshot.is_dir():  # transformers takes seconds to import, and only checkpoints need it
         from compiler.frontend.checkpoints.checkpoint import load_checkpoint
-        from compiler.frontend.pretrained import subject_from_checkpoint
+        from compiler.generation.subjects import subject_from_checkpoint
 
         return subject_from_checkpoint(load_checkpoint(snapshot, variant), variant)
     if not snapshot.exists():

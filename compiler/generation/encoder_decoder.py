@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
+from compiler.frontend.checkpoints.caches import cache_of
 from compiler.frontend.checkpoints.feed import DECODER_INPUT, Feed
 from compiler.frontend.closeness import nearly_equal
-from compiler.frontend.generation import kv_cache
-from compiler.frontend.generation.chain import (
+from compiler.frontend.shapes import BATCH, SEQUENCE
+from compiler.generation import kv_cache
+from compiler.generation.chain import (
     STEPS,
     Run,
     Sizes,
@@ -18,9 +20,8 @@ from compiler.frontend.generation.chain import (
     following,
     require_last_slot,
 )
-from compiler.frontend.generation.kv_cache import FLOAT32
-from compiler.frontend.generation.steps import Decode, Encode, present
-from compiler.frontend.shapes import BATCH, SEQUENCE
+from compiler.generation.kv_cache import FLOAT32
+from compiler.generation.steps import Decode, Encode, present
 from compiler.graph.program import Inputs, Outputs, Program
 
 
@@ -36,7 +37,7 @@ def encoder_decoder_programs(model: Any, feed: Feed, probe: Program, sizes: Size
     example = encoder_inputs(0)
     result = encode.run(*example)
     cross, encoded = encode.cross(result), result.encoder_last_hidden_state
-    own = kv_cache.cached_tensors(kv_cache.cache_of(result).self_attention_cache)
+    own = kv_cache.cached_tensors(cache_of(result).self_attention_cache)
     empty = sizes.format.empty(own, sizes.batch, sizes.slots)
     decode = partial(Decode, model, masks, len(cross), encoded.shape)
 

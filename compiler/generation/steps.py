@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
+from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
 from compiler.frontend.checkpoints.feed import DECODER_INPUT
-from compiler.frontend.generation import kv_cache
-from compiler.frontend.generation.kv_cache import FLOAT32, CacheFormat
-from compiler.frontend.generation.vision import image_embeddings
+from compiler.generation import kv_cache
+from compiler.generation.kv_cache import FLOAT32, CacheFormat
+from compiler.generation.vision import image_embeddings
 from compiler.graph.program import Inputs, Outputs
 from compiler.spec.generation import ImageRules
 
@@ -48,7 +49,7 @@ class Step(torch.nn.Module):
         if self.last and accepts(self.model, "logits_to_keep"):
             more["logits_to_keep"] = 1
         with kv_cache.masks_by_position(position_ids):
-            logits = self.model(input_ids=input_ids, **more, **kv_cache.argument(self.model, slots)).logits
+            logits = self.model(input_ids=input_ids, **more, **cache_arguments(self.model, slots)).logits
         return _with_cache(logits[:, -1:] if self.last else logits, slots, self.format)
 
 
@@ -86,7 +87,7 @@ class Encode(torch.nn.Module):
         return self.model(**inputs, **{**self.fixed, DECODER_INPUT: first, "use_cache": True})
 
     def cross(self, result: Any) -> Outputs:
-        cache = getattr(kv_cache.cache_of(result), "cross_attention_cache", None)
+        cache = getattr(cache_of(result), "cross_attention_cache", None)
         return _named("cross", kv_cache.cached_tensors(cache), FLOAT32)
 
     def forward(self, *tensors: torch.Tensor) -> Outputs:
@@ -116,6 +117,6 @@ class Decode(torch.nn.Module):
                 # With the cross-attention cache full, only the shape of the encoder's output is read.
                 encoder_outputs=BaseModelOutput(last_hidden_state=torch.zeros(self.encoded_shape)),
                 **masks,
-                **kv_cache.argument(self.model, kv_cache.with_cross_attention(slots, caches[: self.cross_count])),
+                **cache_arguments(self.model, kv_cache.with_cross_attention(slots, caches[: self.cross_count])),
             )
         return _with_cache(result.logits, slots, self.format)

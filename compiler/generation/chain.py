@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.generation.kv_cache import CacheFormat
+from compiler.generation.kv_cache import CacheFormat
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.spec.manifest import Annotation
 
