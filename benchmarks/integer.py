@@ -18,8 +18,8 @@ import torch
 from benchmarks.subjects import downloaded
 from compiler import stages
 from compiler.loading import load_subject
-from compiler.quantize.plan import Plan
-from compiler.recipes.integer.rewrite import simulate
+from compiler.lowering.plan import Plan
+from compiler.quantize.integer.rewrite import simulate
 from compiler.spec.devices import DEVICES
 from compiler.spec.recipes import INTEGER
 from compiler.spec.variant import Variant

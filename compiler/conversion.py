@@ -11,10 +11,10 @@ from compiler.graph.passes.padded_outputs import as_captured
 from compiler.graph.program import Program
 from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
+from compiler.lowering.plan import Plan
 from compiler.lowering.registry import RULES
-from compiler.quantize.plan import Plan
-from compiler.recipes.integer.host import with_host_program
-from compiler.recipes.planner import apply_plan, make_plan
+from compiler.quantize.integer.host import with_host_program
+from compiler.quantize.plans import apply_plan, make_plan
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant

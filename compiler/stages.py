@@ -13,7 +13,7 @@ from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.files import remove_tree
 from compiler.loading import load_subject
-from compiler.quantize.plan import Plan
+from compiler.lowering.plan import Plan
 from compiler.spec.manifest import Lowered, Source
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant

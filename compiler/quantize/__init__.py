@@ -1,1 +1,1 @@
-"""Plans, rounding, and the rewrite of a graph by a plan."""
+"""From a float graph and data to a plan, and from a plan to a quantized graph."""

@@ -48,9 +48,3 @@ def best_range(histogram: torch.Tensor, low: float, high: float, steps: int = 25
     lows, highs = torch.meshgrid(min(low, 0) * _SHRINKS, max(high, 0) * _SHRINKS, indexing="ij")
     best = range_error(histogram, lows, highs, steps).argmin()
     return float(lows.flatten()[best]), float(highs.flatten()[best])
-
-
-def scale_and_zero_point(low: float, high: float) -> tuple[float, int]:
-    """For int8. The scale is a float32, as it is in the program."""
-    scale = float(torch.tensor((high - low) / 255 or 1.0).clamp(min=1e-12))
-    return scale, min(max(-128 - round(low / scale), -128), 127)

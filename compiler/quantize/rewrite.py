@@ -6,12 +6,12 @@ from typing import Any
 import torch
 
 from compiler.errors import ConversionError
+from compiler.formats.matrices import HALF_TYPES, QuantizedMatrix, checksum, quantize_matrix, unpacked
 from compiler.graph.ir import Graph, Node, Origin, Ref, numel
+from compiler.graph.layers import Site, find_sites, prepared
 from compiler.graph.torch_internals import Op, aten, quantized
 from compiler.graph.weights import identity
-from compiler.quantize.layers import Site, find_sites, prepared
-from compiler.quantize.plan import Layer, Plan, RoundedWeight
-from compiler.quantize.rounding import HALF_TYPES, checksum, rounded, unpacked
+from compiler.lowering.plan import Layer, Plan
 from compiler.quantize.smoothing_fold import absorb_factors
 
 _INT8 = (-128, 127, torch.int8)
@@ -76,7 +76,7 @@ class _Rewriter:
         if layer.weight is not None and site.weight_at is not None:
             weight = self.plan.weights[layer.weight]
             if weight.checksum != checksum(site.matrix):  # a constant that depends on the shape
-                weight, layer = rounded(site.matrix, weight.scheme), Layer(layer.weight)
+                weight, layer = quantize_matrix(site.matrix, weight.scheme), Layer(layer.weight)
             args[site.weight_at], smoothing = self.weight(args[site.weight_at], weight), weight.smoothing
         if site.multiplies:
             args[0] = self.activations(site, site.input, layer, smoothing)
@@ -88,7 +88,7 @@ class _Rewriter:
         node.args = tuple(args)
         self.nodes.append(node)
 
-    def weight(self, original: Ref, weight: RoundedWeight) -> Ref:
+    def weight(self, original: Ref, weight: QuantizedMatrix) -> Ref:
         if weight not in self._made:
             values = Ref.constant(unpacked(weight), original.name)
             if weight.scales is None:

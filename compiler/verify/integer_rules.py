@@ -20,7 +20,7 @@ from compiler.graph.trees import map_leaves
 from compiler.lowering.integer.canonical import is_quantized, prepared
 from compiler.lowering.integer.fixed import HEADROOM, MASK_LEVEL, WIDE, Fixed
 from compiler.lowering.integer.weights import as_int8
-from compiler.quantize.plan import Plan
+from compiler.lowering.plan import Plan
 from compiler.runtime.agreement import decibels, reported
 from compiler.spec.verification import RuleAgreement
 from compiler.verify.exported import Sample

@@ -12,10 +12,10 @@ from compiler.graph.torch_internals import aten
 from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed
 from compiler.lowering.integer.matmul import Planned, bytes_of, layer_input
 from compiler.lowering.integer.walker import IntegerWalker
+from compiler.lowering.plan import Plan
 from compiler.primitives.primitive import P
 from compiler.primitives.simulation import as_graph
 from compiler.primitives.value import Function, Value
-from compiler.quantize.plan import Plan
 
 Tensor = torch.Tensor
 

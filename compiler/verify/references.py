@@ -13,7 +13,7 @@ from compiler.graph.ir import Graph, Kwargs, Node
 from compiler.graph.op_sets import QUANTIZE
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.primitives.simulation import program_inputs, real_values
-from compiler.recipes.integer.rewrite import simulate
+from compiler.quantize.integer.rewrite import simulate
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, shortfall
 from compiler.verify.exported import Sample, Tolerance, as_array
 from compiler.verify.roundings import quantization_step, rounding_nodes

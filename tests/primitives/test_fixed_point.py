@@ -7,10 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from compiler.formats.matrices import restored
 from compiler.graph.refusals import Refusal
 from compiler.lowering.integer.weights import as_int8
 from compiler.primitives import fixed_point
-from compiler.quantize.rounding import restored
 
 quick = settings(derandomize=True, deadline=None, max_examples=100, database=None)
 int32s = st.integers(-(2**31), 2**31 - 1)

@@ -11,16 +11,16 @@ from compiler import conversion
 from compiler.data.batches import Batch
 from compiler.data.metrics import Agreement
 from compiler.errors import ConversionError
+from compiler.formats.gptq import compensations
+from compiler.formats.matrices import quantize_matrix, restored, unpacked
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run
+from compiler.graph.layers import find_sites, prepared
+from compiler.lowering.plan import Layer, Plan
 from compiler.quantize import histogram
-from compiler.quantize.gptq import compensations
-from compiler.quantize.layers import find_sites, prepared
-from compiler.quantize.plan import Layer, Plan
+from compiler.quantize.calibration import calibrate
+from compiler.quantize.drafting import Drafter
 from compiler.quantize.rewrite import apply_plan, with_plan
-from compiler.quantize.rounding import restored, rounded, unpacked
-from compiler.recipes.calibration import calibrate
-from compiler.recipes.drafting import Drafter
 from compiler.runtime.agreement import sqnr
 from compiler.spec.recipes import INT4_GROUPS, INT8_CHANNELS, RECIPES
 from compiler.spec.variant import Variant
@@ -86,8 +86,8 @@ def test_compensating_beats_rounding_to_nearest():
         return (x[1500:] @ (restored(stored) - weight).t()).square().mean()
 
     assert (
-        error(rounded(weight, INT4_GROUPS, compensation=compensations([x[:1500].t() @ x[:1500]], None)))
-        < error(rounded(weight, INT4_GROUPS)) / 3
+        error(quantize_matrix(weight, INT4_GROUPS, compensation=compensations([x[:1500].t() @ x[:1500]], None)))
+        < error(quantize_matrix(weight, INT4_GROUPS)) / 3
     )
 
 
@@ -215,7 +215,7 @@ def test_a_plan_survives_the_disk_and_must_match(tmp_path):
 def test_rounding_error_is_bounded_at_any_scale(rows, columns, exponent, scheme):
     weight = torch.randn(rows, columns, generator=torch.Generator().manual_seed(columns)) * 10**exponent
     weight[0] = 0
-    stored = rounded(weight, scheme)
+    stored = quantize_matrix(weight, scheme)
     error = (restored(stored) - weight).abs().amax(1)
     assert (error <= weight.abs().amax(1) * (0.501 / 127 if stored.scheme == INT8_CHANNELS else 0.4) + 1e-7).all()
     assert not restored(stored)[0].any()

@@ -7,13 +7,14 @@ from torch import nn
 import compiler
 from compiler import conversion
 from compiler.data.batches import Batch
+from compiler.formats import gptq
+from compiler.formats.matrices import restored
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph import blocks
 from compiler.graph.interpreter import run, run_each
-from compiler.quantize import gptq, rewrite
-from compiler.quantize.rounding import restored
-from compiler.recipes import calibration, planning
-from compiler.recipes.planner import make_plan
+from compiler.quantize import calibration, rewrite
+from compiler.quantize import planner as planning
+from compiler.quantize.plans import make_plan
 from compiler.spec.variant import Variant
 from tests.support import assert_matches, disturbed
 

@@ -13,8 +13,8 @@ from compiler.data.records import passages
 from compiler.files import size_of
 from compiler.graph.storage import write_tensors
 from compiler.graph.weights import is_lazy
-from compiler.quantize.plan import Plan
-from compiler.recipes import calibration
+from compiler.lowering.plan import Plan
+from compiler.quantize import calibration
 from compiler.spec.variant import Variant
 from compiler.targets import weights
 from compiler.verify.exported import Exported

@@ -8,7 +8,7 @@ from torch import nn
 
 import compiler
 from compiler.data.batches import Data
-from compiler.recipes.quality import judge
+from compiler.quantize.quality import judge
 from compiler.spec.quality import Judgement, Quality
 
 

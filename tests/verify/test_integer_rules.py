@@ -9,7 +9,7 @@ from compiler.graph.torch_internals import aten
 from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.walker import IntegerWalker
 from compiler.lowering.registry import INTEGER_RULES
-from compiler.recipes.integer import planner
+from compiler.quantize.integer import planner
 from tests.lowering.integer.support import convert
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph import layers
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref, fixed_refs
 from compiler.graph.op_sets import QUANTIZATION
@@ -12,7 +13,6 @@ from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
 from compiler.lowering.integer.positions import with_tables_by_position
 from compiler.lowering.integer.spectra import without_complex_numbers
-from compiler.quantize import layers
 
 _UNCHANGING = (aten._to_copy, aten.to, aten.type_as, aten.clone, aten.alias)
 VIEWS = {op.overloadpacket for op in (*shapes.COPIES, *shapes.RESHAPES)}

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from compiler.formats.int8 import scale_and_zero_point
 from compiler.graph.passes.folding import without_repeats
 from compiler.graph.refusals import Refusal
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.primitives.fixed_point import RESCALE_LIMIT
 from compiler.primitives.value import Value
-from compiler.quantize.histogram import scale_and_zero_point
 
 Tensor = torch.Tensor
 Range = tuple[float, float]

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from compiler.formats.int8 import scale_and_zero_point
+from compiler.formats.matrices import QuantizedMatrix
 from compiler.graph.ir import numel
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
@@ -23,13 +25,12 @@ from compiler.lowering.integer.fixed import Fixed, Tensor, add, as_fixed, fixed,
 from compiler.lowering.integer.norms import weights_and_norm, with_mask
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.weights import as_int8
+from compiler.lowering.plan import Layer
 from compiler.lowering.qdq_fusion import spread_out
 from compiler.lowering.registry import integer_rule
 from compiler.primitives.layout import replaced
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
-from compiler.quantize.histogram import scale_and_zero_point
-from compiler.quantize.plan import Layer, RoundedWeight
 from compiler.spec.recipes import INT16_STATIC
 
 WIDENED = INT16_STATIC
@@ -42,7 +43,7 @@ _REST_STEPS = 2**14
 class Planned:
     """A layer's weight argument, with what the plan says of the layer."""
 
-    weight: RoundedWeight
+    weight: QuantizedMatrix
     layer: Layer
     name: str
 

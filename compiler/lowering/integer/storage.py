@@ -7,9 +7,8 @@ from compiler.lowering.integer.canonical import VIEWS, is_quantized, tensor_keys
 from compiler.lowering.integer.fixed import Grid, Range, grid, union
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.integer.spectra import spectral_nodes
+from compiler.lowering.plan import IntegerPlan, Layer
 from compiler.lowering.qdq_fusion import AVERAGE_POOLS, MAX_POOLS, SELECTIONS
-from compiler.quantize.integer_plan import IntegerPlan
-from compiler.quantize.plan import Layer
 
 # Their results hold their operands' values, so an operand needs as many bits as the result.
 _PASSING = {*VIEWS, *SELECTIONS, *MAX_POOLS}

@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 
+from compiler.formats.matrices import checksum
 from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, map_refs, numel
+from compiler.graph.layers import find_sites
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import curves, shapes
@@ -32,15 +34,13 @@ from compiler.lowering.integer.npu_builder import NpuBuilder
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.integer.tables import tabulated
+from compiler.lowering.plan import Plan
 from compiler.lowering.qdq_fusion import SELECTIONS
 from compiler.lowering.registry import INTEGER_RULES
 from compiler.lowering.walker import Walker
 from compiler.primitives.layout import inverse, permuted
 from compiler.primitives.simulation import NHWC
 from compiler.primitives.value import Value
-from compiler.quantize.layers import find_sites
-from compiler.quantize.plan import Plan
-from compiler.quantize.rounding import checksum
 from compiler.spec.devices import DEVICES
 from compiler.spec.manifest import Annotation
 

@@ -2,8 +2,7 @@
 
 import torch
 
-from compiler.quantize.plan import RoundedWeight
-from compiler.quantize.rounding import rounded
+from compiler.formats.matrices import QuantizedMatrix, quantize_matrix
 from compiler.spec.recipes import INT8_CHANNELS
 
 _SAMPLED_COLUMNS = 32
@@ -11,17 +10,17 @@ _SAMPLED_COLUMNS = 32
 _SLACK = 1e-3
 
 
-def as_int8(weight: torch.Tensor) -> list[RoundedWeight]:
+def as_int8(weight: torch.Tensor) -> list[QuantizedMatrix]:
     """Weights whose sum is this one: exactly so, if each of its output channels lies on a grid of 8 bits."""
     weight = weight.float()
     if _steps(weight[:2].flatten(1)) is None or (steps := _steps(weight.flatten(1))) is None:
-        return [rounded(weight, INT8_CHANNELS)]
+        return [quantize_matrix(weight, INT8_CHANNELS)]
     values = (weight.flatten(1) / steps[:, None]).round().short().reshape(weight.shape)
     if values.min() >= -128 and values.max() <= 127:
-        return [RoundedWeight(INT8_CHANNELS, values.to(torch.int8), steps)]
+        return [QuantizedMatrix(INT8_CHANNELS, values.to(torch.int8), steps)]
     # A zero point took them up to 255 steps from zero.
     parts = (values >> 1, steps * 2), (values & 1, steps)
-    return [RoundedWeight(INT8_CHANNELS, part.to(torch.int8), step) for part, step in parts]
+    return [QuantizedMatrix(INT8_CHANNELS, part.to(torch.int8), step) for part, step in parts]
 
 
 def _steps(rows: torch.Tensor) -> torch.Tensor | None:

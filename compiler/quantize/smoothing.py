@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 
+from compiler.graph.layers import Site
 from compiler.graph.weights import identity, row_chunks
 from compiler.quantize import histogram
-from compiler.quantize.layers import Site
-from compiler.recipes.statistics import Statistics
+from compiler.quantize.statistics import Statistics
 
 # Smoothing may add a multiplication, which in a convolutional net also breaks a chain of integer layers.
 _GAIN_NEEDED = {"linear": 1.15, "conv": 3.0}

@@ -9,8 +9,8 @@ import torch
 from compiler.data.batches import Batch
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node
-from compiler.quantize.layers import Site
-from compiler.recipes.calibration import real_rows
+from compiler.graph.layers import Site
+from compiler.quantize.calibration import real_rows
 from compiler.runtime.agreement import reported, sqnr
 
 _VALUES_KEPT = 1 << 15  # of each layer, in whole rows

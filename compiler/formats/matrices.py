@@ -1,14 +1,13 @@
 """Round a weight to the form in which it is stored."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from compiler.errors import UnsupportedError
+from compiler.formats.gptq import Compensation
 from compiler.graph.weights import loaded, row_chunks
-from compiler.quantize.gptq import Compensation
-from compiler.quantize.plan import RoundedWeight
 from compiler.spec.recipes import (
     BF16,
     FP8_CHANNELS,
@@ -25,6 +24,22 @@ from compiler.spec.recipes import (
 HALF_TYPES = {Dtype.FP16: torch.float16, Dtype.BF16: torch.bfloat16}
 _GROUP_SIZES = (32, 24, 16, 40, 48, 20, 28, 36, 12, 8)
 _CLIP_RATIOS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
+
+
+@dataclass(eq=False)
+class QuantizedMatrix:
+    """Output channels (or an embedding's rows) are along the first axis.
+
+    int4 is flattened to a matrix and packed: a group's first half is in the low nibbles, and its second in the high.
+    """
+
+    scheme: Scheme
+    values: torch.Tensor
+    scales: torch.Tensor | None = None
+    zeros: torch.Tensor | None = None
+    # Each input channel of the original was multiplied by this.
+    smoothing: torch.Tensor | None = None
+    checksum: list[float] = field(default_factory=list)
 
 
 def require_supported(recipe: Recipe) -> Scheme:
@@ -47,25 +62,25 @@ def smoothed(matrix: torch.Tensor, smoothing: torch.Tensor | None) -> torch.Tens
     return matrix if smoothing is None else matrix * smoothing.reshape(-1, *[1] * (matrix.dim() - 2))
 
 
-def rounded(
+def quantize_matrix(
     matrix: torch.Tensor,
     scheme: Scheme,
     smoothing: torch.Tensor | None = None,
     importance: torch.Tensor | None = None,
     compensation: Sequence[Compensation] = (),
-) -> RoundedWeight:
+) -> QuantizedMatrix:
     """`importance` weighs each input channel's error, before smoothing."""
     chunks = (smoothed(rows, smoothing).flatten(1) for rows in row_chunks(matrix))
     if scheme.is_cast:
         limit = torch.finfo(dtype := HALF_TYPES[scheme.dtype]).max
         values = torch.cat([rows.clamp(-limit, limit).to(dtype) for rows in chunks])
-        return RoundedWeight(scheme, values.reshape(matrix.shape), checksum=checksum(matrix))
+        return QuantizedMatrix(scheme, values.reshape(matrix.shape), checksum=checksum(matrix))
     columns = matrix.shape[1:].numel()
     if (size := group_size(columns, scheme)) is None:
         scheme = scheme if scheme == FP8_CHANNELS else INT8_CHANNELS
         values, peaks = map(torch.cat, zip(*(to_bytes(rows, scheme) for rows in chunks), strict=True))
         scales = channel_scales(torch.where(peaks > 0, peaks, peaks.max().clamp(min=1e-8)), scheme)
-        return RoundedWeight(scheme, values.reshape(matrix.shape), scales, None, smoothing, checksum(matrix))
+        return QuantizedMatrix(scheme, values.reshape(matrix.shape), scales, None, smoothing, checksum(matrix))
 
     weights = torch.ones(matrix.shape[1]) if importance is None else importance + 0.01 * importance.mean() + 1e-20
     weights = weights if smoothing is None else weights / smoothing.square()
@@ -77,10 +92,10 @@ def rounded(
         values[:, span] = part.rounded(unrounded, scales, zeros, size)
     halves = values.reshape(len(values), -1, 2, size // 2)
     packed = ((halves[:, :, 0] & 15) | (halves[:, :, 1] << 4)).flatten(1)
-    return RoundedWeight(replace(scheme, group=size), packed, scales.half(), zeros, smoothing, checksum(matrix))
+    return QuantizedMatrix(replace(scheme, group=size), packed, scales.half(), zeros, smoothing, checksum(matrix))
 
 
-def unpacked(weight: RoundedWeight) -> torch.Tensor:
+def unpacked(weight: QuantizedMatrix) -> torch.Tensor:
     """The values, one to an element."""
     if weight.scheme.group is None:
         return weight.values
@@ -88,7 +103,7 @@ def unpacked(weight: RoundedWeight) -> torch.Tensor:
     return torch.stack([pairs << 4 >> 4, pairs >> 4], 2).flatten(1)
 
 
-def restored(weight: RoundedWeight) -> torch.Tensor:
+def restored(weight: QuantizedMatrix) -> torch.Tensor:
     """The float matrix that a stored weight stands for, flattened to [outputs, rest], smoothing included."""
     values, scales, zeros = loaded((unpacked(weight).flatten(1), weight.scales, weight.zeros))
     if scales is None:

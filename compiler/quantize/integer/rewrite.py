@@ -9,9 +9,9 @@ from compiler.graph.ir import Graph, Ref
 from compiler.graph.program import Outputs
 from compiler.lowering.integer.canonical import first_of_each, prepared
 from compiler.lowering.integer.walker import IntegerWalker
+from compiler.lowering.plan import Plan
 from compiler.primitives.simulation import as_graph, program_inputs, real_values
-from compiler.quantize.plan import Plan
-from compiler.recipes.integer.host import host_nodes
+from compiler.quantize.integer.host import host_nodes
 
 
 def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:

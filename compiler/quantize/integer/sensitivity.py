@@ -9,8 +9,8 @@ from compiler.data.batches import Batch, Metric
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node, Ref
 from compiler.graph.torch_internals import aten
-from compiler.recipes.calibration import noise_product
-from compiler.recipes.integer.float_distance import Ranges, Stored, int8_product, snapped
+from compiler.quantize.calibration import noise_product
+from compiler.quantize.integer.float_distance import Ranges, Stored, int8_product, snapped
 
 # A stored tensor with the bits that it is rounded to, or the node of a product of activations in int8.
 Rounding = tuple[Ref, int] | Node

@@ -5,11 +5,11 @@ from functools import reduce
 
 import torch
 
+from compiler.formats.matrices import HALF_TYPES, channel_scales, group_size, smoothed, to_bytes
+from compiler.graph.layers import Site
 from compiler.graph.weights import loaded
 from compiler.quantize import histogram
-from compiler.quantize.layers import Site
-from compiler.quantize.rounding import HALF_TYPES, channel_scales, group_size, smoothed, to_bytes
-from compiler.recipes.statistics import Statistics
+from compiler.quantize.statistics import Statistics
 from compiler.spec.recipes import FP8_CHANNELS, Scheme
 
 _ROWS_SAMPLED = 512

@@ -21,18 +21,19 @@ import torch
 
 from compiler import progress
 from compiler.data.batches import Batch, Metric
+from compiler.formats import gptq
+from compiler.formats.matrices import checksum, require_supported
 from compiler.graph import blocks
 from compiler.graph.interpreter import call, run, run_each
 from compiler.graph.ir import Graph, Kwargs, Node, Ref
+from compiler.graph.layers import Site, sharing_weights
 from compiler.graph.program import Outputs
 from compiler.graph.storage import is_intact, load_value, save_value
 from compiler.graph.weights import content_id, loaded
-from compiler.quantize import gptq, histogram
-from compiler.quantize.layers import Site, sharing_weights
-from compiler.quantize.rounding import checksum, require_supported
-from compiler.recipes.fitting import Fit, fit_family, is_compensated
-from compiler.recipes.smoothing import families
-from compiler.recipes.statistics import Statistics, add_to_hessians
+from compiler.quantize import histogram
+from compiler.quantize.fitting import Fit, fit_family, is_compensated
+from compiler.quantize.smoothing import families
+from compiler.quantize.statistics import Statistics, add_to_hessians
 from compiler.spec.recipes import Recipe
 
 log = logging.getLogger("compiler")

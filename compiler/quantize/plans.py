@@ -6,12 +6,12 @@ from pathlib import Path
 
 from compiler.frontend.subject import Subject
 from compiler.graph.ir import Graph
+from compiler.lowering.plan import Plan
 from compiler.quantize import rewrite
-from compiler.quantize.plan import Plan
-from compiler.recipes.integer import rewrite as integer_rewrite
-from compiler.recipes.integer.npu_planner import NpuPlanner
-from compiler.recipes.integer.planner import IntegerPlanner
-from compiler.recipes.planning import Planner
+from compiler.quantize.integer import rewrite as integer_rewrite
+from compiler.quantize.integer.npu_planner import NpuPlanner
+from compiler.quantize.integer.planner import IntegerPlanner
+from compiler.quantize.planner import Planner
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 

@@ -15,15 +15,15 @@ from compiler.errors import InputError
 from compiler.graph import op_sets
 from compiler.graph.interpreter import run_each
 from compiler.graph.ir import Graph
+from compiler.graph.layers import Site, find_sites, prepared, without_kept
 from compiler.graph.program import Outputs
-from compiler.quantize.layers import Site, find_sites, prepared, without_kept
-from compiler.quantize.plan import Plan
+from compiler.lowering.plan import Plan
+from compiler.quantize import quality
+from compiler.quantize.calibration import Calibration, calibrate
+from compiler.quantize.drafting import Drafter, Promotion
+from compiler.quantize.layer_agreement import layer_agreement
 from compiler.quantize.rewrite import shipped, with_plan
-from compiler.recipes import quality
-from compiler.recipes.calibration import Calibration, calibrate
-from compiler.recipes.drafting import Drafter, Step
-from compiler.recipes.layer_agreement import layer_agreement
-from compiler.recipes.search import Goal, search, within_shares
+from compiler.quantize.search import Goal, search, within_shares
 from compiler.spec.quality import Judgement, Quality
 from compiler.spec.quantization import LayerReport, QuantizationReport, QuantizedShare, RaisedLayer
 from compiler.spec.recipes import RECIPES, Dtype
@@ -101,14 +101,14 @@ class Planner:
             self.recipe, self.sites, self._calibration.fits if calibrates and not is_cast else {}, self.folder
         )
 
-    def draft(self, raised: Sequence[Step]) -> Plan:
+    def draft(self, raised: Sequence[Promotion]) -> Plan:
         return self.drafter.plan(raised)
 
     def outputs(self, plan: Plan, batches: Sequence[Batch]) -> Iterable[Outputs]:
         """What the graph that ships gives."""
         return run_each(shipped(plan, self.graph), [batch.inputs for batch in batches])
 
-    def steps(self) -> tuple[list[Step], float]:
+    def steps(self) -> tuple[list[Promotion], float]:
         """What can be raised, and the estimated loss if nothing is."""
         steps = self.drafter.steps()
         return steps, sum(step.gain for step in steps)
@@ -135,7 +135,7 @@ class Planner:
         is_own = self.data.calibration_source == "user"
         return more if is_own else f"Give `calibration` data like your real inputs. {more}"
 
-    def report(self, plan: Plan, raised: Sequence[Step]) -> QuantizationReport:
+    def report(self, plan: Plan, raised: Sequence[Promotion]) -> QuantizationReport:
         sites, raised_sites = list(self.all_sites.values()), {site for step in raised for site in step.sites}
         agreement = layer_agreement(self.graph, with_plan(plan, self.graph), sites, self._evaluation()[0])
         report = self.basic_report(plan, raised, [site for site in sites if site.weight_at is not None], agreement)
@@ -148,7 +148,7 @@ class Planner:
         return report
 
     def basic_report(
-        self, plan: Plan, raised: Sequence[Step], listed: Sequence[Site], agreement: dict[str, float | None]
+        self, plan: Plan, raised: Sequence[Promotion], listed: Sequence[Site], agreement: dict[str, float | None]
     ) -> QuantizationReport:
         steps, total = self.steps()
         total, shares = total or 1, defaultdict[str, float](float)
@@ -194,10 +194,10 @@ class Planner:
     def _references(self, batches: Sequence[Batch]) -> Iterable[Outputs]:
         return run_each(self.graph, [batch.inputs for batch in batches])
 
-    def _search(self, budget: float) -> list[Step]:
+    def _search(self, budget: float) -> list[Promotion]:
         metric, batches, references = self.data.metric, self.held_out, list[Outputs]()
 
-        def trial(steps: Sequence[Step], ends: Sequence[int]) -> Iterator[tuple[float, Quality]]:
+        def trial(steps: Sequence[Promotion], ends: Sequence[int]) -> Iterator[tuple[float, Quality]]:
             """The divergence and the metric, over the batches up to each of `ends`."""
             plan, summaries, divergence = self.draft(steps), [], 0.0
             for start, end in pairwise([0, *ends]):
@@ -208,7 +208,7 @@ class Planner:
                     divergence += metric.divergence(reference, outputs, batch)
                 yield divergence / end, metric.compare(*zip(*summaries, strict=True))
 
-        def loss_with(steps: Sequence[Step]) -> float:
+        def loss_with(steps: Sequence[Promotion]) -> float:
             """The divergence can miss what the metric sees, and the metric is noisy on so few samples."""
             ((divergence, measured),) = trial(steps, [len(batches)])
             return max(divergence, measured.loss)

@@ -6,16 +6,16 @@ from functools import cached_property, partial
 from typing import cast
 
 from compiler.graph.ir import Node, Ref, numel
+from compiler.graph.layers import Site, without_kept
 from compiler.graph.torch_internals import aten
 from compiler.lowering import curves
 from compiler.lowering.integer.canonical import first_of_each, tensor_keys
-from compiler.quantize.layers import Site, without_kept
-from compiler.quantize.plan import Plan
-from compiler.recipes.drafting import Step
-from compiler.recipes.integer.planner import IntegerPlanner
-from compiler.recipes.integer.rewrite import stored_tensors
-from compiler.recipes.integer.sensitivity import estimated_losses
-from compiler.recipes.search import Goal
+from compiler.lowering.plan import Plan
+from compiler.quantize.drafting import Promotion
+from compiler.quantize.integer.planner import IntegerPlanner
+from compiler.quantize.integer.rewrite import stored_tensors
+from compiler.quantize.integer.sensitivity import estimated_losses
+from compiler.quantize.search import Goal
 from compiler.spec.devices import DEVICES
 from compiler.spec.quantization import QuantizationReport
 
@@ -41,7 +41,7 @@ class Tensor(Site):
 
 
 @dataclass(frozen=True)
-class Widening(Step):
+class Widening(Promotion):
     bits: int
     cycles: float
 
@@ -60,15 +60,15 @@ class NpuPlanner(IntegerPlanner):
                 site.smoothing_gain = gain if site.kind == "linear" else float("inf")
         return sites
 
-    def draft(self, raised: Sequence[Step]) -> Plan:
+    def draft(self, raised: Sequence[Promotion]) -> Plan:
         plan, bits = super().draft(raised), dict.fromkeys(self._kept_tensors, 16)
         for step in raised:
             if isinstance(step, Widening) and isinstance(site := step.sites[0], Tensor):
                 bits[site.key] = max(bits.get(site.key, 8), step.bits)
         return replace(plan, integer=replace(self.integer, bits=bits))
 
-    def steps(self) -> tuple[list[Step], float]:
-        steps, all_steps = list[Step](self._widenings), self.drafter.steps()
+    def steps(self) -> tuple[list[Promotion], float]:
+        steps, all_steps = list[Promotion](self._widenings), self.drafter.steps()
         for step in (step for step in all_steps if step.part == "activations"):
             steps.append(
                 Widening(step.part, step.sites, step.gain, 16, step.sites[0].multiplications() / self.device.macs)
@@ -80,11 +80,11 @@ class NpuPlanner(IntegerPlanner):
         first goal takes only what the estimates themselves ask for."""
         total = self.steps()[1]
 
-        def allows(enough: float, steps: Sequence[Step]) -> bool:
+        def allows(enough: float, steps: Sequence[Promotion]) -> bool:
             left = total - sum(step.gain for step in steps[:-1])
             return left > enough and steps[-1].gain > _LEAST_SHARE * left and self.is_open(steps[-1])
 
-        def cycles(step: Step) -> float:
+        def cycles(step: Promotion) -> float:
             return cast(Widening, step).cycles + 1
 
         # A search that is needed at all aims low, since the first steps cost almost no cycles.
@@ -95,7 +95,7 @@ class NpuPlanner(IntegerPlanner):
         assert plan.integer is not None
         return f"int{plan.integer.bits[key]}" if key in plan.integer.bits else super().precision(plan, key)
 
-    def report(self, plan: Plan, raised: Sequence[Step]) -> QuantizationReport:
+    def report(self, plan: Plan, raised: Sequence[Promotion]) -> QuantizationReport:
         self.all_sites |= {site.key: site for step in raised for site in step.sites}
         return super().report(plan, raised)
 

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from compiler.quantize.layers import Site, sharing_weights
-from compiler.recipes.drafting import Step
+from compiler.graph.layers import Site, sharing_weights
+from compiler.quantize.drafting import Promotion
 
 log = logging.getLogger("compiler")
 
@@ -17,8 +17,8 @@ class Goal:
     """A loss to get under. Steps are taken in the order of their gain for their cost, as long as they are allowed."""
 
     loss: float
-    cost: Callable[[Step], float] = lambda step: 1
-    allows: Callable[[Sequence[Step]], bool] = lambda steps: True
+    cost: Callable[[Promotion], float] = lambda step: 1
+    allows: Callable[[Sequence[Promotion]], bool] = lambda steps: True
 
 
 def within_shares(loss: float, sites: Sequence[Site], layers: float, arithmetic: float, weights: float) -> Goal:
@@ -27,7 +27,7 @@ def within_shares(loss: float, sites: Sequence[Site], layers: float, arithmetic:
     all_arithmetic = sum(site.multiplications() for site in products) or 1
     all_weights = sum(users[0].weight.numel() for users in sharing_weights(sites).values())
 
-    def used(steps: Sequence[Step]) -> tuple[float, float, float]:
+    def used(steps: Sequence[Promotion]) -> tuple[float, float, float]:
         raised = {site for step in steps for site in step.sites if site.multiplies}
         return (
             len(raised) / max(len(products), 1) / layers,
@@ -39,17 +39,17 @@ def within_shares(loss: float, sites: Sequence[Site], layers: float, arithmetic:
 
 
 def search(
-    steps: Sequence[Step],
+    steps: Sequence[Promotion],
     total: float,
     goals: Sequence[Goal],
-    loss_with: Callable[[Sequence[Step]], float],
+    loss_with: Callable[[Sequence[Promotion]], float],
     first: float,
-) -> list[Step]:
+) -> list[Promotion]:
     """The steps to take. Their order comes from calibration's estimates, and their number from measurements.
 
     `total` is the estimated loss without any step, and `first` the measured one. The first goal is the most ambitious.
     """
-    trials: list[tuple[list[Step], float]] = [([], first)]
+    trials: list[tuple[list[Promotion], float]] = [([], first)]
     for goal in goals:
         ranked = sorted(steps, key=lambda step: step.gain / goal.cost(step), reverse=True)
         while trials[-1][1] > goal.loss and len(trials) <= _MAX_TRIALS:

@@ -5,26 +5,10 @@ from pathlib import Path
 
 import torch
 
+from compiler.formats.matrices import QuantizedMatrix
 from compiler.graph.storage import load_value, save_value
-from compiler.quantize.integer_plan import IntegerPlan
 from compiler.spec.quantization import QuantizationReport
 from compiler.spec.recipes import Scheme
-
-
-@dataclass(eq=False)
-class RoundedWeight:
-    """Output channels (or an embedding's rows) are along the first axis.
-
-    int4 is flattened to a matrix and packed: a group's first half is in the low nibbles, and its second in the high.
-    """
-
-    scheme: Scheme
-    values: torch.Tensor
-    scales: torch.Tensor | None = None
-    zeros: torch.Tensor | None = None
-    # Each input channel of the original was multiplied by this.
-    smoothing: torch.Tensor | None = None
-    checksum: list[float] = field(default_factory=list)
 
 
 @dataclass
@@ -39,11 +23,27 @@ class Layer:
 
 
 @dataclass
+class IntegerPlan:
+    """What an integer-only program needs beyond its layers' scales."""
+
+    # The lowest and highest value of each float tensor, by its key.
+    ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
+    extensions: tuple[str, ...] | None = None
+    # A key of `spec.devices.DEVICES`. For a device, tensors are stored in 8 bits unless `bits` has their key.
+    device: str | None = None
+    bits: dict[str, int] = field(default_factory=dict)
+    # The largest score in each attention, by the key of its result.
+    score_peaks: dict[str, float] = field(default_factory=dict)
+    # Outputs with slices too small for int16 to hold beside the rest.
+    int32_outputs: tuple[str, ...] = ()
+
+
+@dataclass
 class Plan:
     recipe: str
     # By module path, op and ordinal, since node names change from one trace to the next.
     layers: dict[str, Layer] = field(default_factory=dict)
-    weights: dict[str, RoundedWeight] = field(default_factory=dict)
+    weights: dict[str, QuantizedMatrix] = field(default_factory=dict)
     integer: IntegerPlan | None = None
     report: QuantizationReport | None = None
     warnings: list[str] = field(default_factory=list)

@@ -10,21 +10,20 @@ from compiler.data.batches import Batch
 from compiler.errors import InputError
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.layers import Site, without_kept
 from compiler.graph.op_sets import QUANTIZE
 from compiler.graph.program import Outputs
 from compiler.lowering.integer.canonical import is_quantized, prepared, tensor_keys
 from compiler.lowering.integer.fixed import HEADROOM
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.integer.spectra import spectral_nodes
-from compiler.quantize.integer_plan import IntegerPlan
-from compiler.quantize.layers import Site, without_kept
-from compiler.quantize.plan import Layer, Plan
-from compiler.recipes.drafting import Step
-from compiler.recipes.integer.float_distance import require_near_float, rounding
-from compiler.recipes.integer.observation import observe
-from compiler.recipes.integer.rewrite import simulate, with_plan
-from compiler.recipes.planning import Planner
-from compiler.recipes.search import Goal
+from compiler.lowering.plan import IntegerPlan, Layer, Plan
+from compiler.quantize.drafting import Promotion
+from compiler.quantize.integer.float_distance import require_near_float, rounding
+from compiler.quantize.integer.observation import observe
+from compiler.quantize.integer.rewrite import simulate, with_plan
+from compiler.quantize.planner import Planner
+from compiler.quantize.search import Goal
 from compiler.spec.quantization import QuantizationReport
 
 _CHECKED_BATCHES = 4
@@ -69,7 +68,7 @@ class IntegerPlanner(Planner):
             )
         return []
 
-    def draft(self, raised: Sequence[Step]) -> Plan:
+    def draft(self, raised: Sequence[Promotion]) -> Plan:
         plan = replace(self.drafter.plan(), integer=self.integer)
         widened = {*self.required, *(site.key for step in raised for site in step.sites)}
         for site in self.sites:
@@ -84,7 +83,7 @@ class IntegerPlanner(Planner):
         integer = with_plan(plan, self.graph)
         return (simulate(integer, batch.inputs) for batch in batches)
 
-    def steps(self) -> tuple[list[Step], float]:
+    def steps(self) -> tuple[list[Promotion], float]:
         """Only activations are widened, so nothing saves the loss from the weights."""
         steps = [*self.drafter.steps(), *self._attention_steps]
         return [step for step in steps if step.part == "activations"], sum(step.gain for step in steps)
@@ -93,7 +92,7 @@ class IntegerPlanner(Planner):
         least = _LEAST_SHARE * self.steps()[1]
         return [Goal(budget / 2, allows=lambda steps: steps[-1].gain > least and self.is_open(steps[-1]))]
 
-    def is_open(self, step: Step) -> bool:
+    def is_open(self, step: Promotion) -> bool:
         """Whether the entry leaves it to the search. A wider attention would need a wider cache."""
         is_pinned = step.sites[0].kind == "attention" and self.variant.shapes.cache_dtype == "int8"
         return step.sites[0].key not in self.required and not is_pinned
@@ -105,14 +104,14 @@ class IntegerPlanner(Planner):
     def advice(self) -> str:
         return "Give more `calibration` data like your real inputs, or use int8-static or a larger `max_loss`."
 
-    def report(self, plan: Plan, raised: Sequence[Step]) -> QuantizationReport:
+    def report(self, plan: Plan, raised: Sequence[Promotion]) -> QuantizationReport:
         distances = require_near_float(self.graph, plan, self.held_out[:_CHECKED_BATCHES])
         report = self.basic_report(plan, raised, list(self.all_sites.values()), {})
         report.calibration, report.sqnr_to_model_db = self.data.calibration_source if self.ranges else None, distances
         return report
 
     @cached_property
-    def _attention_steps(self) -> list[Step]:
+    def _attention_steps(self) -> list[Promotion]:
         """Calibration does not see products of activations, so what their rounding loses is measured."""
         gains = {site: 0.0 for site in self.sites if site.kind == "attention" and self.searches}
         for batch in self.held_out[:_RANKING_BATCHES] if gains else ():
@@ -120,7 +119,7 @@ class IntegerPlanner(Planner):
             for site in gains:
                 actual = rounding(self.graph, [site.key], self.ranges)(batch.inputs)
                 gains[site] += self.data.metric.divergence(expected, actual, batch)
-        return [Step("activations", (site,), gain) for site, gain in gains.items()]
+        return [Promotion("activations", (site,), gain) for site, gain in gains.items()]
 
 
 def _is_dynamic(node: Node) -> bool:

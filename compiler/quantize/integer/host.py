@@ -5,8 +5,8 @@ import torch
 from compiler.errors import UnsupportedError
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.refusals import Problem, unsupported
+from compiler.lowering.plan import Plan
 from compiler.primitives.primitive import P
-from compiler.quantize.plan import Plan
 from compiler.spec.devices import DEVICES, HOST, Device
 
 _CONVOLUTIONS = (P.DENSE_CONV, P.DEPTHWISE_CONV, P.SCALED_CONV)

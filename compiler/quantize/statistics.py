@@ -6,8 +6,8 @@ from typing import Self
 
 import torch
 
+from compiler.graph.layers import Site
 from compiler.quantize import histogram
-from compiler.quantize.layers import Site
 
 _MAX_ROWS = 2048  # per batch and layer, of an image's pixels
 # Every real value gets this share of the mean weight, so that what calibration happened not to need is not destroyed.

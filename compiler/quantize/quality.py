@@ -8,8 +8,8 @@ from msgspec import structs
 
 from compiler import progress
 from compiler.data.batches import Batch, Data
+from compiler.graph.layers import Site
 from compiler.graph.program import Inputs, Outputs
-from compiler.quantize.layers import Site
 from compiler.spec.quality import Judgement, Quality
 
 Item = TypeVar("Item")

@@ -9,12 +9,12 @@ from uuid import uuid4
 import torch
 
 from compiler import progress
+from compiler.formats.matrices import QuantizedMatrix, quantize_matrix, require_supported, restored
+from compiler.graph.layers import Site, sharing_weights
 from compiler.graph.storage import load_value, save_value
 from compiler.graph.weights import loaded
-from compiler.quantize.layers import Site, sharing_weights
-from compiler.quantize.plan import Layer, Plan, RoundedWeight
-from compiler.quantize.rounding import require_supported, restored, rounded
-from compiler.recipes.fitting import Fit
+from compiler.lowering.plan import Layer, Plan
+from compiler.quantize.fitting import Fit
 from compiler.spec.recipes import FP16, INT8_CHANNELS, Dtype, Recipe, Scheme
 
 # What a weight is raised to. From 16 bits, it goes back to float32.
@@ -22,7 +22,7 @@ _WIDER = {Dtype.INT4: INT8_CHANNELS, Dtype.INT8: FP16, Dtype.FP8: FP16}
 
 
 @dataclass(frozen=True)
-class Step:
+class Promotion:
     """Raising one weight, with all of its users, or one layer's activations. `gain` is the loss that this saves."""
 
     part: Literal["weights", "activations"]
@@ -43,19 +43,19 @@ class Drafter:
         self.sites = [site for site in sites if site.kind != "attention" or casts]
         self.owners = sharing_weights(self.sites)
         self._weights = {(owner, self.scheme): fit.weight for owner, fit in fits.items() if fit.weight}
-        self._corrections: dict[tuple[Site, RoundedWeight], torch.Tensor] = {}
+        self._corrections: dict[tuple[Site, QuantizedMatrix], torch.Tensor] = {}
 
-    def steps(self) -> list[Step]:
-        steps = [Step("activations", (site,), self._fit(site).activation_cost) for site in self.sites]
+    def steps(self) -> list[Promotion]:
+        steps = [Promotion("activations", (site,), self._fit(site).activation_cost) for site in self.sites]
         for users in self.owners.values():
-            steps.append(Step("weights", tuple(users), sum(self._fit(site).weight_cost for site in users)))
+            steps.append(Promotion("weights", tuple(users), sum(self._fit(site).weight_cost for site in users)))
         return [step for step in steps if step.gain]
 
     def reach(self, site: Site) -> tuple[float, float]:
         """The lowest and highest input to expect of the layer, after smoothing."""
         return self._fit(site).reach
 
-    def plan(self, raised: Collection[Step] = ()) -> Plan:
+    def plan(self, raised: Collection[Promotion] = ()) -> Plan:
         plan = Plan(self.recipe.name)
         in_float = {site for step in raised for site in step.sites}
         wider = {step.sites[0].key for step in raised if step.part == "weights"}
@@ -74,16 +74,18 @@ class Drafter:
     def _fit(self, site: Site) -> Fit:
         return self.fits.get(site.key) or Fit()
 
-    def _weight(self, site: Site, scheme: Scheme) -> RoundedWeight:
+    def _weight(self, site: Site, scheme: Scheme) -> QuantizedMatrix:
         if (site.key, scheme) not in self._weights:
             file = self.folder / f"rounded-{uuid4().hex}.json"
-            save_value(rounded(site.matrix, scheme, None if scheme.is_cast else self._fit(site).smoothing), file)
-            weight = self._weights[site.key, scheme] = load_value(file, RoundedWeight)
+            save_value(
+                quantize_matrix(site.matrix, scheme, None if scheme.is_cast else self._fit(site).smoothing), file
+            )
+            weight = self._weights[site.key, scheme] = load_value(file, QuantizedMatrix)
             if weight.smoothing is not None:  # layers share a multiplication if they have the very same factors
                 weight.smoothing = self._fit(site).smoothing
         return self._weights[site.key, scheme]
 
-    def _correction(self, site: Site, weight: RoundedWeight) -> torch.Tensor | None:
+    def _correction(self, site: Site, weight: QuantizedMatrix) -> torch.Tensor | None:
         """Take out of the bias what the weight's rounding adds to a mean input."""
         if (mean := self._fit(site).mean) is None or weight.scheme.is_cast:
             return None

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
-from compiler.quantize import gptq, histogram
-from compiler.quantize.layers import Site, sharing_weights
-from compiler.quantize.plan import RoundedWeight
-from compiler.quantize.rounding import group_size, rounded
-from compiler.recipes import costs
-from compiler.recipes.smoothing import choose_smoothing, sharing_inputs
-from compiler.recipes.statistics import Statistics
+from compiler.formats import gptq
+from compiler.formats.int8 import scale_and_zero_point
+from compiler.formats.matrices import QuantizedMatrix, group_size, quantize_matrix
+from compiler.graph.layers import Site, sharing_weights
+from compiler.quantize import costs
+from compiler.quantize.smoothing import choose_smoothing, sharing_inputs
+from compiler.quantize.statistics import Statistics
 from compiler.spec.recipes import Scheme
 
 
@@ -25,7 +25,7 @@ class Fit:
     reach: tuple[float, float] = (0.0, 0.0)  # the lowest and highest input to expect, after smoothing
     grid: tuple[float, int] = (1.0, 0)  # the scale and zero point of a static input
     mean: torch.Tensor | None = None  # of the input, if the bias is to be corrected for it
-    weight: RoundedWeight | None = None  # with its first user
+    weight: QuantizedMatrix | None = None  # with its first user
     missed_gptq: bool = False
 
 
@@ -54,7 +54,7 @@ def fit_family(
         fit = fits[site.key] = Fit(smoothing, samples[site.key].cost(scheme, smoothing), reach=found.reach(smoothing))
         fit.mean = found.mean if costs.corrects_bias(site, found) else None
     for shared in inputs:
-        grid = histogram.scale_and_zero_point(*shared.static_range(smoothing)[:2]) if shared.counts else Fit.grid
+        grid = scale_and_zero_point(*shared.static_range(smoothing)[:2]) if shared.counts else Fit.grid
         for site, share in zip(shared.sites, shared.costs(smoothing), strict=True):
             fits[site.key].activation_cost, fits[site.key].grid = share, grid
     if scheme.is_cast:
@@ -64,6 +64,6 @@ def fit_family(
     for owner, users in sharing_weights(family).items():
         moments = [statistics[site.key].second_moment for site in users if site.multiplies and site.groups == 1]
         importance, compensates = torch.stack(moments).sum(0) if moments else None, is_compensated(users, scheme)
-        fits[owner].weight = rounded(users[0].matrix, scheme, smoothing, importance, compensation * compensates)
+        fits[owner].weight = quantize_matrix(users[0].matrix, scheme, smoothing, importance, compensation * compensates)
         fits[owner].missed_gptq = compensates and not compensation
     return fits

@@ -11,17 +11,17 @@ from compiler.data.batches import Batch
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.layers import find_sites
 from compiler.graph.program import Outputs
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer.canonical import is_quantized, tensor_keys
 from compiler.lowering.integer.fixed import grid
 from compiler.lowering.integer.matmul import WIDENED
-from compiler.quantize.layers import find_sites
-from compiler.quantize.plan import Plan
+from compiler.lowering.plan import Plan
+from compiler.quantize.calibration import real_rows
+from compiler.quantize.integer import rewrite
+from compiler.quantize.quality import Model
 from compiler.quantize.rewrite import with_plan
-from compiler.recipes.calibration import real_rows
-from compiler.recipes.integer import rewrite
-from compiler.recipes.quality import Model
 from compiler.runtime.agreement import decibels, powers, reported
 
 Ranges = dict[Ref, tuple[float, float]]
