@@ -1,4 +1,4 @@
-"""The NPUs that the key `npu` names, and what Vela, Arm's compiler for them, reports of a program."""
+"""The devices that the keys `npu` and `deploy` name, and what a manifest says of a program that is made for one."""
 
 from dataclasses import dataclass, replace
 
@@ -7,12 +7,23 @@ from msgspec import Struct
 
 @dataclass(frozen=True)
 class Device:
-    """Its limits are those of `vela --supported-ops-report`."""
+    """What loads a program once the device's own compiler has made one file of it.
+
+    Its code is named as an entry point is, "module:attribute", so that checking a model list imports none of it.
+    """
 
     name: str
-    macs: int  # 8-bit multiply-accumulates in a cycle
+    # The targets whose programs its compiler reads, the preferred one first.
+    targets: tuple[str, ...] = ("tosa",)
+    # The function that turns one program of a bundle into the file that the device loads.
+    compiler: str | None = None
+    # The `Runner` of that file, where this machine can have one.
+    runner: str | None = None
+    # The distributions that its compiler and runner use. Their versions are part of the cache's keys.
+    packages: tuple[str, ...] = ()
+    macs: int = 0  # 8-bit multiply-accumulates in a cycle
     # The system in Vela's `Arm/vela.ini` that cycles are estimated for.
-    system: str
+    system: str = ""
     # Primitives that it has no op for, and those that it has for int8 alone.
     lacks: frozenset[str] = frozenset()
     int8_only: frozenset[str] = frozenset()
@@ -26,8 +37,7 @@ class Device:
 
 _U55 = Device(
     "ethos-u55",
-    0,
-    "Ethos_U55_High_End_Embedded",
+    system="Ethos_U55_High_End_Embedded",
     lacks=frozenset({"gather", "scatter", "select", "eq", "gt", "ge", "and", "or", "xor", "not", "div", "shr"}),
     int8_only=frozenset({"table", "matmul"}),
     has_bools=False,
@@ -37,13 +47,21 @@ _U55 = Device(
     has_matmul_unit=False,
 )
 _U65 = replace(_U55, name="ethos-u65", system="Ethos_U65_High_End")
-_U85 = Device("ethos-u85", 0, "Ethos_U85_SYS_DRAM_Mid")
+_U85 = Device("ethos-u85", system="Ethos_U85_SYS_DRAM_Mid")
 _SIZES = {_U55: (32, 64, 128, 256), _U65: (256, 512), _U85: (128, 256, 512, 1024, 2048)}
 DEVICES = {
     f"{family.name}-{macs}": replace(family, name=f"{family.name}-{macs}", macs=macs)
     for family, sizes in _SIZES.items()
     for macs in sizes
 }
+# The values of the key `deploy`.
+DEPLOYMENTS: dict[str, Device] = {}
+
+
+def register_deployment(device: Device) -> None:
+    DEPLOYMENTS[device.name] = device
+
+
 MEMORY_MODE = "Shared_Sram"
 # The name of the program that does what the device cannot, and runs before the model's own.
 HOST = "host"
