@@ -19,9 +19,5 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
     with ThreadPoolExecutor(2) as pool:
         hashes = zip(paths, pool.map(sha256, paths), strict=True)
         manifest = manifest.but(files={path.relative_to(folder).as_posix(): digest for path, digest in hashes})
-    write_json(folder, manifest)
-
-
-def write_json(folder: Path, manifest: Manifest) -> None:
     text = json.dumps(dict.fromkeys(_FIRST) | msgspec.to_builtins(manifest), indent=1, allow_nan=False)
     (folder / MANIFEST).write_text(text + "\n", encoding="utf-8")

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from compiler.errors import InputError, VerificationError
+from compiler.errors import InputError, VerificationError, install_command
 from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_to
 from compiler.runtime.weights import external_weights, numpy_type
 from compiler.spec.manifest import Lowered, ProgramSpec, Tensor
@@ -182,7 +182,7 @@ def _iree_packages() -> tuple[Any, Any]:
         from iree import compiler, runtime
     except ImportError as error:
         raise InputError(
-            "this program runs on IREE, which is not installed. Get it with `pip install 'hf2mlir[iree]'`."
+            f"this program runs on IREE, which is not installed. Run {install_command('iree')}."
         ) from error
     return compiler, runtime
 

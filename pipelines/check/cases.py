@@ -1,7 +1,6 @@
 """Checking one bundle. Whatever reads or runs its programs has a process of its own, and a time limit."""
 
 import importlib
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -20,8 +19,6 @@ from pipelines.results import index
 
 if TYPE_CHECKING:
     from compiler.runtime.runners import Runner
-
-log = logging.getLogger("compiler")
 
 
 class Case(Struct):
@@ -77,7 +74,7 @@ class BundleCheck:
     def _open(self) -> tuple[Manifest, str | None]:
         """The manifest of a bundle that is whole, and why the runner cannot take it, if so."""
         from compiler.runtime.manifests import read_manifest
-        from pipelines.check.integrity import check_bundle
+        from compiler.verify.check.integrity import check_bundle
 
         if self.entry is None and len(Path(self.label).parts) == 3 and (self.root / "index.json").exists():
             raise VerificationError("it is not in the index")
@@ -91,7 +88,7 @@ class BundleCheck:
         return manifest, None if takes_it else f"{runner.title} takes no {manifest.target} program"
 
     def _runner(self, manifest: Manifest) -> "Runner":
-        from pipelines.check.runners import chosen_runner
+        from compiler.verify.check.runners import chosen_runner
 
         return chosen_runner(self.runner, manifest.target)
 
@@ -113,41 +110,23 @@ class BundleCheck:
         return case
 
     def _replay(self, manifest: Manifest, program: ProgramSpec) -> Case:
-        import numpy as np
-
-        from compiler.runtime.runners import Arguments, open_program
-        from compiler.runtime.samples import replay, stored_samples
-        from pipelines.check.runners import require_runner
+        from compiler.verify.check.replaying import replay_timed
+        from compiler.verify.check.runners import require_runner
 
         require_runner(self.runner)  # so that importing it is not timed
-        case, start, times, figures = Case(self.name, program.name), time.perf_counter(), list[float](), list[float]()
-        runtime = open_program(self.folder, manifest, program, self._runner(manifest))
-        case.compile_seconds = time.perf_counter() - start
-
-        def timed(arrays: Arguments) -> list[np.ndarray]:
-            log.info(program.samples[len(times)])
-            start = time.perf_counter()
-            if program.symbols:  # a runtime compiles for each shape that it meets
-                runtime(arrays)
-            middle, results = time.perf_counter(), runtime(arrays)
-            times.append(time.perf_counter() - middle)
-            case.compile_seconds = (case.compile_seconds or 0) + max(middle - start - times[-1], 0)
-            return results
-
-        for place, call in enumerate(replay(timed, program, stored_samples(self.folder, program))):
-            if (miss := call.miss()) and case.result == "passed":
-                case.result, case.reason, case.sample = "failed", f"on {program.samples[place]}, {miss}", place
-            if all(call.outputs[y.name].shape == call.sample[y.name].shape for y in program.outputs):
-                figures += call.agreement().values()
-        lowest = min(figures, default=-math.inf)
+        found = replay_timed(self.folder, manifest, program, self._runner(manifest))
+        case = Case(self.name, program.name, compile_seconds=found.compile_seconds, run_seconds=found.run_seconds)
+        if found.miss:
+            case.sample, miss = found.miss
+            case.result, case.reason = "failed", f"on {program.samples[case.sample]}, {miss}"
+        lowest = found.lowest_sqnr_db
         case.sqnr_db, case.is_exact = lowest if math.isfinite(lowest) else None, lowest == math.inf
-        case.run_seconds = min(times)
         return case
 
     def _locate(self, manifest: Manifest, program: ProgramSpec, case: Case) -> str:
         from compiler.runtime.runners import runner_of
         from compiler.runtime.samples import stored_samples
-        from pipelines.check.locating import Search, has_low_floors
+        from compiler.verify.check.locating import Search, has_low_floors
 
         assert self.reproducers
         runner, has_failed = self._runner(manifest), case.result == "failed"
@@ -156,9 +135,18 @@ class BundleCheck:
         if not (has_failed or has_low_floors(program)):
             return ""
         place = self.reproducers / self.name / program.name
-        search = Search(self.folder, manifest, program, runner, self._isolated, place)
+        search = Search(self.folder, manifest, program, runner, self._isolated, partial(_publish, place))
         sample = list(stored_samples(self.folder, program))[case.sample]
         return search.locate(sample) if has_failed else search.find_hidden_fault(sample) or ""
 
     def _isolated(self, work: Callable[[], None]) -> str | None:
         return isolation.call(work, self.timeout).error
+
+
+def _publish(destination: Path, write: Callable[[Path], Manifest]) -> Path:
+    from compiler.bundle.manifest_file import write_manifest
+    from compiler.bundle.publishing import new_bundle
+
+    with new_bundle(destination) as folder:
+        write_manifest(folder, write(folder))
+    return destination

@@ -81,7 +81,9 @@ class Check(Checking):
         self.junit_file.parent.mkdir(parents=True, exist_ok=True)
 
     def _require_runner(self) -> None:
-        from pipelines.check.runners import require_runner  # brings NumPy, which a warm run of another task spares
+        from compiler.verify.check.runners import (
+            require_runner,  # brings NumPy, which a warm run of another task spares
+        )
 
         require_runner(self.runner)
 

@@ -7,7 +7,7 @@ import pytest
 
 from compiler.errors import VerificationError
 from compiler.runtime.manifests import read_manifest
-from pipelines.check.integrity import check_bundle
+from compiler.verify.check.integrity import check_bundle
 from tests.bundle.stored import copy_of, editing
 
 RUNNERS = """

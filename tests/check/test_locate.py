@@ -9,8 +9,8 @@ from torch import nn
 
 import compiler
 from compiler.runtime import mlir
-from pipelines.check.deviation import CERTAIN, excess, nudged
-from pipelines.check.slicing import Steps
+from compiler.verify.check.deviation import CERTAIN, excess, nudged
+from compiler.verify.check.slicing import ProgramOps
 from tests.bundle.stored import editing
 from tests.support import disturbed
 
@@ -98,7 +98,7 @@ def test_a_program_can_be_cut_anywhere(tmp_path, target):
     model = nn.Sequential(nn.Embedding(9, 8), nn.Linear(8, 4), nn.Softmax(-1))
     keys = {"target": target, "out_dir": tmp_path, "verify": False, "weights": "external"}
     bundle = compiler.convert(model, (torch.randint(9, (2, 3)),), **keys)
-    steps = Steps(mlir.read(tmp_path / "main.mlirbc", bundle.spec))
+    steps = ProgramOps(mlir.read(tmp_path / "main.mlirbc", bundle.spec))
     assert len(steps.steps) > 5 and set(steps.part(steps.steps, steps.returned).inputs) == set(steps.arguments)
     for step in steps.steps:
         assert steps.part([step], step.results).module.operation.verify() and step.op.name in steps.describe(step)

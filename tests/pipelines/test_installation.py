@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 import pytest
 
+from compiler.errors import install_command
 from tests.pipelines.commands import ROOT
 
 
@@ -27,6 +30,18 @@ def test_the_wheel_holds_every_file_of_the_packages(source, tmp_path):
     subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     assert expected - set(zipfile.ZipFile(wheel).namelist()) == set()
+
+
+def test_a_missing_extra_is_installed_by_the_names_of_its_own_packages():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert install_command("iree") == f"`pip install {' '.join(extras['iree'])}`"
+    assert install_command("unheard-of").startswith("`pip install '.[unheard-of]'`")
+
+
+def test_nothing_installs_the_project_by_a_name_that_is_not_ours_on_pypi():
+    files = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
+    files += [file for pattern in ("*.py", "*.jinja") for file in (ROOT / "compiler").rglob(pattern)]
+    assert [file.name for file in files if re.search(r"pip install\W+hf2mlir", file.read_text())] == []
 
 
 @pytest.mark.slow
@@ -58,4 +73,4 @@ def test_a_new_environment_runs_the_main_job_with_the_same_defaults(source, proj
     project.write("list.yaml", json.dumps({"models": [{"factory": "nets.py:small", "targets": "linalg"}]}))
     without_iree = run(*convert, "--config", "list.yaml")
     assert without_iree.returncode == 1
-    assert "[iree]" in without_iree.stdout
+    assert "pip install iree-base-compiler==" in without_iree.stdout

@@ -16,7 +16,7 @@ from compiler.runtime import mlir
 from compiler.runtime.agreement import sqnr
 from compiler.runtime.runners import IREE, open_program
 from compiler.runtime.samples import replay, stored_samples
-from pipelines.check.slicing import Steps, write_part
+from compiler.verify.check.slicing import ProgramOps, write_part
 from tests import tiny
 from tests.runtime.bundles import bundle_of
 from tests.support import converts, disturbed
@@ -25,7 +25,7 @@ KEYS = {"stablehlo": {"composites": True}}
 
 
 def composites_of(bundle, program=0):
-    steps = Steps(mlir.read(bundle.path / bundle.spec.programs[program].file, bundle.spec))
+    steps = ProgramOps(mlir.read(bundle.path / bundle.spec.programs[program].file, bundle.spec))
     return steps, [step for step in steps.steps if step.op.name == "stablehlo.composite"]
 
 

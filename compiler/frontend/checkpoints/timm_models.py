@@ -3,7 +3,7 @@
 import importlib.util
 from typing import Any
 
-from compiler.errors import UnsupportedError
+from compiler.errors import UnsupportedError, install_command
 from compiler.hub.json_files import JsonObject
 
 
@@ -14,10 +14,7 @@ def is_timm_checkpoint(stated: JsonObject) -> bool:
 
 def require_timm(stated: JsonObject, config: Any = None) -> None:
     if (is_timm_checkpoint(stated) or _has_timm_part(config)) and not importlib.util.find_spec("timm"):
-        raise UnsupportedError(
-            "the checkpoint needs timm, which is not installed. In the project's folder, run `make install` or "
-            "`pip install '.[timm]'`."
-        )
+        raise UnsupportedError(f"the checkpoint needs timm, which is not installed. Run {install_command('timm')}.")
 
 
 def _has_timm_part(config: Any) -> bool:

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from compiler.errors import InputError, UnsupportedError
+from compiler.errors import InputError, UnsupportedError, install_command
 from compiler.runtime.mlir import ir
 from compiler.spec.devices import MEMORY_MODE, Device, ModuleCycles, NpuProgram
 
@@ -27,7 +27,7 @@ _READ_ONLY_MEMORIES = ("dram", "on_chip_flash", "off_chip_flash")
 def compile_for(device: Device, program: Path, module: Any, outputs: Sequence[str]) -> NpuProgram:
     """Writes Vela's output beside the program. `module` is its MLIR, whose locations name the model's modules."""
     if find_spec("ethosu") is None:
-        raise InputError("`npu` needs Vela, Arm's compiler for Ethos-U. Install it: pip install 'hf2mlir[npu]'")
+        raise InputError(f"`npu` needs Vela, Arm's compiler for Ethos-U. Run {install_command('npu')}.")
     modules, product_modules = _modules_by_tensor(module, outputs)
     with tempfile.TemporaryDirectory() as scratch:
         options = ["--accelerator-config", device.name, "--system-config", device.system, "--memory-mode", MEMORY_MODE]

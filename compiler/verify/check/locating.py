@@ -14,20 +14,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
-from compiler.bundle.manifest_file import write_json, write_manifest
-from compiler.bundle.publishing import new_bundle
 from compiler.runtime import mlir
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
 from compiler.runtime.runners import Runner, open_program, runner_of
 from compiler.runtime.samples import Arrays, load_array, save_sample
 from compiler.runtime.stablehlo_passes import refining_to
 from compiler.runtime.weights import external_weights, numpy_type
-from compiler.spec.manifest import Manifest, ProgramSpec
+from compiler.spec.manifest import MANIFEST, Manifest, ProgramSpec
 from compiler.spec.model_facts import ModelFacts
-from pipelines.check.deviation import CERTAIN, excess, is_float, nudged
-from pipelines.check.slicing import Step, Steps, Value, write_part
+from compiler.verify.check.deviation import CERTAIN, excess, is_float, nudged
+from compiler.verify.check.slicing import OpGroup, ProgramOps, Value, write_part
 
 log = logging.getLogger("compiler")
 
@@ -43,6 +42,8 @@ _ROUNDING_DB = 40.0
 Values = dict[Value, np.ndarray]
 # Runs a function in a process of its own, and gives what went wrong, if anything.
 Isolate = Callable[[Callable[[], None]], str | None]
+# Makes a bundle of what a function writes into an empty folder and describes, and gives the bundle's place.
+Publish = Callable[[Callable[[Path], Manifest]], Path]
 
 
 class _Failed(Exception):
@@ -56,10 +57,10 @@ class Search:
     program: ProgramSpec
     runner: Runner
     isolate: Isolate
-    reproducer: Path
+    publish: Publish
 
     def locate(self, sample: Arrays) -> str:
-        """What was found on this sample, in sentences. If an op is at fault, `reproducer` becomes a bundle of it."""
+        """What was found on this sample, in sentences. If an op is at fault, a bundle of it is published."""
         with self._opened(sample):
             worst, failing = self._scan()
             if worst and (worst[0] >= CERTAIN or not failing):
@@ -83,13 +84,13 @@ class Search:
         module = mlir.read(self.folder / self.program.mlir, self.manifest)
         if self.program.symbols:
             mlir.run_passes(module, refining_to(arguments))
-        self.steps, self.reference, self.unjudged = Steps(module), runner_of(self.manifest.target), 0
+        self.steps, self.reference, self.unjudged = ProgramOps(module), runner_of(self.manifest.target), 0
         self.known: Values = dict(zip(self.steps.arguments, arguments, strict=True))
         with tempfile.TemporaryDirectory(prefix="hf2mlir-locate-") as scratch:
             self.scratch = Path(scratch)
             yield
 
-    def _scan(self) -> tuple[tuple[float, Step] | None, tuple[Step, str] | None]:
+    def _scan(self) -> tuple[tuple[float, OpGroup] | None, tuple[OpGroup, str] | None]:
         """The first step that is certainly wrong, or else the worst, with its excess; and the first that fails."""
         worst = None
         for window in _batches(self.steps.steps, _RUNNER_BYTES):
@@ -105,7 +106,7 @@ class Search:
                 return worst, (window[count], error)
         return worst, None
 
-    def _expose(self, window: Sequence[Step]) -> tuple[int, str | None]:
+    def _expose(self, window: Sequence[OpGroup]) -> tuple[int, str | None]:
         """Learns the runner's values for as many steps as it can run. Gives their count, and why one more fails."""
         errors: dict[int, str] = {}
 
@@ -121,7 +122,7 @@ class Search:
         count = bisect.bisect_left(range(1, len(window)), True, key=fails)
         return count, errors[count + 1]
 
-    def _deviations(self, steps: Sequence[Step]) -> Iterator[tuple[float, Step]]:
+    def _deviations(self, steps: Sequence[OpGroup]) -> Iterator[tuple[float, OpGroup]]:
         """The steps whose results are not the reference's on the same operands, in order, with their excess."""
         try:
             (expected,) = self._run(self.reference, steps, _results(steps), chained=False)
@@ -138,7 +139,7 @@ class Search:
         else:
             yield from ((_excess(step, expected, self.known, near), step) for step in suspects)
 
-    def _wrong(self, step: Step) -> str:
+    def _wrong(self, step: OpGroup) -> str:
         def shows(got: Values | None, expected: Values) -> bool:
             """The values that were seen before, and not some other noise of a longer program."""
             if got is None or _excess(step, expected, got) <= 1:
@@ -149,11 +150,11 @@ class Search:
         found = f"The first op that is wrong is {self.steps.describe(step)}. {_difference(step, expected, self.known)}"
         return self._with_reproducer(found, step, shows)
 
-    def _failing(self, step: Step, error: str) -> str:
+    def _failing(self, step: OpGroup, error: str) -> str:
         found = f"The first op that the runner fails on is {self.steps.describe(step)}. It says: {error}"
         return self._with_reproducer(found, step, lambda got, expected: got is None)
 
-    def _with_reproducer(self, found: str, step: Step, shows: Callable[[Values | None, Values], bool]) -> str:
+    def _with_reproducer(self, found: str, step: OpGroup, shows: Callable[[Values | None, Values], bool]) -> str:
         for steps in [*self._slices(step), self.steps.steps[: step.index + 1]]:
             used = {value for each in steps for value in each.operands}
             outputs = [*step.results, *(y for y in _results(steps) if y not in used and y not in step.results)]
@@ -161,7 +162,7 @@ class Search:
                 return self._save(found, steps, outputs, *pair)
         return f"{found}\nNo smaller program shows the fault, so none was saved."
 
-    def _slices(self, step: Step) -> list[list[Step]]:
+    def _slices(self, step: OpGroup) -> list[list[OpGroup]]:
         return list({len(steps): steps for steps in (self.steps.ancestors(step, depth) for depth in _DEPTHS)}.values())
 
     def _fault_of_fusion(self, sample: Arrays) -> str:
@@ -197,14 +198,16 @@ class Search:
                 return self._save(found, steps, step.results, *pair)
         return f"{nothing} Either such small differences add up, or the sample's stored outputs are wrong."
 
-    def _is_beyond_rounding(self, step: Step, steps: Sequence[Step], got: Values | None, expected: Values) -> bool:
+    def _is_beyond_rounding(
+        self, step: OpGroup, steps: Sequence[OpGroup], got: Values | None, expected: Values
+    ) -> bool:
         if got is None:
             return True
         if _agreement(step, expected, got) >= (_ROUNDING_DB if has_low_floors(self.program) else FLOAT_FLOOR_DB):
             return False
         return _excess(step, expected, got, self._run(self.reference, steps, step.results, nudge=(1, -1))) >= CERTAIN
 
-    def _on_both(self, steps: Sequence[Step], outputs: Sequence[Value]) -> tuple[Values | None, Values] | None:
+    def _on_both(self, steps: Sequence[OpGroup], outputs: Sequence[Value]) -> tuple[Values | None, Values] | None:
         """What the runner gives, or None if it fails, and what the reference gives, which must not."""
         try:
             (expected,) = self._run(self.reference, steps, outputs)
@@ -218,7 +221,7 @@ class Search:
     def _run(
         self,
         runner: Runner,
-        steps: Sequence[Step],
+        steps: Sequence[OpGroup],
         outputs: Sequence[Value],
         *,
         chained: bool = True,
@@ -229,7 +232,7 @@ class Search:
         try:
             program = write_part(part, self.manifest, folder)
             manifest = self._manifest_of(program, [])
-            write_json(folder, manifest)
+            (folder / MANIFEST).write_bytes(msgspec.json.encode(manifest))
 
             def work() -> None:
                 runtime = open_program(folder, manifest, program, runner)
@@ -248,10 +251,11 @@ class Search:
             shutil.rmtree(folder)  # a file that is mapped lasts as long as its array
 
     def _save(
-        self, found: str, steps: Sequence[Step], outputs: Sequence[Value], got: Values | None, expected: Values
+        self, found: str, steps: Sequence[OpGroup], outputs: Sequence[Value], got: Values | None, expected: Values
     ) -> str:
         part = self.steps.part(steps, outputs)
-        with new_bundle(self.reproducer) as folder:
+
+        def write(folder: Path) -> Manifest:
             program = write_part(part, self.manifest, folder)
             pairs = list(zip(part.outputs, program.outputs, strict=True))
             given = {s.name: _as(self.known[x], s.dtype) for x, s in zip(part.inputs, program.inputs, strict=True)}
@@ -264,9 +268,10 @@ class Search:
                 f"The expected outputs come from {self.reference.title}"
                 + (", and the runner's own are in the folder `actual`." if got else "."),
             ]
-            write_manifest(folder, self._manifest_of(program.but(outputs=floors, samples=["samples/main.0"]), notes))
+            return self._manifest_of(program.but(outputs=floors, samples=["samples/main.0"]), notes)
+
         size = "that op alone" if len(steps) == 1 else f"{len(steps)} ops that shows it"
-        return f"{found}\nA bundle of {size}, with its inputs and expected outputs, is in {self.reproducer}"
+        return f"{found}\nA bundle of {size}, with its inputs and expected outputs, is in {self.publish(write)}"
 
     def _manifest_of(self, program: ProgramSpec, notes: list[str]) -> Manifest:
         model = ModelFacts(license=self.manifest.model.license, notes=notes)
@@ -279,8 +284,8 @@ def has_low_floors(program: ProgramSpec) -> bool:
     return any((output.min_sqnr_db or math.inf) < FLOAT_FLOOR_DB for output in program.outputs)
 
 
-def _batches(steps: Sequence[Step], limit: int) -> Iterator[list[Step]]:
-    batch, size = list[Step](), 0
+def _batches(steps: Sequence[OpGroup], limit: int) -> Iterator[list[OpGroup]]:
+    batch, size = list[OpGroup](), 0
     for step in steps:
         if batch and size + step.bytes > limit:
             yield batch
@@ -291,7 +296,7 @@ def _batches(steps: Sequence[Step], limit: int) -> Iterator[list[Step]]:
         yield batch
 
 
-def _results(steps: Sequence[Step]) -> list[Value]:
+def _results(steps: Sequence[OpGroup]) -> list[Value]:
     return [value for step in steps for value in step.results]
 
 
@@ -306,15 +311,15 @@ def _checked(array: np.ndarray, shape: Sequence[object]) -> np.ndarray:
     return array
 
 
-def _excess(step: Step, expected: Values, got: Values, near: Sequence[Values] = ()) -> float:
+def _excess(step: OpGroup, expected: Values, got: Values, near: Sequence[Values] = ()) -> float:
     return max(excess(expected[y], got[y], [each[y] for each in near]) for y in step.results)
 
 
-def _agreement(step: Step, expected: Values, got: Values) -> float:
+def _agreement(step: OpGroup, expected: Values, got: Values) -> float:
     return min(sqnr(expected[y], got[y]) for y in step.results)
 
 
-def _difference(step: Step, expected: Values, got: Values) -> str:
+def _difference(step: OpGroup, expected: Values, got: Values) -> str:
     y = max(step.results, key=lambda y: excess(expected[y], got[y]))
     with np.errstate(invalid="ignore"):
         errors = np.nan_to_num(abs(expected[y].astype(np.float64) - got[y].astype(np.float64)), nan=np.inf)

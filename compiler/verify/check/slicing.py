@@ -16,7 +16,7 @@ _SHOWN_OPS = 8
 
 
 @dataclass(eq=False)
-class Step:
+class OpGroup:
     """An op whose results a program can return, with the ops before it whose results it cannot, such as constants."""
 
     index: int
@@ -40,14 +40,14 @@ class Part:
     outputs: list[Value]
 
 
-class Steps:
+class ProgramOps:
     def __init__(self, module: Any) -> None:
         self.module = module
         block = mlir.main_of(module).regions[0].blocks[0]
         *self._ops, end = (view.operation for view in block.operations)
         self.arguments, self.returned = list(block.arguments), list(end.operands)
-        self.steps: list[Step] = []
-        self.producers: dict[Value, Step] = {}
+        self.steps: list[OpGroup] = []
+        self.producers: dict[Value, OpGroup] = {}
         shown = set(self.arguments)
         hidden: dict[Value, tuple[list[int], list[Value]]] = {}
         for place, op in enumerate(self._ops):
@@ -56,13 +56,13 @@ class Steps:
             needed = (each for value in used for each in (hidden[value][1] if value in hidden else [value]))
             operands, results = [value for value in dict.fromkeys(needed) if value in shown], list(op.results)
             if used and results and all(map(_bytes, results)):
-                self.steps.append(Step(len(self.steps), op, places, operands, results))
+                self.steps.append(OpGroup(len(self.steps), op, places, operands, results))
                 self.producers |= dict.fromkeys(results, self.steps[-1])
                 shown.update(results)
             else:
                 hidden |= dict.fromkeys(results, (places, operands))
 
-    def describe(self, step: Step) -> str:
+    def describe(self, step: OpGroup) -> str:
         fused = [op.name for place in step.places[:-1] if any(map(_is_tensor, (op := self._ops[place]).operands))]
         operands = ", ".join(str(value.type) for value in step.op.operands if _is_tensor(value))
         results = ", ".join(str(value.type) for value in step.results)
@@ -74,14 +74,14 @@ class Steps:
             + f"{_whereabouts(step.op.location)}, op {step.index + 1} of {len(self.steps)}: ({operands}) -> {results}"
         )
 
-    def ancestors(self, step: Step, depth: int) -> list[Step]:
+    def ancestors(self, step: OpGroup, depth: int) -> list[OpGroup]:
         """The step, and those at most `depth` steps before it."""
         chosen = {step}
         for _ in range(depth):
             chosen |= {self.producers[x] for each in chosen for x in each.operands if x in self.producers}
         return sorted(chosen, key=lambda each: each.index)
 
-    def part(self, steps: Sequence[Step], outputs: Iterable[Value], *, chained: bool = True) -> Part:
+    def part(self, steps: Sequence[OpGroup], outputs: Iterable[Value], *, chained: bool = True) -> Part:
         """Unless `chained`, every step takes all its operands from the inputs, so no error reaches another step."""
         inside = {value for step in steps for value in step.results} if chained else set()
         inputs = list(dict.fromkeys(value for step in steps for value in step.operands if value not in inside))
