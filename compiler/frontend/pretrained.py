@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
-from compiler.data.modalities import AudioSource, ImageSource, first_id, setting
+from compiler.data.modalities import AudioSource, ImageSource, setting
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend import shapes
 from compiler.frontend.checkpoints import components
 from compiler.frontend.checkpoints.checkpoint import Checkpoint, save_labels
 from compiler.frontend.checkpoints.feed import Feed, TaskModule, candidate_feeds
+from compiler.frontend.checkpoints.padding_token import choose_pad_token
+from compiler.frontend.checkpoints.restoring import restore_after_each_call
 from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.noise import Draws, with_noise_inputs
@@ -39,9 +41,10 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     model = checkpoint.model
     model.config.return_dict = True
     use_dense_experts(model)
+    restore_after_each_call(model)
     notes: list[str] = []
     variant = components.with_embeddings_only(variant)
-    pad_id = _choose_pad_token(checkpoint, notes)
+    pad_id = choose_pad_token(checkpoint, notes)
     with Draws() as draws:
         feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant, feeds)
     seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
@@ -106,26 +109,6 @@ def _cut_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:
             f"sentence-transformers cuts a text at its max_seq_length, {limit} tokens, and the program takes up to "
             f"{longest}. For the same embeddings, truncate to {limit} tokens, the limit of the bundle's tokenizer."
         )
-
-
-def _choose_pad_token(checkpoint: Checkpoint, notes: list[str]) -> int:
-    """The token to pad with. Heads that pool the last real token look for it in the config."""
-    tokenizer, config = checkpoint.preprocessors.tokenizer, checkpoint.model.config
-    text_config = config.get_text_config()
-    if tokenizer is None:
-        vocabulary = setting(config, "vocab_size") or 1
-        stated = (first_id(setting(config, name)) for name in ("pad_token_id", "eos_token_id"))
-        pad_id = next((token for token in stated if token is not None and 0 <= token < vocabulary), 0)
-    elif tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token or tokenizer.convert_ids_to_tokens(0)
-        role = "its end token" if tokenizer.eos_token else "the token"
-        notes.append(f"The tokenizer has no pad token, so it pads with {role} {tokenizer.pad_token}.")
-        pad_id = text_config.pad_token_id = tokenizer.pad_token_id
-    else:
-        pad_id = tokenizer.pad_token_id
-    if getattr(text_config, "pad_token_id", 0) is None:
-        text_config.pad_token_id = pad_id
-    return pad_id
 
 
 def _working_feed(

@@ -50,6 +50,10 @@ def present_names(model: Any, names: Iterable[str]) -> dict[str, str]:
     return {name: rename_source_key(name, renamings, [])[0] for name in names}
 
 
+def selected_attention(config: Any) -> str | None:
+    return config._attn_implementation
+
+
 def select_attention(config: Any, implementation: str | None) -> None:
     config._attn_implementation = implementation
 

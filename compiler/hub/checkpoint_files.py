@@ -91,6 +91,15 @@ def is_adapter(names: Iterable[str]) -> bool:
     return ADAPTER_CONFIG in names
 
 
+def refuse_ambiguous_adapter(names: list[str], source: Source) -> None:
+    if is_adapter(names) and not set(names).isdisjoint(_WEIGHT_FILES) and source.base is None:
+        raise InputError(
+            "the checkpoint holds both a model's weights and an adapter, and the weights may include the adapter "
+            f"already. If they do, remove {ADAPTER_CONFIG} from a copy of the folder. If not, set `base` to the "
+            "checkpoint that the adapter applies to, which may be this one."
+        )
+
+
 def require_model(names: list[str], label: str) -> None:
     bare = {PurePosixPath(name).name for name in names}
     if is_adapter(names):
@@ -133,12 +142,12 @@ def model_folder(folder: Path) -> Path:
 
 
 def base_of(folder: Path, source: Source) -> Origin | None:
-    """The checkpoint that the adapter in `folder` applies to. None if there is no adapter, or it is beside its base."""
+    """The checkpoint that the adapter in `folder` applies to. None if there is no adapter."""
     adapter = read_adapter_config(folder)
-    if adapter is not None and source.base is not None:
-        return Origin(source.base, "")
-    if adapter is None or any((folder / name).exists() for name in _WEIGHT_FILES):
+    if adapter is None:
         return None
+    if source.base is not None:
+        return Origin(source.base, "")
     named, remedy = adapter.base_model_name_or_path, "give the checkpoint that it was trained on as `base`"
     if not named:
         raise InputError(f"the adapter names no base model; {remedy}")

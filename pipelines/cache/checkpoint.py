@@ -62,14 +62,15 @@ def locate(store: Store, variant: Variant, hub_timeout: float, *, ask_hub: bool 
         return Checkpoint()
     finder = _Finder(store, hub_timeout, ask_hub, source.trust_remote_code)
     found = finder.model(source.id, source.revision)
-    if checkpoint_files.is_adapter(found.names) and (source.base or not _has_own_weights(found.names)):
+    checkpoint_files.refuse_ambiguous_adapter(found.names, source)
+    if checkpoint_files.is_adapter(found.names):
         origin = checkpoint_files.base_of(finder.with_configs(found), source)
         assert origin
         try:
             found.base = finder.model(origin.location, origin.revision)
         except InputError as error:
             raise InputError(f"the adapter's base cannot be used, and `base` may name another: {error}") from error
-        if checkpoint_files.is_adapter(found.base.names):
+        if checkpoint_files.is_adapter(found.base.names) and found.base.location != found.location:
             raise InputError(
                 f"the adapter's base, {origin.location}, is an adapter too; merge it, and give that as `base`"
             )
@@ -133,10 +134,6 @@ class _Finder:
                     found.note = f"the Hub did not answer, so the cached commit {pin.commit[:12]} is used"
         found.commit, found.sha256, found.path = pin.commit, pin.sha256, str(client.snapshot(model_id, pin.commit))
         return found, pin
-
-
-def _has_own_weights(names: list[str]) -> bool:
-    return any(name.startswith(("model.safetensors", "pytorch_model.bin")) for name in names)
 
 
 def _is_code(name: str) -> bool:

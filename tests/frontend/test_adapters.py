@@ -83,12 +83,14 @@ def test_a_new_head_brings_its_task_and_its_classes(tmp_path, base):
     assert (subject.facts.task, subject.facts.seeded_weights) == ("text-classification", [])
 
 
-def test_an_adapter_beside_the_weights_is_merged_once_with_a_warning(tmp_path, base):
+def test_an_adapter_beside_the_weights_is_merged_only_where_base_says_so(tmp_path, base):
     adapted = trained(tmp_path, causal(base))
     shutil.copytree(base, tmp_path / "adapter", dirs_exist_ok=True)
     edit_json(tmp_path / "adapter/adapter_config.json", base_model_name_or_path="someone/else")
-    (warning,) = assert_computes(tmp_path / "adapter", adapted).warnings
-    assert "was merged" in warning
+    with pytest.raises(InputError, match=r"may include the adapter already.*`base`"):
+        load(tmp_path / "adapter")
+    for named in (base, tmp_path / "adapter"):
+        assert_computes(tmp_path / "adapter", adapted, base=str(named))
 
 
 def test_base_overrides_the_one_that_the_adapter_names(tmp_path, base):

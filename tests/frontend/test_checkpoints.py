@@ -182,7 +182,7 @@ def test_missing_weights_are_named_or_seeded(tmp_path):
     assert first.facts.seeded_weights == ["score.weight"]
     assert torch.equal(first.probe.module.model.score.weight, second.probe.module.model.score.weight)
 
-    # The head must read the last real token, which needs the pad token in the config too.
+    # The head must read the last real token.
     assert "pads with its end token" in first.facts.notes[0]
     ids, mask = first.probe.samples()[0]
     unpadded = (ids[:, : mask.sum()], mask[:, : mask.sum()])
@@ -341,16 +341,6 @@ def test_named_chat_templates_are_fetched_and_kept(tmp_path):
     assert "additional_chat_templates/tool_use.jinja" in checkpoint_files.names_in(folder)
     load(folder).save_files(tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == tokenizer.chat_template
-
-
-def test_a_lost_head_and_unused_code_are_warnings(tmp_path):
-    saved(tmp_path, build("AutoModelForMultipleChoice", "bert", tiny.TEXT))
-    (warning,) = load(tmp_path).warnings
-    assert "BertForMultipleChoice" in warning and "classifier.bias" in warning
-    assert not load(tmp_path, task="feature-extraction").warnings
-    edit_json(tmp_path / "config.json", auto_map={"AutoModel": "own.Model"})
-    (warning,) = load(tmp_path, task="feature-extraction").warnings
-    assert "its own code, but was loaded as transformers' BertModel" in warning
 
 
 def test_trusted_code_may_be_in_another_repository(tmp_path, monkeypatch):

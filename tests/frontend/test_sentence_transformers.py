@@ -103,7 +103,9 @@ def test_what_is_not_honoured_is_refused_by_name(tmp_path):
         load(folder)
     assert not load(folder, outputs=("last_hidden_state",)).warnings
     (folder / "modules.json").write_text(json.dumps([steps[0], steps[2]]))
-    assert "would go on with Dense" in load(folder).warnings[0]
+    with pytest.raises(UnsupportedError, match="would go on with Dense"):
+        load(folder)
+    assert load(folder, task="feature-extraction").facts.architecture == "BertModel"
 
 
 def test_a_tokenizer_that_is_only_a_sentencepiece_file(tmp_path):

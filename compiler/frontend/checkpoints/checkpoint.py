@@ -13,11 +13,11 @@ import yaml
 
 from compiler.data.preprocessing import Preprocessors, load_preprocessors
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend.checkpoints import tasks, timm_models
+from compiler.frontend.checkpoints import substitutes, tasks, timm_models
 from compiler.frontend.checkpoints.adapters import Adapter
 from compiler.frontend.checkpoints.model_config import apply_entry, override, read_config
 from compiler.frontend.checkpoints.sentence_settings import SentencePipeline
-from compiler.frontend.checkpoints.streaming import Loaded, load_model
+from compiler.frontend.checkpoints.streaming import load_model
 from compiler.hub import checkpoint_files
 from compiler.hub.json_files import read_object
 from compiler.spec.variant import Variant
@@ -57,6 +57,8 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     adapter, base = Adapter.read(folder), _base_folder(folder, variant)
     files = checkpoint_files.model_folder(base)
     pipeline = SentencePipeline(folder if (folder / "modules.json").is_file() else base)
+    if not (source.task or variant.shapes.outputs):
+        pipeline.refuse_without_pooling()
     config = read_config(files, source.trust_remote_code)
 
     architecture = (adapter and adapter.architecture) or next(iter(config.architectures or ()), None)
@@ -69,30 +71,28 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     if adapter is not None:
         override(config, adapter.head_settings(config), "the adapter")
     apply_entry(config, variant)
+    warnings = [] if source.trust_remote_code else substitutes.refuse_unused_code(config, files)
 
-    loaded = load_model(
-        tasks.encoder_class(config) if embeds else tasks.model_class(config, task), files, config, variant
-    )
-    model, missing, warnings = loaded.model, loaded.missing, loaded.warnings
-    if task in tasks.FEATURE_TASKS and not (source.task or source.config or pipeline.steps or adapter):
-        warnings += _lost_head(loaded, architecture)
-    if getattr(config, "auto_map", None) and not source.trust_remote_code:
-        warnings.append(
-            f"The checkpoint brings its own code, but was loaded as transformers' {type(model).__name__}, which may "
-            "compute something else. To use that code, read it, then set `trust_remote_code: true`."
-        )
+    if embeds:
+        model_class = tasks.encoder_class(config, source.trust_remote_code)
+    else:
+        model_class = tasks.model_class(config, task, not (source.task or pipeline.pools), source.trust_remote_code)
+    loaded = load_model(model_class, files, config, variant)
+    model, missing = loaded.model, loaded.missing
+    warnings += loaded.warnings
+    if task in tasks.FEATURE_TASKS and not (source.task or pipeline.steps or adapter):
+        warnings += substitutes.refuse_lost_head(loaded, architecture)
     if task == "text-to-speech":
         preprocessors = _speech_preprocessors(files, source.trust_remote_code, warnings)
     else:
         preprocessors = load_preprocessors(files, source.trust_remote_code)
     if adapter is not None:
-        missing -= _merge(adapter, model, base == folder, variant, warnings)
+        missing -= _merge(adapter, model, variant, warnings)
         preprocessors = load_preprocessors(folder, source.trust_remote_code).completed_by(preprocessors)
     if config.model_type == "timm_wrapper" and preprocessors.images and variant.shapes.image_size:
         preprocessors.images = timm_models.resized(preprocessors.images, variant.shapes.image_size)
 
     licence = ", ".join(dict.fromkeys(filter(None, map(_licence, (folder, base))))) or None
-    warnings += pipeline.left_out()
     checkpoint = Checkpoint(model, task, preprocessors, None, None, sorted(missing), licence, warnings)
     if embeds:
         parts = pipeline.load(preprocessors.tokenizer, warnings)
@@ -114,6 +114,7 @@ def _speech_preprocessors(folder: Path, trust_remote_code: bool, warnings: list[
 
 
 def _base_folder(folder: Path, variant: Variant) -> Path:
+    checkpoint_files.refuse_ambiguous_adapter(checkpoint_files.names_in(folder), variant.source)
     if (origin := checkpoint_files.base_of(folder, variant.source)) is None:
         if variant.source.base is not None:
             logger.warning("base has no effect: the checkpoint is not an adapter")
@@ -122,31 +123,15 @@ def _base_folder(folder: Path, variant: Variant) -> Path:
     if not (base.is_absolute() and base.is_dir()):
         raise InputError(f"the adapter's base, {origin.location}, is not a folder. Check `base`.")
     names = checkpoint_files.names_in(base)
-    if checkpoint_files.is_adapter(names) and base != folder:
+    if checkpoint_files.is_adapter(names) and not base.samefile(folder):
         raise UnsupportedError("the adapter's base is an adapter too. Merge that one with peft, and give it as `base`.")
     checkpoint_files.refuse_unsupported(base, "the adapter's base", names)
     return base
 
 
-def _lost_head(loaded: Loaded, architecture: str | None) -> list[str]:
-    name = type(loaded.model).__name__
-    if architecture == name or not loaded.unused:
-        return []
-    return [
-        f"No task has the checkpoint's class, {architecture or 'which it does not name'}, so the program is a {name}, "
-        f"without {len(loaded.unused)} of its tensors, such as {min(loaded.unused)}. "
-        "Set `task` to choose a head, or build the model in a `factory`."
-    ]
-
-
-def _merge(adapter: Adapter, model: Any, is_beside: bool, variant: Variant, warnings: list[str]) -> set[str]:
+def _merge(adapter: Adapter, model: Any, variant: Variant, warnings: list[str]) -> set[str]:
     """The names of the weights that the adapter brings whole."""
     replaced, unplaced = adapter.merge_into(model)
-    if is_beside:
-        warnings.append(
-            "The folder holds weights and an adapter, and the adapter was merged into them. "
-            "If they include it already, remove its files."
-        )
     if unplaced:
         problem = f"{type(model).__name__} has no place for the adapter's tensor {unplaced[0]}"
         problem += f" and {len(unplaced) - 1} more" * (len(unplaced) > 1)
@@ -161,7 +146,7 @@ def _explained(error: Exception, folder: Path, variant: Variant) -> ConversionEr
     text = " ".join(str(error).split())
     has_code = any("auto_map" in read_object(file) for file in folder.glob("*config.json"))
     if isinstance(error, ValueError) and has_code and not variant.source.trust_remote_code:
-        return InputError("the checkpoint needs its own Python code. Read it, then set `trust_remote_code: true`.")
+        return InputError(f"the checkpoint needs its own Python code. {substitutes.TRUST}")
     if isinstance(error, pickle.UnpicklingError):
         return InputError(
             "the checkpoint's weights are damaged, or are a pickle that would run code. Save them as safetensors."

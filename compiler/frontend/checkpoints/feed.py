@@ -13,6 +13,7 @@ from compiler.data.modalities import Source, Tensors, TextSource, first_id, sett
 from compiler.data.records import Record, passages
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
+from compiler.frontend.checkpoints.padding_token import scores_padding, with_last_valid_token_scored
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import flat_outputs
 from compiler.graph.program import Inputs, Outputs
@@ -38,15 +39,19 @@ _SHORT_TEXTS = ("It rained all day.", "Nobody came.", "What a good idea!", "The 
 class TaskModule(torch.nn.Module):
     """A transformers model, taking tensors by position and returning them by name."""
 
-    def __init__(self, checkpoint: Checkpoint, names: list[str], fixed: dict[str, bool], variant: Variant) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, names: list[str], fixed: dict[str, bool], variant: Variant, pad_id: int
+    ) -> None:
         super().__init__()
         self.model, self.sentence_embedding = checkpoint.model, checkpoint.sentence_embedding
         self.names, self.fixed, self.keep = names, fixed, variant.shapes.outputs
+        self.scores_padding = scores_padding(checkpoint, pad_id)
         self.training = False
 
     def forward(self, *tensors: torch.Tensor) -> Outputs:
         inputs = dict(zip(self.names, tensors, strict=True))
-        result = self.model(**inputs, **self.fixed)
+        call = {**inputs, **self.fixed}
+        result = with_last_valid_token_scored(self.model, call) if self.scores_padding else self.model(**call)
         if self.sentence_embedding is not None:
             mask = inputs["attention_mask"] if "attention_mask" in inputs else torch.ones_like(inputs["input_ids"])
             result = {**result, "sentence_embedding": self.sentence_embedding(result["last_hidden_state"], mask)}
@@ -144,7 +149,7 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
         for chosen in itertools.product(*map(sources_for, names)):
             sources = {_KINDS[name]: source for name, source in zip(names, chosen, strict=True)}
             feed = Feed(sources, parameters, decoder, start)
-            yield feed, TaskModule(checkpoint, feed.names, _flags(config, feed, variant), variant)
+            yield feed, TaskModule(checkpoint, feed.names, _flags(config, feed, variant), variant, pad_id)
 
 
 def _input_sets(model: Any, task: str, parameters: list[str]) -> list[list[str]]:

@@ -11,7 +11,7 @@ import transformers
 
 from compiler.errors import InputError
 from compiler.frontend.checkpoints import timm_models
-from compiler.frontend.transformers_internals import select_attention
+from compiler.frontend.transformers_internals import select_attention, selected_attention
 from compiler.hub.json_files import read_object
 from compiler.spec.variant import Variant
 
@@ -37,8 +37,9 @@ def apply_entry(config: Any, variant: Variant) -> None:
     wants_weights = overrides.get("output_attentions") or any(
         "attentions" in name for name in variant.shapes.outputs or ()
     )
-    # None lets transformers take SDPA where the model has it, whatever kernel the checkpoint asks for.
-    attention = overrides.pop("attn_implementation", "eager" if wants_weights else None)
+    # None lets transformers take SDPA in place of any other kernel. The plain form stays, as SDPA has no soft cap.
+    is_plain = wants_weights or selected_attention(config) == "eager"
+    attention = overrides.pop("attn_implementation", "eager" if is_plain else None)
     if attention not in (None, *_ATTENTION):
         raise InputError(f"config: attn_implementation must be one of {', '.join(_ATTENTION)}, not {attention!r}")
     select_attention(config, attention)

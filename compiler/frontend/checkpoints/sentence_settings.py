@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 from tokenizers import normalizers
 
+from compiler.errors import UnsupportedError
 from compiler.frontend.checkpoints.sentence_layers import SentenceEmbedding, check_settings, refusal
 from compiler.hub.checkpoint_files import sentence_modules
 from compiler.hub.json_files import JsonObject, read_object
@@ -37,11 +38,13 @@ class SentencePipeline:
         ]
         self.pools = any(kind == "Pooling" for kind, _ in self.steps)
 
-    def left_out(self) -> list[str]:
-        """A warning, for a pipeline that does not end in one embedding, such as a sparse or a multi-vector one."""
-        later = ", ".join(kind for kind, _ in self.steps[1:])
-        warning = f"The program is the transformer alone: sentence-transformers would go on with {later}."
-        return [warning] if later and not self.pools else []
+    def refuse_without_pooling(self) -> None:
+        """Refuses a pipeline that does not end in one embedding, such as a sparse or a multi-vector one."""
+        if (later := ", ".join(kind for kind, _ in self.steps[1:])) and not self.pools:
+            raise UnsupportedError(
+                f"sentence-transformers would go on with {later}, which is not supported without a pooling layer. "
+                "For the transformer alone, set its `task` or its `outputs`."
+            )
 
     def settings(self) -> JsonObject:
         """Those of the first module, under their present names."""
@@ -78,10 +81,8 @@ class SentencePipeline:
         layers.pooling.pads_left = tokenizer.padding_side == "left"
         if settings.get("do_lower_case") and not _lowers(tokenizer):
             if (lowering := _normalizing(tokenizer, normalizers.Lowercase())) is None:
-                warnings.append(
-                    "The checkpoint sets do_lower_case, which its tokenizer cannot do: lower the text first."
-                )
-            tokenizer = lowering or tokenizer
+                raise refusal("setting do_lower_case, which this tokenizer cannot follow,")
+            tokenizer = lowering
         prompts = general.get("prompts") or {}
         if prompt := prompts.get(general.get("default_prompt_name")):
             if not layers.pooling.includes_prompt:

@@ -41,14 +41,19 @@ def infer_task(config: Any, architecture: str | None) -> str:
     return "feature-extraction"
 
 
-def model_class(config: Any, task: str) -> Any:
-    """The class whose `from_pretrained` gives the model for `task`."""
+def model_class(config: Any, task: str, keeps_head: bool = False, trusted: bool = False) -> Any:
+    """The class whose `from_pretrained` gives the model for `task`.
+
+    With `keeps_head`, a checkpoint whose head belongs to no task, such as next-sentence prediction, keeps its class.
+    """
     own = next(iter(config.architectures or ()), None)
     classes = list(_classes_of(config))
-    if task in FEATURE_TASKS and own and "For" not in own and infer_task(config, own) in FEATURE_TASKS:
-        # Such as the encoder of an encoder-decoder, or one tower with its projection: AutoModel would build more.
+    runs_own_code = trusted and "AutoModel" in (getattr(config, "auto_map", None) or ())
+    if task in FEATURE_TASKS and own and not runs_own_code and infer_task(config, own) in FEATURE_TASKS:
+        # Of the encoder of an encoder-decoder, or of one tower with its projection, AutoModel would build more.
+        is_wanted = "For" not in own or (keeps_head and not own.endswith("ForPreTraining"))
         candidate = getattr(transformers, own, None)
-        if candidate is not None and isinstance(config, candidate.config_class):
+        if is_wanted and candidate is not None and isinstance(config, candidate.config_class):
             return candidate
     matching = [(own not in names, auto_class) for its_task, auto_class, names in classes if its_task == task]
     if not matching:
@@ -57,10 +62,10 @@ def model_class(config: Any, task: str) -> Any:
     return getattr(transformers, min(matching, key=lambda match: match[0])[1])
 
 
-def encoder_class(config: Any) -> Any:
+def encoder_class(config: Any, trusted: bool) -> Any:
     """The class whose tokens sentence-transformers pools: of an encoder-decoder, the encoder."""
     if architectures(transformers.AutoModelForTextEncoding, config.model_type) and config.is_encoder_decoder:
         return transformers.AutoModelForTextEncoding
     if config.is_encoder_decoder:
         raise refusal(f"pooling of the encoder of a {config.model_type} model")
-    return model_class(config, "feature-extraction")
+    return model_class(config, "feature-extraction", trusted=trusted)
