@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from compiler.graph.ir import Origin, Shape
 from compiler.primitives.primitive import Attributes, P, Primitive
 
-if TYPE_CHECKING:
-    from compiler.primitives.builder import Builder
-
 
 @dataclass(eq=False, repr=False)
 class Value:
-    builder: "Builder"
+    builder: Any  # the `Builder` that made it, whose module imports this one
     kind: Primitive
     operands: tuple["Value", ...]
     shape: Shape

@@ -1,7 +1,6 @@
 """The float graph in the form that integer rules work on, and names for its tensors that any trace shares."""
 
 from collections import Counter
-from typing import Any
 
 import torch
 
@@ -9,12 +8,12 @@ from compiler.graph import layers
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref, fixed_refs
 from compiler.graph.op_sets import QUANTIZATION
+from compiler.graph.passes.rms_norms import recognize_rms_norms
 from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
 from compiler.lowering.integer.positions import with_tables_by_position
 from compiler.lowering.integer.spectra import without_complex_numbers
 
-_UNCHANGING = (aten._to_copy, aten.to, aten.type_as, aten.clone, aten.alias)
 VIEWS = {op.overloadpacket for op in (*shapes.COPIES, *shapes.RESHAPES)}
 VIEWS |= {aten.permute, aten.transpose, aten.t, aten.expand}
 _SHAPED_LIKE = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones)
@@ -28,10 +27,8 @@ def prepared(graph: Graph) -> Graph:
     graph = layers.prepared(_with_constants_folded(graph))
     without_complex_numbers(graph)
     with_tables_by_position(graph)
-    _drop_copies(graph)
+    recognize_rms_norms(graph)  # a norm's squares span too many octaves for any one scale, so it is done whole
     producers = graph.producers()
-    for node in graph.nodes:
-        _as_rms_norm(node, producers)
     graph.nodes = [part for node in graph.nodes for part in _without_select(node, producers)]
     graph.prune()
     return graph
@@ -75,12 +72,6 @@ def _with_constants_folded(graph: Graph) -> Graph:
     return graph
 
 
-def _drop_copies(graph: Graph) -> None:
-    copies = [n for n in graph.nodes if n.op.overloadpacket in _UNCHANGING and n.args[0].dtype == n.results[0].dtype]
-    graph.substitute({node.results[0]: node.args[0] for node in copies})
-    graph.prune()
-
-
 def _without_select(node: Node, producers: dict[Ref, Node]) -> list[Node]:
     """PReLU is captured as `where(x > 0, x, slope * x)`. As a sum of two clamps it needs no bools."""
     if node.op is not aten.where.self or not all(ref in producers for ref in node.args[::2]):
@@ -96,32 +87,3 @@ def _without_select(node: Node, producers: dict[Ref, Node]) -> list[Node]:
         Node(aten.mul.Tensor, (below, product.args[product.args[0] is x]), {}, [scaled], node.origin),
         Node(aten.add.Tensor, (above, scaled), {}, node.results, node.origin),
     ]
-
-
-def _as_rms_norm(node: Node, producers: dict[Ref, Node]) -> None:
-    """Models spell this norm out. Its squares span too many octaves for any one scale, so it must be done whole."""
-
-    def made_by(ref: Any, *families: Any) -> tuple[Any, ...]:
-        source = producers.get(ref) if isinstance(ref, Ref) else None
-        return source.args if source and source.op.overloadpacket in families else (None, None, None)
-
-    def power_of(ref: Any, exponent: float, family: Any) -> Any:
-        base, found, *_ = made_by(ref, aten.pow)
-        return base if found == exponent else made_by(ref, family)[0]
-
-    if node.op is aten.mul.Tensor:
-        pairs = [(x, power_of(factor, -0.5, aten.rsqrt)) for x, factor in (node.args, node.args[::-1])]
-    elif node.op is aten.div.Tensor:
-        pairs = [(node.args[0], power_of(node.args[1], 0.5, aten.sqrt))]
-    else:
-        return
-    for x, padded in pairs:
-        variance, eps, *_ = made_by(padded, aten.add)
-        squares, *how = made_by(variance, aten.mean)
-        is_square = power_of(squares, 2, aten.square) is x or made_by(squares, aten.mul)[:2] == (x, x)
-        if is_square and isinstance(eps, float) and len(how) == 2 and how[0] and how[1]:
-            rank = len(x.shape)
-            if sorted(axis % rank for axis in how[0]) == list(range(rank - len(how[0]), rank)):
-                node.op, node.args = aten.rms_norm.default, (x, list(x.shape[-len(how[0]) :]), None, eps)
-                node.kwargs = {}
-                return

@@ -132,8 +132,9 @@ class _Decomposing(Walker):
     def apply(self, node: Node) -> Any:
         if node.op is not aten.rms_norm.default:  # which capture takes apart, so it has no rule
             return super().apply(node)
-        b, (x, _, weight, eps) = self.b, map_refs(lambda ref: self.b.cast(self.value(ref), torch.float32), node.args)
-        normalized = x * b.unary(P.RSQRT, b.reduce("sum", x * x, [-1]) / x.shape[-1] + eps)
+        b = self.b
+        x, shape, weight, eps = map_refs(lambda ref: b.cast(self.value(ref), torch.float32), node.args)
+        normalized = x * b.unary(P.RSQRT, b.mean(x * x, range(-len(shape), 0)) + eps)
         return normalized if weight is None else normalized * weight
 
 
