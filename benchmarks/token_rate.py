@@ -17,7 +17,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,18 +53,8 @@ def bundle_of(snapshot: Path, variant: Variant, folder: Path) -> compiler.Bundle
     return compiler.load_bundle(folder)
 
 
-class OnRunner(Programs):
-    def __init__(self, bundle: compiler.Bundle, runner: runners.Runner) -> None:
-        super().__init__(bundle.path, bundle.spec)
-        opened = partial(runners.open_program, self.path, self.spec, runner=runner, placed={})
-        self.open = cache(lambda name: opened(self.specs[name]))
-
-    def runtime(self, name: str) -> runners.OpenProgram:
-        return self.open(name)
-
-
 def endless(bundle: compiler.Bundle, runner: str) -> Generator:
-    generator = Generator(OnRunner(bundle, _RUNNERS[runner]))
+    generator = Generator(Programs(bundle.path, bundle.spec, _RUNNERS[runner]))
     generator.rules = structs.replace(generator.rules, end_token_ids=[])
     return generator
 

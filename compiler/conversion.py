@@ -45,7 +45,9 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
     rules = {}
     if plan is not None and plan.integer is not None and thorough:
         rules = {name: check_rules(graph, plan, samples[name]) for name, graph in captured.items()}
+    roles = {program.name: program.role for program in subject.programs}
     if (parts := with_host_program(graphs, plan)) is not graphs:
+        roles |= dict.fromkeys(parts.keys() - graphs.keys(), "host")
         graphs, samples = parts, references.chained_samples(parts, *samples.values())
     return Exported(
         graphs=graphs,
@@ -54,6 +56,7 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
         model=subject.facts,
         quantization=plan.report if plan else None,
         warnings=subject.warnings + (plan.warnings if plan else []),
+        roles=roles,
         multiplications={name: multiplications(graph) for name, graph in captured.items()},
         integer_rules=rules,
         save_files=subject.save_files,

@@ -1,7 +1,7 @@
 """`compiler.Bundle` and `compiler.load_bundle`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,17 @@ from compiler.runtime.buckets import run_bucketed
 from compiler.runtime.generation import Generator
 from compiler.runtime.manifests import checked_manifest, read_json
 from compiler.runtime.programs import Programs
-from compiler.spec.devices import HOST
+from compiler.runtime.runners import Runner
+from compiler.runtime.session import Session
 from compiler.spec.manifest import Json
 
 
 class Bundle(Programs):
     """A converted model: `path` is its folder and `manifest` is its manifest.json."""
 
-    def __init__(self, path: Path, manifest: Json) -> None:
-        super().__init__(path, checked_manifest(path, manifest))
-        self.manifest = manifest
+    def __init__(self, path: Path, manifest: Json, runner: Runner | None = None) -> None:
+        super().__init__(path, checked_manifest(path, manifest), runner)
+        self.manifest, self._session = manifest, Session(self)
 
     def __repr__(self) -> str:
         return f"Bundle({str(self.path)!r}, {self.spec.target}, {self.spec.quantize}, {self.status})"
@@ -36,16 +37,24 @@ class Bundle(Programs):
 
     def run(self, /, **inputs: Any) -> dict[str, np.ndarray]:
         """The outputs by name. Of several shape buckets, the smallest that fits is used, with padding."""
+        forward = self.with_role("forward")
+        if hosts := self.with_role("host"):
+            return self._session.call_after_host(hosts[0], forward[0], inputs)
         if len(self.specs) == 1:
-            return self.program(*self.specs)(**inputs)
-        if HOST in self.specs:
-            host, main = ({spec.name for spec in program.inputs} for program in self.specs.values())
-            self.program(HOST)(**{name: x for name, x in inputs.items() if name in host})
-            return self.program([*self.specs][-1])(**{n: x for n, x in inputs.items() if n in main or n not in host})
-        if self.spec.model.buckets is None:
-            names = ", ".join(self.specs)
-            raise InputError(f"this bundle has the programs {names}. Use `generate`, or `program(name)`.")
-        return run_bucketed(self, self.spec.model.buckets, inputs)
+            return self._session.call(self.spec.programs[0].name, inputs)
+        if not forward or self.spec.model.buckets is None:
+            remedy = "`generate`, or `program(name)`" if self.with_role("decode") else "`program(name)`"
+            raise InputError(f"this bundle has the programs {', '.join(self.specs)}. Use {remedy}.")
+        return run_bucketed(self._session, self.spec.model.buckets, inputs)
+
+    def program(self, name: str) -> Callable[..., dict[str, np.ndarray]]:
+        """One program, as a function of its inputs by name. It shares its state with `run` and the other programs."""
+        self.runtime(name)
+        return lambda **inputs: self._session.call(name, inputs)
+
+    def reset(self, seed: int | None = None) -> None:
+        """The next call starts from the initial state. With a seed, it also draws the same noise each time."""
+        self._session.reset(seed)
 
     def generate(self, prompt: Any, **options: Any) -> Any:
         """The answer to text, a conversation or audio, for a bundle that was converted with `kv_cache`."""

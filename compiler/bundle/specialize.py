@@ -32,8 +32,8 @@ def specialize(bundle: Programs, out_dir: Path, sizes: Mapping[str, int]) -> Pat
     sizes = _checked_sizes(bundle.spec.programs, sizes)
     if out_dir.resolve().is_relative_to(bundle.path.resolve()):
         raise InputError("`out_dir` is the symbolic bundle, or inside it. Give another folder.")
-    bundle.require_intact(*(name for name in bundle.spec.files if name != "README.md"))  # or damage gets a new hash
-    with new_bundle(out_dir) as folder:
+    copied = [name for name in bundle.spec.files if name != "README.md"]
+    with new_bundle(out_dir) as folder, bundle.reading(copied):  # or damage would get a new hash
         _copy_shared_files(bundle, folder)
         programs, figures, misses = [], {}, list[str]()
         for symbolic in bundle.spec.programs:

@@ -10,7 +10,7 @@ import torch
 from compiler.errors import InputError, UnsupportedError
 from compiler.generation.kv_cache import CacheFormat
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.manifest import Annotation
+from compiler.spec.manifest import Annotation, Role
 
 STEPS = 3  # of generation, in the samples
 Run = Callable[..., Outputs]
@@ -26,12 +26,15 @@ class Sizes:
     last_logits: bool
 
 
-def cached_program(name: str, module: torch.nn.Module, inputs: Outputs, past: Inputs, format: CacheFormat) -> Program:
+def cached_program(
+    name: str, role: Role, module: torch.nn.Module, inputs: Outputs, past: Inputs, format: CacheFormat
+) -> Program:
     caches = dict(zip(format.names("past", len(past)), format.names("present", len(past)), strict=True))
     carried = {name: name for name in inputs if name.startswith("cross.")} | caches
     annotations = {name: Annotation(carried_from=source) for name, source in carried.items()}
     annotations["position_ids"] = Annotation(range=(0, past[0].shape[2] - 1))
-    return Program(name, module, [*inputs, *caches], (*inputs.values(), *past), list, annotations=annotations)
+    example = (*inputs.values(), *past)
+    return Program(name, module, [*inputs, *caches], example, list, role=role, annotations=annotations)
 
 
 def following(first: Program, decode: Program, steps: Callable[[Run, Inputs, Outputs], list[Inputs]]) -> Program:

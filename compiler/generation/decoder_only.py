@@ -60,7 +60,7 @@ def decoder_only_programs(
             later = inputs(4, min(sizes.chunk, sizes.slots - sizes.chunk))
             return [first, (*later.values(), *present(module(*first)))]
 
-        program = cached_program(name, module, inputs(0, 0), empty(sizes.batch, sizes.slots), sizes.format)
+        program = cached_program(name, "prefill", module, inputs(0, 0), empty(sizes.batch, sizes.slots), sizes.format)
         return replace(program, samples=cache(torch.no_grad()(samples)))
 
     def steps(run: Run, prompt_inputs: Inputs, prefilled: Outputs) -> list[Inputs]:
@@ -83,7 +83,7 @@ def decoder_only_programs(
         programs += [feed.vision_program(), prefill(images.prefill, ImageStep(step, images), columns)]
         rules = structs.replace(rules, images=images)
     one = {"input_ids": tokens(0, sizes.batch, 1), "position_ids": positions(0, 1)}
-    decode = cached_program("decode", step, one, empty(sizes.batch, sizes.slots), sizes.format)
+    decode = cached_program("decode", "decode", step, one, empty(sizes.batch, sizes.slots), sizes.format)
     return [*programs, following(programs[-1], decode, steps)], rules
 
 

@@ -70,8 +70,10 @@ def encoder_decoder_programs(model: Any, feed: Feed, probe: Program, sizes: Size
 
     inputs = {"input_ids": ids[:, :1], "position_ids": torch.tensor([[0]]), **fixed}
     inputs = {name: x.contiguous().clone() for name, x in inputs.items()}
-    first = Program("encode", encode, names, example, cache(lambda: [encoder_inputs(1), encoder_inputs(2)]))
+    first = Program(
+        "encode", encode, names, example, cache(lambda: [encoder_inputs(1), encoder_inputs(2)]), role="encode"
+    )
     return [
         first,
-        following(first, cached_program("decode", decode(sizes.format), inputs, empty, sizes.format), steps),
+        following(first, cached_program("decode", "decode", decode(sizes.format), inputs, empty, sizes.format), steps),
     ]

@@ -168,7 +168,7 @@ class PromptFeed(Feed):
             return tuple(row[name] for name in self.encoder.names)
 
         module = _Vision(self.model, self.encoder)
-        return Program("vision", module, self.encoder.names, tile(0), cache(lambda: [tile(1), tile(2)]))
+        return Program("vision", module, self.encoder.names, tile(0), cache(lambda: [tile(1), tile(2)]), role="vision")
 
     def require_faithful(self) -> None:
         """Tile by tile and with a cache, a prompt and one more token must give the logits of the plain model."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from compiler.spec.manifest import Annotation
+from compiler.spec.manifest import Annotation, Role
 
 Inputs = tuple[torch.Tensor, ...]
 Outputs = dict[str, torch.Tensor]
@@ -25,6 +25,7 @@ class Program:
     example: Inputs
     # Inputs for verification, other than `example`. Lazy, because making them may run the model.
     samples: Callable[[], list[Inputs]]
+    role: Role = field(default="forward", kw_only=True)
     # Input name -> axis -> symbol, and each symbol's least and greatest value, and perhaps its step.
     # `example` has distinct sizes >= 2 there.
     symbolic_axes: dict[str, dict[int, str]] = field(default_factory=dict)

@@ -8,14 +8,14 @@ import numpy as np
 
 from compiler.errors import InputError
 from compiler.runtime.arguments import to_array
-from compiler.runtime.programs import Programs
+from compiler.runtime.session import Session
 from compiler.spec.manifest import ProgramSpec
 from compiler.spec.model_facts import Buckets
 
 
-def run_bucketed(bundle: Programs, facts: Buckets, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+def run_bucketed(session: Session, facts: Buckets, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
     """Pads the inputs to the smallest program that fits, and cuts the padding off its outputs."""
-    programs, axes = bundle.spec.programs, facts.axes
+    programs, axes = session.programs.spec.programs, facts.axes
     arrays = {name: to_array(name, value) for name, value in inputs.items()}
     sizes = _given_sizes(programs[0], axes, arrays)
 
@@ -51,7 +51,7 @@ def run_bucketed(bundle: Programs, facts: Buckets, inputs: Mapping[str, Any]) ->
             elif size > sizes[symbol]:
                 arrays[name] = np.pad(arrays[name], widths, constant_values=facts.padding.get(name, 0))
 
-    outputs = bundle.program(chosen)(**arrays)
+    outputs = session.call(chosen, arrays)
     for name, output in outputs.items():
         index = [slice(None)] * output.ndim
         for axis, symbol in axes.get(name, {}).items():

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.runtime.arguments import checked_arguments
-from compiler.runtime.programs import Programs, real_numbers
+from compiler.runtime.programs import Programs
 from compiler.runtime.prompts import Arrays, Prompt
-from compiler.runtime.runners import Buffer
+from compiler.runtime.session import Session
 from compiler.spec.generation import GenerationRules, ImageRules
 
 
@@ -17,32 +16,28 @@ class Decoder:
     """One batch of sequences. Each method that feeds tokens gives the logits that follow them, [batch, vocabulary]."""
 
     def __init__(self, programs: Programs, rules: GenerationRules) -> None:
-        self.programs, self.rules = programs, rules
-        self.carried: dict[str, Buffer] = {}
+        self.programs, self.rules, self.session = programs, rules, Session(programs, on_device=True)
+        (self.decode,) = programs.with_role("decode")
+        # The encoder's inputs that each step takes too, such as its mask.
+        self.context: Arrays = {}
 
     def _call(self, name: str, **given: Any) -> np.ndarray:
-        """The first output. Inputs that are not given are carried, and zeros at first."""
-        program = self.programs.runtime(name)
-        fresh = [spec for spec in program.spec.inputs if spec.name in given]
-        arrays = checked_arguments(program.spec.but(inputs=fresh), given)
-        self.carried |= {spec.name: program.place(x, spec) for spec, x in zip(fresh, arrays, strict=True)}
-        for spec in program.spec.inputs:
-            if spec.name not in self.carried:
-                self.carried[spec.name] = program.place(np.zeros([*map(int, spec.shape)], np.int8), spec)
-        results = program.on_device([self.carried[spec.name] for spec in program.spec.inputs])
-        for output, result in zip(program.spec.outputs, results, strict=True):
-            self.carried[output.name.replace("present.", "past.")] = result
-        return real_numbers(program.spec.outputs[0], program.fetch(results[0], program.spec.outputs[0]))
+        """The first output: the logits, or an image's features."""
+        return next(iter(self.session.call(name, given).values()))
 
     def step(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         """Feeds each row's last token."""
-        positions = [[min(len(row), self.rules.cache_length) - 1] for row in rows]
-        shared = int(self.programs.specs["decode"].inputs[1].shape[0])
-        return self._call("decode", input_ids=[[row[-1]] for row in rows], position_ids=positions[:shared])[:, 0]
+        positions = [[min(len(row), self.rules.cache_length) - 1] for row in rows][
+            : int(self.decode.inputs[1].shape[0])
+        ]
+        ids = [[row[-1]] for row in rows]
+        return self._call(self.decode.name, input_ids=ids, position_ids=positions, **self.context)[:, 0]
 
     def encode(self, inputs: Sequence[Arrays], opening: Sequence[int | None]) -> tuple[list[list[int]], np.ndarray]:
         """Also gives each row's opening, with the likeliest language in the place of None."""
-        self._call("encode", **{name: np.stack([row[name] for row in inputs]) for name in inputs[0]})
+        given = {name: np.stack([row[name] for row in inputs]) for name in inputs[0]}
+        self.session.call(self.programs.with_role("encode")[0].name, given)
+        self.context = {x.name: given[x.name] for x in self.decode.inputs[2:] if x.name in given}
         rows: list[list[int]] = [[] for _ in inputs]
         logits, languages = np.zeros(()), (self.rules.languages or {}).values()
         for token in opening:
@@ -57,7 +52,7 @@ class Decoder:
             raise InputError(
                 "this model needs the prompts of a batch to have equally many tokens. Pass them one at a time."
             )
-        name = images.prefill if images else "prefill"
+        name = images.prefill if images else self.programs.with_role("prefill")[0].name
         spec = self.programs.specs[name]
         chunk, gives_all = int(spec.inputs[0].shape[1]), spec.outputs[0].shape[1] == spec.inputs[0].shape[1]
         columns = [self._columns(prompt) for prompt in prompts]
@@ -96,7 +91,7 @@ class Decoder:
 
     def _image_features(self, prompt: Prompt, images: ImageRules) -> np.ndarray:
         """A row for each token: zeros, but for the image tokens."""
-        vision = self.programs.specs["vision"]
+        (vision,) = self.programs.with_role("vision")
         tiles: Arrays = {}
         for spec in vision.inputs if prompt.media.keys() - {"token_type_ids"} else ():
             shape, array = [*map(int, spec.shape)], prompt.media.get(spec.name)
@@ -112,7 +107,7 @@ class Decoder:
             )
         features = np.zeros((len(is_image), width), np.float32)
         for tile, rows in enumerate(np.flatnonzero(is_image).reshape(count, each)):
-            features[rows] = self._call("vision", **{name: array[tile] for name, array in tiles.items()})
+            features[rows] = self._call(vision.name, **{name: array[tile] for name, array in tiles.items()})
         return features
 
     def _starts(self, columns: Arrays, length: int, chunk: int) -> list[int]:

@@ -47,7 +47,7 @@ class Generator:
                 "Remove that from its generation_config.json, or write your own loop around `program`."
             )
         self.programs, self.rules, self.prompts = programs, facts.generation, Prompts(programs.path, facts)
-        self.batch = int(programs.specs["decode"].inputs[0].shape[0])
+        self.batch = int(programs.with_role("decode")[0].inputs[0].shape[0])
 
     def generate(self, prompt: Any, **keywords: Any) -> Any:
         """The new text, or the new token ids if `return_ids` is set or the prompt is ids. A list gives a list."""
@@ -107,7 +107,7 @@ class Generator:
             rows = [Row(list(prompt.ids), prompt.ids) for prompt in prompts]
         else:
             self._require_room(len(opening), options.max_new_tokens)
-            specs = self.programs.specs["encode"].inputs
+            specs = self.programs.with_role("encode")[0].inputs
             inputs = [self.prompts.encoder_row(item, specs, options.sampling_rate) for item in group]
             openings, logits = decoder.encode(inputs + inputs[:1] * spare, opening)
             rows = [Row(tokens, _source(each)) for tokens, each in zip(openings, inputs, strict=False)]

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from compiler.errors import InputError
+from compiler.runtime.migration import with_roles
 from compiler.spec.manifest import ELEMENT_TYPES, FORMAT_VERSION, MANIFEST, Json, Lowered, Manifest, ProgramSpec
 from compiler.spec.targets import TARGETS
 
@@ -30,7 +31,7 @@ def checked_manifest(folder: Path, stored: Json) -> Manifest:
     if (version := stored.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version}, which this release cannot read. Upgrade hf2mlir.")
     try:
-        manifest = msgspec.convert(stored, Manifest, str_keys=True)
+        manifest = with_roles(msgspec.convert(stored, Manifest, str_keys=True))
     except ValueError as error:
         raise _damaged(folder, error) from error
     if manifest.target not in TARGETS:
@@ -57,9 +58,21 @@ def _faults(manifest: Manifest) -> Iterator[str]:
     outputs = {output.name for program in manifest.programs for output in program.outputs}
     for program in manifest.programs:
         yield from _faults_of_program(program, outputs)
+    yield from _faults_of_roles(manifest)
     tensors = [x for program in manifest.programs for x in (*program.inputs, *program.outputs)]
     axes = manifest.model.buckets.axes if manifest.model.buckets else {}
     yield from (f"{x.name} has no axis {a}" for x in tensors for a in axes.get(x.name, {}) if not 0 <= a < len(x.shape))
+
+
+def _faults_of_roles(manifest: Manifest) -> Iterator[str]:
+    roles, names = [each.role for each in manifest.programs], {each.name for each in manifest.programs}
+    for x in (x for program in manifest.programs for x in program.inputs if x.handed_by):
+        if x.handed_by not in names or not x.carried_from:
+            yield f"{x.name} is handed over by {x.handed_by}, which is no program that gives it"
+    if "host" in roles and sorted(map(str, roles)) != ["forward", "host"]:
+        yield "a program for the host needs exactly one that follows it"
+    if manifest.model.generation and (roles.count("decode") != 1 or not {"prefill", "encode"} & set(roles)):
+        yield "generation needs one program that decodes, and one that takes the prompt"
 
 
 def _faults_of_program(program: ProgramSpec, all_outputs: set[str]) -> Iterator[str]:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from compiler.runtime.agreement import shortfall, sqnr
+from compiler.runtime.arguments import checked_arguments
 from compiler.runtime.runners import Runtime
 from compiler.runtime.weights import numpy_type
 from compiler.spec.manifest import ProgramSpec, Tensor
@@ -35,10 +36,13 @@ class Replayed:
 def replay(
     runtime: Runtime, program: ProgramSpec, samples: Iterable[Arrays], carried: Arrays | None = None
 ) -> Iterator[Replayed]:
-    """An input that is in `carried` replaces the sample's own. The caller may change those between calls."""
+    """A sample must keep to the limits of any other call. Its `check` outputs are compared, as all outputs are.
+
+    An input that is in `carried` replaces the sample's own. The caller may change those between calls.
+    """
     for sample in samples:
         given = {**sample, **(carried or {})}
-        results = runtime([given[spec.name] for spec in program.inputs])
+        results = runtime(checked_arguments(program, {spec.name: given[spec.name] for spec in program.inputs}))
         yield Replayed(program, sample, {spec.name: y for spec, y in zip(program.outputs, results, strict=True)})
 
 

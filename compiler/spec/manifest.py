@@ -21,6 +21,9 @@ ELEMENT_TYPES = {
 
 Json = dict[str, Any]
 Status = Literal["verified", "degraded", "unverified"]
+# `forward` is the model's own call, for one shape or one bucket. `host` does the first part of that call, where a
+# device cannot. `component` is one tower of a model. The others generate.
+Role = Literal["forward", "host", "component", "encode", "vision", "prefill", "decode"]
 Size = Annotated[int, Meta(ge=0)] | Annotated[str, Meta(description="A symbolic size")]
 
 
@@ -53,6 +56,7 @@ class Tensor(Annotation, frozen=True):
 
 class Input(Tensor, frozen=True, kw_only=True):
     initial: Annotated[str, Meta(description="The file that a carried input starts as, if not zeros")] | None = None
+    handed_by: Annotated[str, Meta(description="The other program whose output `from` names")] | None = None
 
     @property
     def is_optional(self) -> bool:
@@ -91,6 +95,7 @@ class ExternalWeights(Struct, frozen=True):
 
 class ProgramSpec(_Part, frozen=True, kw_only=True):
     name: str
+    role: Annotated[Role | None, Meta(description="Earlier releases wrote none; loading works it out")] = None
     file: Annotated[str, Meta(description="What a runtime loads")]
     mlir: Annotated[str, Meta(description="The MLIR bytecode")]
     ops: list[OpCount]
@@ -107,6 +112,17 @@ class ProgramSpec(_Part, frozen=True, kw_only=True):
         """Those that a run reads."""
         initial = [x.initial for x in self.inputs if x.initial]
         return [self.file, *([self.weights.file] if self.weights else []), *initial]
+
+
+def with_handovers(programs: list[ProgramSpec]) -> list[ProgramSpec]:
+    """Marks each input that takes another program's output, as opposed to one of its own program's last call."""
+    givers = {y.name: program.name for program in reversed(programs) for y in program.outputs}
+
+    def marked(program: ProgramSpec) -> ProgramSpec:
+        others = givers | dict.fromkeys(y.name for y in program.outputs)
+        return program.but(inputs=[x.but(handed_by=others.get(x.carried_from or "")) for x in program.inputs])
+
+    return list(map(marked, programs))
 
 
 class Source(Struct, frozen=True, omit_defaults=True):

@@ -17,7 +17,7 @@ from compiler.graph.refusals import Refusal
 from compiler.graph.storage import TensorStore, load_graphs, save_graphs
 from compiler.lowering.dtypes import narrow
 from compiler.runtime.runners import runner_of
-from compiler.spec.manifest import Lowered, ProgramSpec
+from compiler.spec.manifest import Lowered, ProgramSpec, Role, with_handovers
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.quantization import QuantizationReport
 from compiler.spec.verification import RuleAgreement
@@ -64,6 +64,8 @@ class Description:
     model: ModelFacts
     quantization: QuantizationReport | None = None
     warnings: list[str] = field(default_factory=list)
+    # By program, where it is not "forward".
+    roles: dict[str, Role] = field(default_factory=dict)
     # By program, in one call.
     multiplications: dict[str, int] = field(default_factory=dict)
     integer_rules: dict[str, RuleAgreement] = field(default_factory=dict)
@@ -80,16 +82,17 @@ class Exported(Description):
         return self.multiplications.get(program, 0) / runner_of(target).multiplications_per_second
 
     def described(self, lowered: Lowered) -> Lowered:
-        """What lowering says of each program, with its samples and the agreement to expect."""
+        """What lowering says of each program, with its role, its samples and the agreement to expect."""
 
         def completed(program: ProgramSpec) -> ProgramSpec:
             floors = self.tolerances[program.name]
             return program.but(
+                role=self.roles.get(program.name, "forward"),
                 outputs=[output.but(min_sqnr_db=floors[output.name].to_expected) for output in program.outputs],
                 samples=[f"samples/{program.name}.{index}" for index in range(len(self.samples[program.name]))],
             )
 
-        return lowered.but(programs=list(map(completed, lowered.programs)))
+        return lowered.but(programs=with_handovers(list(map(completed, lowered.programs))))
 
     def save(self, folder: Path) -> None:
         save_graphs(self.graphs, folder)

@@ -102,7 +102,8 @@ class _Verifier:
         found = (each.sqnr_db for outputs in figures.values() for each in outputs.values() if each.sqnr_db is not None)
         verification = Verification(title, min(found, default=None), figures)
         if generates:
-            *_, first, decode = programs
+            (decode,) = (each.name for each in programs.values() if each.role == "decode")
+            *_, first = (each.name for each in programs.values() if each.role in ("prefill", "encode"))
             calls = [(first, exported.samples[first][0]), *((decode, sample) for sample in exported.samples[decode])]
             verification.generation = check_generation([(programs[name], runtime(name), x) for name, x in calls])
         return verification

@@ -58,7 +58,7 @@ def tower_programs(
             if not nearly_equal(*(each(*(rows[0][name] for name in names))[each.output] for each in (tower, twin))):
                 raise UnsupportedError(f"{tower.output} depends on the other inputs too. Remove `components`.")
         (program,) = shapes.programs_of(_of_tower(family, tower), _sizes_of(names, feed, sizes))[0]
-        programs.append(replace(program, name=kind))
+        programs.append(replace(program, name=kind, role="component"))
     for name, parameter in whole.model.named_parameters(recurse=False):
         if name.startswith("logit_") and parameter.numel() == 1:
             notes.append(

@@ -128,7 +128,15 @@ def write_part(part: Part, lowered: Lowered, folder: Path) -> ProgramSpec:
         file = write_flatbuffer(bytecode, lowered.tosa)
     size = file.stat().st_size
     return ProgramSpec(
-        name="main", file=file.name, mlir=bytecode.name, ops=ops, inputs=inputs, outputs=outputs, bytes=size, samples=[]
+        name="main",
+        role="forward",
+        file=file.name,
+        mlir=bytecode.name,
+        ops=ops,
+        inputs=inputs,
+        outputs=outputs,
+        bytes=size,
+        samples=[],
     )
 
 
