@@ -29,10 +29,14 @@ class TosaBuilder(ComparingBuilder):
     def legalize(self, value: Value) -> Value | None:
         if not is_static(value.shape) or value.kind == P.SIZE:
             raise Refusal("TOSA has no symbolic sizes")
-        too_high = value.kind not in (P.RESHAPE, P.INPUT) and max(x.rank for x in (value, *value.operands)) > MAX_RANK
-        if too_high and (lower := at_lower_rank(self, value)) is not None:
+        limit = self.max_rank(value)
+        too_high = value.kind not in (P.RESHAPE, P.INPUT) and max(x.rank for x in (value, *value.operands)) > limit
+        if too_high and (lower := at_lower_rank(self, value, limit)) is not None:
             return lower
         return super().legalize(value)
+
+    def max_rank(self, value: Value) -> int:
+        return MAX_RANK
 
     def requantize(
         self, x: Value, scales: torch.Tensor, zero_point: int, dtype: torch.dtype, input_zero_point: int = 0

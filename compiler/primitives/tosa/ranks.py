@@ -11,13 +11,13 @@ from compiler.primitives.value import Value
 MAX_RANK = 6
 
 
-def at_lower_rank(b: Builder, value: Value) -> Value | None:
+def at_lower_rank(b: Builder, value: Value, limit: int) -> Value | None:
     """None for the primitives that TOSA's own rewrite brings down to a fixed rank."""
     x, attributes = value.source, value.attributes
     if value.kind in ELEMENTWISE:
-        result = _elementwise(b, value)
+        result = _elementwise(b, value, limit)
     elif value.kind == P.TRANSPOSE:
-        result = _transpose(b, x, list(attributes["order"]))
+        result = _transpose(b, x, list(attributes["order"]), limit)
     elif value.kind in (P.BROADCAST, P.SLICE, P.PAD, P.REDUCE):
         result = x
         for axis in range(x.rank):
@@ -53,19 +53,19 @@ def _along_middle(b: Builder, value: Value, x: Value, axis: int) -> Value:
     return x if shape == x.shape else b.node(P.TILE, [x], shape, x.dtype)
 
 
-def _elementwise(b: Builder, value: Value) -> Value:
+def _elementwise(b: Builder, value: Value, limit: int) -> Value:
     """Merge neighbouring axes on which the same operands broadcast."""
     axes = [axis for axis, size in enumerate(value.shape) if size != 1]
     groups = [list(group) for _, group in groupby(axes, lambda axis: [x.shape[axis] == 1 for x in value.operands])]
     operands = list(value.operands)
-    if len(groups) > MAX_RANK:
+    if len(groups) > limit:
         operands, groups = [b.broadcast(x, value.shape) for x in operands], [axes]
     merged = [b.reshape(x, [numel(x.shape[axis] for axis in group) for group in groups]) for x in operands]
     shape = [numel(value.shape[axis] for axis in group) for group in groups]
     return b.node(value.kind, merged, shape, value.dtype, **value.attributes)
 
 
-def _transpose(b: Builder, x: Value, order: list[int]) -> Value:
+def _transpose(b: Builder, x: Value, order: list[int], limit: int) -> Value:
     axes = [axis for axis in range(x.rank) if x.shape[axis] != 1]
     runs: list[list[int]] = []
     for axis in (axis for axis in order if axis in axes):
@@ -79,7 +79,7 @@ def _transpose(b: Builder, x: Value, order: list[int]) -> Value:
     def step(x: Value, shape: list[int], order: list[int]) -> Value:
         return b.node(P.PERMUTE, [b.reshape(x, shape)], [shape[axis] for axis in order], x.dtype, order=tuple(order))
 
-    if len(runs) <= MAX_RANK:
+    if len(runs) <= limit:
         return step(x, [sizes[run[0]] for run in current], [current.index(run) for run in runs])
     for run in runs:  # move each in turn to the end
         shape, at = [sizes[other[0]] for other in current], current.index(run)

@@ -34,11 +34,17 @@ def _fit(
     return x, tuple(fitted), counts
 
 
+def as_2d(b: Builder, x: Value, weight: Value, geometry: dict[str, Any]) -> tuple[Value, Value, dict[str, Any]]:
+    """A convolution along one axis, as that of an image of one row."""
+    x, weight = (b.reshape(v, (v.shape[0], 1, *v.shape[1:])) for v in (x, weight))
+    firsts = {"strides": 1, "pads": (0, 0), "dilations": 1}
+    return x, weight, geometry | {name: (first, *geometry[name]) for name, first in firsts.items()}
+
+
 def conv(b: Builder, x: Value, weight: Value, bias: Value, groups: int, **geometry: Any) -> Value:
     strides, pads, dilations, zero_point = (geometry[name] for name in ("strides", "pads", "dilations", "zero_point"))
     if x.rank == 3:
-        x, weight = (b.reshape(v, (v.shape[0], 1, *v.shape[1:])) for v in (x, weight))
-        geometry |= {"strides": (1, *strides), "pads": ((0, 0), *pads), "dilations": (1, *dilations)}
+        x, weight, geometry = as_2d(b, x, weight, geometry)
         return conv(b, x, weight, bias, groups, **geometry)
     outputs, *kernel, inputs = weight.shape
     depthwise = groups > 1 and inputs == 1 and x.rank == 4 and x.dtype != torch.int32

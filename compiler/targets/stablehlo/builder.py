@@ -39,14 +39,7 @@ class StablehloBuilder(Builder):
 
     @handles(P.ERF)
     def _erf(self, value: Value, x: Value) -> Value:
-        t = 1 / (self.abs(x) * _ERF_P + 1)
-        polynomial = t * _ERF_COEFFICIENTS[0]
-        for coefficient in _ERF_COEFFICIENTS[1:]:
-            polynomial = (polynomial + coefficient) * t
-        square = x * x
-        large = self.elementwise(P.SIGN, [x], x.dtype) * (1 - polynomial * self.unary(P.EXP, -square))
-        # Near zero that error is large beside the result, and the series is not.
-        return self.select(square < 1e-3, x * (1.1283791671 - square * 0.3761263890), large)
+        return polynomial_erf(self, x)
 
     @handles(P.ROUND_TO)
     def _round_to(self, value: Value, x: Value) -> Value:
@@ -149,6 +142,17 @@ class StablehloBuilder(Builder):
             shifted = self.window(padded, (0, *starts, 0), shape, (1, *strides, 1))
             terms.append(self.cast(shifted, torch.int32) * self.cast(self.slice(weights, 0, tap, 1), torch.int32))
         return functools.reduce(operator.add, terms)
+
+
+def polynomial_erf(b: Builder, x: Value) -> Value:
+    t = 1 / (b.abs(x) * _ERF_P + 1)
+    polynomial = t * _ERF_COEFFICIENTS[0]
+    for coefficient in _ERF_COEFFICIENTS[1:]:
+        polynomial = (polynomial + coefficient) * t
+    square = x * x
+    large = b.elementwise(P.SIGN, [x], x.dtype) * (1 - polynomial * b.unary(P.EXP, -square))
+    # Near zero that error is large beside the result, and the series is not.
+    return b.select(square < 1e-3, x * (1.1283791671 - square * 0.3761263890), large)
 
 
 def _suits_taps(x: Value, kernel: Value) -> bool:
