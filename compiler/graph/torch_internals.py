@@ -17,10 +17,14 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._sympy import functions as size_functions
+
+from compiler.graph.trees import leaves
 
 Op = OpOverload
 OpFamily = OpOverloadPacket
+DispatchMode = TorchDispatchMode
 
 aten = torch.ops.aten
 quantized = torch.ops.quantized_decomposed
@@ -158,6 +162,14 @@ def op_named(name: str) -> Op:
 
 def mutates(op: Op) -> bool:
     return op._schema.is_mutable
+
+
+def written_operands(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    if op is aten.native_batch_norm.default and args[5]:  # it updates the statistics without declaring so
+        return [x for x in args[3:5] if x is not None]
+    given = dict(zip((parameter.name for parameter in op._schema.arguments), args, strict=False)) | kwargs
+    written = [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+    return [x for x in leaves(written) if isinstance(x, torch.Tensor)]
 
 
 def may_alias(op: Op) -> bool:
