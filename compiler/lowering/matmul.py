@@ -31,6 +31,11 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
     x, y = b.with_rank(x, max(x.rank, 2)), b.along(y, 0, 2) if y.rank == 1 else y
     if (integer := integer_product(b, x, y)) is not None:
         return integer
+    return float_product(b, x, y)
+
+
+def float_product(b: Builder, x: Value, y: Value) -> Value:
+    """`x @ y` on the operands as they are, whatever integers lie behind them."""
     if (shared := _without_repeated_heads(b, y)) is not None and x.shape[:-2] == y.shape[:-2]:
         # The queries that share a head become rows of one product, and the keys or values are not copied.
         rows = x.shape[-3] // shared.shape[-3] * x.shape[-2]
@@ -79,7 +84,7 @@ def attention(
     if dropout:
         raise Refusal("it draws random numbers")
     if enable_gqa:
-        key, value = (_share_heads(b, x, query.shape[-3]) for x in (key, value))
+        key, value = (share_heads(b, x, query.shape[-3]) for x in (key, value))
     scores = matmul(b, query, transpose(b, key, -2, -1)) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         scores = b.select(b.iota(scores.shape[-2], 0, 2) >= b.iota(scores.shape[-1], 1, 2), scores, -math.inf)
@@ -91,7 +96,7 @@ def attention(
     return matmul(b, weights, value)
 
 
-def _share_heads(b: Builder, x: Value, heads: int) -> Value:
+def share_heads(b: Builder, x: Value, heads: int) -> Value:
     axis, own = x.rank - 3, x.shape[-3]
     copies = b.broadcast(b.reshape(x, replaced(x.shape, axis, own, 1)), replaced(x.shape, axis, own, heads // own))
     return b.reshape(copies, replaced(x.shape, axis, heads))

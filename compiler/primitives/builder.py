@@ -6,7 +6,7 @@ Arithmetic is in int32 and float32, and logic in bool. Narrower types are for st
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -79,6 +79,8 @@ class Builder(LayoutBuilder, Dispatcher):
     has_tables = False
     # Whether an int32 sum that overflows wraps around. Where it does not, see lowering/wrapping.py.
     wraps_integers = True
+    # The rules that a device has of its own, by op. Each takes the place of the common one.
+    overrides: Mapping[Op, Any] = {}
     op: Op  # the op being lowered
 
     def __init__(self) -> None:

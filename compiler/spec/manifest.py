@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType, field
 
+from compiler.spec.deployments import Deployed
 from compiler.spec.devices import NpuProgram
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.quantization import QuantizationReport
@@ -105,6 +106,7 @@ class ProgramSpec(_Part, frozen=True, kw_only=True):
     bytes: int
     weights: ExternalWeights | None = None
     npu: NpuProgram | None = None
+    deployed: Annotated[dict[str, Deployed], Meta(description="The files for devices, by the names of `deploy`")] = {}
     samples: list[str]
 
     @property

@@ -19,14 +19,14 @@ from compiler.targets.mlir import Attributes, Emitter
 _SAME_NAME = (
     P.ABS, P.NOT, P.FLOOR, P.CEIL, P.LOG, P.SQRT, P.RSQRT, P.TANH, P.SIGN, P.ADD, P.ATAN2, P.AND, P.OR, P.XOR, P.SELECT,
 )  # fmt: skip
-_ELEMENTWISE = {primitive: primitive.value for primitive in _SAME_NAME} | {
+ELEMENTWISE_OPS = {primitive: primitive.value for primitive in _SAME_NAME} | {
     P.NEG: "negate", P.CLZ: "count_leading_zeros", P.ROUND: "round_nearest_even", P.CAST: "convert",
     P.EXP: "exponential", P.EXPM1: "exponential_minus_one", P.LOG1P: "log_plus_one", P.SIGMOID: "logistic",
     P.SIN: "sine", P.COS: "cosine", P.SUB: "subtract", P.MUL: "multiply", P.DIV: "divide", P.REM: "remainder",
     P.POW: "power", P.MAX: "maximum", P.MIN: "minimum", P.SHL: "shift_left", P.SHR: "shift_right_arithmetic",
 }  # fmt: skip
 _HIGHEST = "#stablehlo<precision HIGHEST>"
-_COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 _SIZE_OPS = {sympy.Add: "add", sympy.Mul: "multiply", sympy.Max: "maximum", sympy.Min: "minimum"}
 
 
@@ -45,9 +45,9 @@ class StablehloEmitter(Emitter):
             return {}
         return {"tf.aliasing_output": self.attribute(f"{list(outputs).index(output)} : i32")}
 
-    @handles(*_ELEMENTWISE)
+    @handles(*ELEMENTWISE_OPS)
     def emit_elementwise(self, value: Value, *operands: Value) -> Any:
-        return self.hlo(_ELEMENTWISE[value.kind], value, *(self.expanded(x, value.shape) for x in operands))
+        return self.hlo(ELEMENTWISE_OPS[value.kind], value, *(self.expanded(x, value.shape) for x in operands))
 
     def hlo(self, name: str, result: Any, *operands: Any, **attributes: Any) -> Any:
         return self.op(f"stablehlo.{name}", result, *operands, **attributes)
@@ -136,7 +136,7 @@ class StablehloEmitter(Emitter):
         scalar = self.tensor_type((), dtype)
         block = op.regions[0].blocks.append(scalar, scalar)
         with ir.InsertionPoint(block):
-            combined = self.hlo(_COMBINERS[combine], scalar, *block.arguments) if combine else block.arguments[1]
+            combined = self.hlo(COMBINERS[combine], scalar, *block.arguments) if combine else block.arguments[1]
             self.operation("stablehlo.return", [], [combined], {})
         return op.result
 
