@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import torch
 
+from compiler.formats.base import Format
+
 # A wider layer is split into spans that compensate on their own, so memory and time grow only linearly with width.
 _MAX_SPAN = 4096
 _DAMPING = 0.02
 
 
 def empty_hessians(channels: int) -> list[torch.Tensor]:
-    """Room for the Gram matrix of each span of a layer's inputs."""
+    """Zeros for the Gram matrix of each span of a layer's inputs."""
     spans = torch.arange(channels).tensor_split(-(-channels // _MAX_SPAN))
     return [torch.zeros(len(span), len(span)) for span in spans]
 
@@ -27,24 +29,27 @@ class Compensation:
     order: torch.Tensor
     feedback: torch.Tensor  # [k, j]: how much of the error of the j-th column in `order` is added to the k-th
 
-    def rounded(self, span: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, group: int) -> torch.Tensor:
-        """int4 values for the span. `scales` and `zeros` are those of the whole matrix."""
+    def codes(
+        self, span: torch.Tensor, format: Format, scales: torch.Tensor, zeros: torch.Tensor | None, group: int
+    ) -> torch.Tensor:
+        """The format's codes for the span. `scales` and `zeros` are those of the whole matrix."""
         errors = span.t()[self.order]  # each row holds its weights until it is rounded, and then its error
         wanted, groups = errors.clone(), ((self.order + self.first) // group).tolist()
-        steps, offsets = scales.t().contiguous().unbind(), zeros.t().float().contiguous().unbind()
+        steps = scales.t().contiguous().unbind()
+        offsets = [None] * len(steps) if zeros is None else zeros.t().contiguous().unbind()
 
         def solve(start: int, end: int) -> None:
             if end - start == 1:
-                step, zero = steps[groups[start]], offsets[groups[start]]
-                values = wanted[start].div_(step).round_().add_(zero).clamp_(-8, 7)
-                errors[start].addcmul_(values - zero, step, value=-1)
+                step = steps[groups[start]]
+                wanted[start] = levels = format.nearest(wanted[start] / step, offsets[groups[start]])
+                errors[start].addcmul_(levels, step, value=-1)
             else:
                 solve(start, middle := (start + end) // 2)
                 wanted[middle:end].addmm_(self.feedback[middle:end, start:middle], errors[start:middle])
                 solve(middle, end)
 
         solve(0, len(wanted))
-        return wanted.to(torch.int8)[self.order.argsort()].t()
+        return format.encode(wanted, None if zeros is None else zeros.t()[groups])[self.order.argsort()].t()
 
 
 def compensations(hessians: Sequence[torch.Tensor], smoothing: torch.Tensor | None) -> list[Compensation]:

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from compiler.errors import InputError, UnsupportedError
 from compiler.hub.json_files import JsonObject, converted, read_object
-from compiler.spec.recipes import Dtype, Granularity, Scheme
+from compiler.spec.recipes import MXFP4, Dtype, Granularity, Scheme
 
 _INTEGERS = {4: Dtype.INT4, 8: Dtype.INT8}
 _FLOATS = {4: Dtype.FP4, 8: Dtype.FP8}
@@ -38,7 +38,6 @@ _TORCHAO_CONFIGS = (
 class LayerSchemes:
     weights: Scheme
     activations: Scheme | None = None
-    block_rows: int = 1  # output channels for each scale, where the granularity is BLOCK
 
 
 @dataclass(frozen=True)
@@ -65,9 +64,9 @@ def read_quantization_config(folder: Path, label: str = "the checkpoint") -> Qua
     is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
     method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed format"))
     try:
-        if method.lower() not in _PARSERS:
+        if method.lower() not in PARSERS:
             raise _Unsupported(method)
-        config = _PARSERS[method.lower()](settings)
+        config = PARSERS[method.lower()](settings)
         for pattern, _ in config.layers if config else ():
             re.compile(pattern)
     except re.error as error:
@@ -192,7 +191,10 @@ def _compressed_scheme(arguments: _Arguments, role: str) -> Scheme:
         raise _Unsupported(f"compressed-tensors with {arguments.type}{arguments.num_bits} {role} by {strategy}")
     if is_grouped and (group or 0) <= 0:
         raise InputError(f"the quantization_config gives no size for each {strategy} of {role}; repair it")
-    return Scheme(dtype, granularity, group if is_grouped else None, arguments.symmetric, arguments.dynamic is True)
+    rows = arguments.block_structure[0] if arguments.block_structure and strategy == "block" else 1
+    return Scheme(
+        dtype, granularity, group if is_grouped else None, arguments.symmetric, arguments.dynamic is True, rows
+    )
 
 
 def _compressed_tensors(settings: JsonObject) -> QuantizationConfig | None:
@@ -209,8 +211,6 @@ def _compressed_tensors(settings: JsonObject) -> QuantizationConfig | None:
         schemes = LayerSchemes(_compressed_scheme(group.weights, "weights"))
         if group.input_activations:
             schemes = replace(schemes, activations=_compressed_scheme(group.input_activations, "activations"))
-        if schemes.weights.granularity is Granularity.BLOCK and group.weights.block_structure:
-            schemes = replace(schemes, block_rows=group.weights.block_structure[0])
         by_target |= dict.fromkeys(group.targets, schemes)
 
     def pattern(target: str) -> str:
@@ -242,7 +242,7 @@ def _fp8(settings: JsonObject) -> QuantizationConfig:
         rows, columns = fp8.weight_block_size
         if min(rows, columns) <= 0:
             raise InputError(f"the quantization_config has the weight_block_size {[rows, columns]}; repair it")
-        schemes = LayerSchemes(Scheme(Dtype.FP8, Granularity.BLOCK, columns), block_rows=rows)
+        schemes = LayerSchemes(Scheme(Dtype.FP8, Granularity.BLOCK, columns, block_rows=rows))
     warning = (
         "The weights are FP8, and the activations stay float32, as in transformers on a CPU. "
         "FP8 kernels also round the activations, so their results differ slightly."
@@ -251,7 +251,7 @@ def _fp8(settings: JsonObject) -> QuantizationConfig:
 
 
 def _mxfp4(settings: JsonObject) -> QuantizationConfig:
-    return QuantizationConfig("mxfp4", [("", LayerSchemes(Scheme(Dtype.FP4, Granularity.GROUP, 32)))])
+    return QuantizationConfig("mxfp4", [("", LayerSchemes(MXFP4))])
 
 
 def _bitsandbytes(settings: JsonObject) -> QuantizationConfig:
@@ -282,7 +282,8 @@ def _torchao(settings: JsonObject) -> QuantizationConfig:
     return QuantizationConfig("torchao")
 
 
-_PARSERS: dict[str, Callable[[JsonObject], QuantizationConfig | None]] = {
+# By `quant_method`.
+PARSERS: dict[str, Callable[[JsonObject], QuantizationConfig | None]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

@@ -5,12 +5,14 @@ from functools import reduce
 
 import torch
 
-from compiler.formats.matrices import HALF_TYPES, channel_scales, group_size, smoothed, to_bytes
+from compiler.formats.base import format_of
+from compiler.formats.half import HALF_TYPES
+from compiler.formats.matrices import scheme_for, smoothed
 from compiler.graph.layers import Site
 from compiler.graph.weights import loaded
 from compiler.quantize import histogram
 from compiler.quantize.statistics import Statistics
-from compiler.spec.recipes import FP8_CHANNELS, Scheme
+from compiler.spec.recipes import Scheme
 
 _ROWS_SAMPLED = 512
 # A layer gets a bias that it did not have only if its inputs' mean is this share of their power.
@@ -26,7 +28,7 @@ def corrects_bias(site: Site, statistics: Statistics) -> bool:
 
 
 class WeightSample:
-    """Some rows of a layer's weight, which stand for all in estimating what rounding it costs."""
+    """Some rows of a layer's weight, which stand for all in estimating what quantizing it costs."""
 
     def __init__(self, site: Site, statistics: Statistics) -> None:
         self.groups, outputs = site.groups, len(site.matrix)
@@ -43,23 +45,13 @@ class WeightSample:
         moments = (self.moments if smoothing is None else self.moments / smoothing.square()).reshape(self.groups, -1)
         moments = moments.repeat_interleave(rows.shape[1] // moments.shape[1], 1)
         moments = moments.repeat_interleave(len(rows) // self.groups, 0) if self.groups > 1 else moments
-        if scheme.is_cast:
-            errors = (rows - rows.to(HALF_TYPES[scheme.dtype]).float()).square().clamp(max=1e20)
-            return float(self.row_weights @ (errors * moments).sum(1))
-        if scheme == FP8_CHANNELS:
-            values, peaks = to_bytes(rows, scheme)
-            errors = (rows - values.float() * channel_scales(peaks, scheme)[:, None]).square()
-            return float(self.row_weights @ (errors * moments).sum(1))
-        if (size := group_size(rows.shape[1], scheme)) is None:
-            steps, moments = rows.abs().amax(1, keepdim=True) / 127, moments.sum(1, keepdim=True)
-        else:
-            groups = rows.reshape(len(rows), -1, size)
-            steps, moments = (groups.amax(-1) - groups.amin(-1)) / 15, moments.reshape(len(moments), -1, size).sum(-1)
-        return float(self.row_weights @ (steps.square() / 12 * moments).sum(1))
+        scheme = scheme_for(rows, scheme)
+        errors = format_of(scheme).squared_errors(rows, scheme).clamp(max=1e20)
+        return float(self.row_weights @ (errors * moments.reshape(len(moments), errors.shape[1], -1).sum(-1)).sum(1))
 
 
 class SharedInput:
-    """The input of one or more layers, which is rounded once for all of them."""
+    """The input of one or more layers, which is quantized once for all of them."""
 
     def __init__(self, sites: Sequence[Site], statistics: Mapping[str, Statistics], scheme: Scheme | None) -> None:
         self.sites, self.statistics, self.scheme = sites, [statistics[site.key] for site in sites], scheme

@@ -1,4 +1,4 @@
-"""Make plans for one graph and recipe, with any set of layers raised to a higher precision."""
+"""Make plans for one graph and recipe, in mixed precision: any set of layers may be promoted to a higher one."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -9,21 +9,19 @@ from uuid import uuid4
 import torch
 
 from compiler import progress
+from compiler.formats.base import format_of
 from compiler.formats.matrices import QuantizedMatrix, quantize_matrix, require_supported, restored
 from compiler.graph.layers import Site, sharing_weights
 from compiler.graph.storage import load_value, save_value
 from compiler.graph.weights import loaded
 from compiler.lowering.plan import Layer, Plan
 from compiler.quantize.fitting import Fit
-from compiler.spec.recipes import FP16, INT8_CHANNELS, Dtype, Recipe, Scheme
-
-# What a weight is raised to. From 16 bits, it goes back to float32.
-_WIDER = {Dtype.INT4: INT8_CHANNELS, Dtype.INT8: FP16, Dtype.FP8: FP16}
+from compiler.spec.recipes import Recipe, Scheme
 
 
 @dataclass(frozen=True)
 class Promotion:
-    """Raising one weight, with all of its users, or one layer's activations. `gain` is the loss that this saves."""
+    """A higher precision for a weight, with all its users, or for a layer's activations. It saves the loss `gain`."""
 
     part: Literal["weights", "activations"]
     sites: tuple[Site, ...]
@@ -33,7 +31,7 @@ class Promotion:
 class Drafter:
     """Without fits, weights are rounded to nearest and nothing is smoothed or corrected.
 
-    Each weight that is rounded here goes to a file in `folder`, so that a plan takes no memory.
+    Each weight that is quantized here goes to a file in `folder`, so that a plan takes no memory.
     """
 
     def __init__(self, recipe: Recipe, sites: Sequence[Site], fits: dict[str, Fit], folder: Path) -> None:
@@ -55,19 +53,19 @@ class Drafter:
         """The lowest and highest input to expect of the layer, after smoothing."""
         return self._fit(site).reach
 
-    def plan(self, raised: Collection[Promotion] = ()) -> Plan:
+    def plan(self, promoted: Collection[Promotion] = ()) -> Plan:
         plan = Plan(self.recipe.name)
-        in_float = {site for step in raised for site in step.sites}
-        wider = {step.sites[0].key for step in raised if step.part == "weights"}
-        for owner, users in progress.track(self.owners.items(), "rounding the weights"):
-            scheme = _WIDER.get(self.scheme.dtype) if owner in wider else self.scheme
+        in_float = {site for step in promoted for site in step.sites}
+        wider = {step.sites[0].key for step in promoted if step.part == "weights"}
+        for owner, users in progress.track(self.owners.items(), "quantizing the weights"):
+            scheme = format_of(self.scheme).wider if owner in wider else self.scheme
             if scheme is None:
                 continue
             plan.weights[owner] = weight = self._weight(users[0], scheme)
             for site in users:
                 activations = self.activations if site.multiplies and site not in in_float else None
-                grid = self._fit(site).grid if activations and activations.is_static else (1.0, 0)
-                plan.layers[site.key] = Layer(owner, activations, *grid, self._correction(site, weight))
+                parameters = self._fit(site).input_parameters if activations and activations.is_static else (1.0, 0)
+                plan.layers[site.key] = Layer(owner, activations, *parameters, self._correction(site, weight))
         plan.layers |= {site.key: Layer(None, self.activations) for site in self.sites if site.kind == "attention"}
         return plan
 
@@ -76,7 +74,7 @@ class Drafter:
 
     def _weight(self, site: Site, scheme: Scheme) -> QuantizedMatrix:
         if (site.key, scheme) not in self._weights:
-            file = self.folder / f"rounded-{uuid4().hex}.json"
+            file = self.folder / f"quantized-{uuid4().hex}.json"
             save_value(
                 quantize_matrix(site.matrix, scheme, None if scheme.is_cast else self._fit(site).smoothing), file
             )

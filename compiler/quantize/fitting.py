@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from compiler.formats import gptq
+from compiler.formats.base import format_of
 from compiler.formats.int8 import scale_and_zero_point
-from compiler.formats.matrices import QuantizedMatrix, group_size, quantize_matrix
+from compiler.formats.matrices import QuantizedMatrix, quantize_matrix, scheme_for
 from compiler.graph.layers import Site, sharing_weights
 from compiler.quantize import costs
 from compiler.quantize.smoothing import choose_smoothing, sharing_inputs
@@ -17,21 +18,21 @@ from compiler.spec.recipes import Scheme
 
 @dataclass
 class Fit:
-    """The costs are the losses that rounding the layer's weight and its input are expected to add."""
+    """The costs are the losses that quantizing the layer's weight and its input are expected to add."""
 
     smoothing: torch.Tensor | None = None
     weight_cost: float = 0.0
     activation_cost: float = 0.0
     reach: tuple[float, float] = (0.0, 0.0)  # the lowest and highest input to expect, after smoothing
-    grid: tuple[float, int] = (1.0, 0)  # the scale and zero point of a static input
+    input_parameters: tuple[float, int] = (1.0, 0)  # the scale and zero point of a static input
     mean: torch.Tensor | None = None  # of the input, if the bias is to be corrected for it
     weight: QuantizedMatrix | None = None  # with its first user
     missed_gptq: bool = False
 
 
 def is_compensated(users: Sequence[Site], scheme: Scheme) -> bool:
-    """Compensation shifts error to where a product does not see it, but a lookup of the same weight would."""
-    return all(site.kind == "linear" for site in users) and group_size(users[0].matrix.shape[1], scheme) is not None
+    """Whether GPTQ rounds this weight. It shifts error to where a product does not see it, but a lookup would."""
+    return all(site.kind == "linear" for site in users) and format_of(scheme_for(users[0].matrix, scheme)).is_coarse
 
 
 def fit_family(
@@ -54,9 +55,9 @@ def fit_family(
         fit = fits[site.key] = Fit(smoothing, samples[site.key].cost(scheme, smoothing), reach=found.reach(smoothing))
         fit.mean = found.mean if costs.corrects_bias(site, found) else None
     for shared in inputs:
-        grid = scale_and_zero_point(*shared.static_range(smoothing)[:2]) if shared.counts else Fit.grid
+        parameters = scale_and_zero_point(*shared.static_range(smoothing)[:2]) if shared.counts else (1.0, 0)
         for site, share in zip(shared.sites, shared.costs(smoothing), strict=True):
-            fits[site.key].activation_cost, fits[site.key].grid = share, grid
+            fits[site.key].activation_cost, fits[site.key].input_parameters = share, parameters
     if scheme.is_cast:
         return fits
 

@@ -12,6 +12,8 @@ from msgspec import structs
 from compiler import progress
 from compiler.data.batches import Batch, Data
 from compiler.errors import InputError
+from compiler.formats.base import format_of
+from compiler.formats.matrices import require_supported
 from compiler.graph import op_sets
 from compiler.graph.interpreter import run_each
 from compiler.graph.ir import Graph
@@ -26,7 +28,7 @@ from compiler.quantize.rewrite import shipped, with_plan
 from compiler.quantize.search import Goal, search, within_shares
 from compiler.spec.quality import Judgement, Quality
 from compiler.spec.quantization import LayerReport, QuantizationReport, QuantizedShare, RaisedLayer
-from compiler.spec.recipes import RECIPES, Dtype
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 
 # Limits in multiplications. BERT-base takes 1.4e10 for 128 tokens.
@@ -54,14 +56,14 @@ class Planner:
         self.all_sites = find_sites(self.graph)
         self.sites = self.chosen_sites()
         self.searches = bool(self.sites) and self.budget is not None and data.calibration_source != "synthetic"
-        # Why a layer is raised whatever the search finds, by its key.
+        # Why a layer is promoted whatever the search finds, by its key.
         self.required: dict[str, str] = {}
         self.fitting, self.held_out = self._split_calibration()
 
     def plan(self) -> Plan:
-        raised = self._search(self.budget) if self.searches and self.budget is not None else []
-        plan = self.draft(raised)
-        plan.report = self.report(plan, raised)
+        promoted = self._search(self.budget) if self.searches and self.budget is not None else []
+        plan = self.draft(promoted)
+        plan.report = self.report(plan, promoted)
         plan.warnings += [warning for file in self.data.files for warning in file.warnings]
         plan.warnings += self._calibration.warnings if self.drafter.fits else []
         if self.data.evaluation_source == "synthetic":
@@ -101,22 +103,22 @@ class Planner:
             self.recipe, self.sites, self._calibration.fits if calibrates and not is_cast else {}, self.folder
         )
 
-    def draft(self, raised: Sequence[Promotion]) -> Plan:
-        return self.drafter.plan(raised)
+    def draft(self, promoted: Sequence[Promotion]) -> Plan:
+        return self.drafter.plan(promoted)
 
     def outputs(self, plan: Plan, batches: Sequence[Batch]) -> Iterable[Outputs]:
         """What the graph that ships gives."""
         return run_each(shipped(plan, self.graph), [batch.inputs for batch in batches])
 
     def steps(self) -> tuple[list[Promotion], float]:
-        """What can be raised, and the estimated loss if nothing is."""
+        """What can be promoted, and the estimated loss if nothing is."""
         steps = self.drafter.steps()
         return steps, sum(step.gain for step in steps)
 
     def goals(self, budget: float) -> list[Goal]:
         """Half of the budget, to leave room for data that the search has not seen, if that costs little. Then the
         budget itself, for anything that leaves most of the model as the recipe says."""
-        little = (1, 1, 0.25) if self.drafter.scheme.dtype == Dtype.INT4 else (0.15, 0.5, 0.06)
+        little = (1, 1, 0.25) if format_of(self.drafter.scheme).is_coarse else (0.15, 0.5, 0.06)
         sites = self.drafter.sites
         return [within_shares(budget / 2, sites, *little), within_shares(budget, sites, 0.49, 0.49, 0.49)]
 
@@ -135,12 +137,12 @@ class Planner:
         is_own = self.data.calibration_source == "user"
         return more if is_own else f"Give `calibration` data like your real inputs. {more}"
 
-    def report(self, plan: Plan, raised: Sequence[Promotion]) -> QuantizationReport:
-        sites, raised_sites = list(self.all_sites.values()), {site for step in raised for site in step.sites}
+    def report(self, plan: Plan, promoted: Sequence[Promotion]) -> QuantizationReport:
+        sites, promoted_sites = list(self.all_sites.values()), {site for step in promoted for site in step.sites}
         agreement = layer_agreement(self.graph, with_plan(plan, self.graph), sites, self._evaluation()[0])
-        report = self.basic_report(plan, raised, [site for site in sites if site.weight_at is not None], agreement)
+        report = self.basic_report(plan, promoted, [site for site in sites if site.weight_at is not None], agreement)
         products = [site for site in sites if site.multiplies]
-        as_asked = [site for site in products if site.key in plan.layers and site not in raised_sites]
+        as_asked = [site for site in products if site.key in plan.layers and site not in promoted_sites]
         work = [sum(site.multiplications() for site in each) for each in (as_asked, products)]
         report.quantized_share = QuantizedShare(
             round(len(as_asked) / max(len(products), 1), 4), round(work[0] / max(work[1], 1), 4)
@@ -148,7 +150,7 @@ class Planner:
         return report
 
     def basic_report(
-        self, plan: Plan, raised: Sequence[Promotion], listed: Sequence[Site], agreement: dict[str, float | None]
+        self, plan: Plan, promoted: Sequence[Promotion], listed: Sequence[Site], agreement: dict[str, float | None]
     ) -> QuantizationReport:
         steps, total = self.steps()
         total, shares = total or 1, defaultdict[str, float](float)
@@ -156,10 +158,10 @@ class Planner:
         for step in steps:
             for site in step.sites:
                 shares[site.key] += step.gain / total / len(step.sites)
-        for step in raised:
+        for step in promoted:
             for site in step.sites:
                 reasons[site.key].append(f"rounding its {step.part} was {step.gain / total:.1%} of the estimated loss")
-        rounded = {key: round(share, 5) for key, share in shares.items()}
+        sensitivities = {key: round(share, 5) for key, share in shares.items()}
         return QuantizationReport(
             recipe=plan.recipe,
             **structs.asdict(self._judge(plan)),
@@ -170,7 +172,7 @@ class Planner:
                 for key, why in reasons.items()
             ),
             layers=tuple(
-                LayerReport(s.name, self.precision(plan, s.key), agreement.get(s.key), rounded.get(s.key))
+                LayerReport(s.name, self.precision(plan, s.key), agreement.get(s.key), sensitivities.get(s.key))
                 for s in listed
             ),
         )
@@ -221,7 +223,7 @@ class Planner:
         if (loss := max(divergence, measured.loss)) <= budget / 2:
             return []
         if not self.drafter.fits or len(self._fitting_sample()) < len(self.fitting):
-            # A model that is hard to quantize gets all the data before any of its layers is raised.
+            # A model that is hard to quantize gets all the data before any of its layers is promoted.
             self._calibration = self._calibrated_on(self.fitting)
             self.drafter = Drafter(self.recipe, self.sites, self._calibration.fits, self.folder)
             loss = loss if self.drafter.scheme.is_cast else loss_with([])
@@ -241,7 +243,7 @@ class Planner:
 
     @property
     def _uses_gptq(self) -> bool:
-        return self.recipe.weights is not None and self.recipe.weights.group is not None
+        return format_of(require_supported(self.recipe)).is_coarse
 
     def _fitting_sample(self) -> Sequence[Batch]:
         """Scales settle after a number of rows, while GPTQ gains from every one."""

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 
 from compiler.errors import ConversionError
-from compiler.formats.matrices import HALF_TYPES, QuantizedMatrix, checksum, quantize_matrix, unpacked
-from compiler.graph.ir import Graph, Node, Origin, Ref, numel
+from compiler.formats.half import HALF_TYPES
+from compiler.formats.matrices import QuantizedMatrix, checksum, quantize_matrix
+from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, numel
 from compiler.graph.layers import Site, find_sites, prepared
 from compiler.graph.torch_internals import Op, aten, quantized
 from compiler.graph.weights import identity
 from compiler.lowering.plan import Layer, Plan
+from compiler.quantize.dequantizing import dequantized
 from compiler.quantize.smoothing_fold import absorb_factors
 
 _INT8 = (-128, 127, torch.int8)
@@ -64,8 +66,11 @@ class _Rewriter:
         self, op: Op, *args: Any, like: Ref, dtype: torch.dtype = torch.float32, shape: Sequence[Any] | None = None
     ) -> Ref:
         result = Ref(like.shape if shape is None else tuple(shape), dtype)
-        self.nodes.append(Node(op, args, {}, [result], self.origin))
+        self.add_node(op, args, {}, result)
         return result
+
+    def add_node(self, op: Op, args: tuple[Any, ...], kwargs: Kwargs, result: Ref) -> None:
+        self.nodes.append(Node(op, args, kwargs, [result], self.origin))
 
     def layer(self, site: Site, layer: Layer) -> None:
         node, args = site.node, list(site.node.args)
@@ -90,19 +95,7 @@ class _Rewriter:
 
     def weight(self, original: Ref, weight: QuantizedMatrix) -> Ref:
         if weight not in self._made:
-            values = Ref.constant(unpacked(weight), original.name)
-            if weight.scales is None:
-                floats = self.cast(values, torch.float32)
-            elif values.dtype.is_floating_point:
-                along = Ref.constant(weight.scales.reshape(-1, *[1] * (len(values.shape) - 1)))
-                floats = self.emit(aten.mul.Tensor, self.cast(values, torch.float32), along, like=values)
-            elif weight.zeros is None:
-                grid = (Ref.constant(weight.scales), None, 0, -127, 127, torch.int8)
-                floats = self.emit(quantized.dequantize_per_channel.default, values, *grid, like=values)
-            else:
-                scales, zeros = self.cast(Ref.constant(weight.scales), torch.float32), Ref.constant(weight.zeros)
-                groups = (scales, zeros, -8, 7, torch.int8, weight.scheme.group, torch.float32)
-                floats = self.emit(quantized.dequantize_per_channel_group.default, values, *groups, like=values)
+            floats = dequantized(weight, original.name, self.add_node)
             self._made[weight] = self.reshape(floats, original.shape)
         return self._made[weight]
 
@@ -114,7 +107,7 @@ class _Rewriter:
         return x if x.shape == tuple(shape) else self.emit(aten.reshape.default, x, list(shape), like=x, shape=shape)
 
     def activations(self, site: Site, x: Ref, layer: Layer, smoothing: torch.Tensor | None) -> Ref:
-        """Layers that share an input, such as query, key and value, share its smoothing and rounding too."""
+        """Layers that share an input, such as query, key and value, share its smoothing and quantization too."""
         if smoothing is not None:
             key: tuple[Any, ...] = (x, identity(smoothing))
             if key not in self._made:
@@ -124,18 +117,18 @@ class _Rewriter:
             x = self._made[key]
         key = (x, site.kind, layer.activations, layer.scale, layer.zero_point)
         if key not in self._made:
-            self._made[key] = self._round(site, x, layer)
+            self._made[key] = self._quantized_input(site, x, layer)
         return self._made[key]
 
-    def _round(self, site: Site, x: Ref, layer: Layer) -> Ref:
+    def _quantized_input(self, site: Site, x: Ref, layer: Layer) -> Ref:
         if layer.activations is None:
             return x
         if layer.activations.is_cast:
             return self.cast(self.cast(x, HALF_TYPES[layer.activations.dtype]), torch.float32)
         if layer.activations.is_static:
-            grid = (layer.scale, layer.zero_point, *_INT8)
-            integers = self.emit(quantized.quantize_per_tensor.default, x, *grid, like=x, dtype=torch.int8)
-            return self.emit(quantized.dequantize_per_tensor.default, integers, *grid, like=x)
+            parameters = (layer.scale, layer.zero_point, *_INT8)
+            integers = self.emit(quantized.quantize_per_tensor.default, x, *parameters, like=x, dtype=torch.int8)
+            return self.emit(quantized.dequantize_per_tensor.default, integers, *parameters, like=x)
         # A convolution sums over pixels, so there a token is a whole image.
         axis = site.channel_axis(x)
         tokens = self.reshape(x, (*x.shape[:axis], numel(x.shape[axis:])))

@@ -1,4 +1,4 @@
-"""Raise the precision of as few layers as it takes to meet a budget."""
+"""Mixed precision: promote as few layers as it takes to meet a budget."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -22,17 +22,17 @@ class Goal:
 
 
 def within_shares(loss: float, sites: Sequence[Site], layers: float, arithmetic: float, weights: float) -> Goal:
-    """A goal for which at most these shares of the layers, of their arithmetic and of the weights are raised."""
+    """A goal for which at most these shares of the layers, of their arithmetic and of the weights are promoted."""
     products = [site for site in sites if site.multiplies]
     all_arithmetic = sum(site.multiplications() for site in products) or 1
     all_weights = sum(users[0].weight.numel() for users in sharing_weights(sites).values())
 
     def used(steps: Sequence[Promotion]) -> tuple[float, float, float]:
-        raised = {site for step in steps for site in step.sites if site.multiplies}
+        promoted = {site for step in steps for site in step.sites if site.multiplies}
         return (
-            len(raised) / max(len(products), 1) / layers,
+            len(promoted) / max(len(products), 1) / layers,
             sum(step.sites[0].weight.numel() for step in steps if step.part == "weights") / all_weights / weights,
-            sum(site.multiplications() for site in raised) / all_arithmetic / arithmetic,
+            sum(site.multiplications() for site in promoted) / all_arithmetic / arithmetic,
         )
 
     return Goal(loss, lambda step: max(used([step])[:2]) + 1e-9, lambda steps: max(used(steps)) <= 1)
@@ -63,6 +63,6 @@ def search(
             if taken == before:
                 break
             trials.append((taken, loss := loss_with(taken)))
-            log.info("search: loss %.2f%% with %d raised, aiming at %.2f%%", 100 * loss, len(taken), 100 * goal.loss)
+            log.info("search: loss %.2f%% with %d promoted, aiming at %.2f%%", 100 * loss, len(taken), 100 * goal.loss)
     least = min(loss for _, loss in trials)
     return next(taken for taken, loss in trials if loss <= max(least * 1.05, goals[0].loss))

@@ -1,16 +1,19 @@
 """The recipes, and the number formats that they are made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import Self
 
 
 class Dtype(StrEnum):
+    """The names of the built-in number formats."""
+
     FP16 = "fp16"
     BF16 = "bf16"
     INT16 = "int16"
     INT8 = "int8"
     INT4 = "int4"
-    INT2 = "int2"
+    NESTED_INT4 = "nested-int4"  # with integer scales for its groups, so that it widens to int8
     FP8 = "fp8"  # E4M3
     FP8_E5M2 = "fp8-e5m2"
     FP4 = "fp4"  # E2M1
@@ -28,13 +31,17 @@ class Granularity(StrEnum):
 
 @dataclass(frozen=True)
 class Scheme:
-    """How a tensor is rounded. Without a granularity it has no scales, and is only cast."""
+    """How a tensor is quantized. Without a granularity it has no scales, and is only cast."""
 
-    dtype: Dtype
+    dtype: str  # a `Dtype`, or the name of a format that was registered
     granularity: Granularity | None = None
     group: int | None = None  # input channels for each scale
     symmetric: bool = True
     dynamic: bool = False  # the program finds the scales from each input
+    block_rows: int = 1  # output channels for each scale, where the granularity is BLOCK
+
+    def with_group(self, size: int) -> Self:
+        return replace(self, group=size)
 
     @property
     def is_cast(self) -> bool:
@@ -49,6 +56,9 @@ FP16, BF16 = Scheme(Dtype.FP16), Scheme(Dtype.BF16)
 INT8_CHANNELS = Scheme(Dtype.INT8, Granularity.CHANNEL)
 FP8_CHANNELS = Scheme(Dtype.FP8, Granularity.CHANNEL)
 INT4_GROUPS = Scheme(Dtype.INT4, Granularity.GROUP, group=32, symmetric=False)
+INT4_CHANNELS = Scheme(Dtype.INT4, Granularity.CHANNEL)
+NESTED_INT4 = Scheme(Dtype.NESTED_INT4, Granularity.GROUP, group=32)
+MXFP4 = Scheme(Dtype.FP4, Granularity.GROUP, group=32)
 INT8_DYNAMIC = Scheme(Dtype.INT8, Granularity.CHANNEL, dynamic=True)
 INT8_STATIC = Scheme(Dtype.INT8, Granularity.TENSOR, symmetric=False)
 INT16_STATIC = Scheme(Dtype.INT16, Granularity.TENSOR)

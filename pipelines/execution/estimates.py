@@ -21,7 +21,8 @@ _LIBRARIES = 390 * MIB
 _XLA = 130 * MIB
 _EMBEDDED_LIMIT = 2048 * MIB
 _TOLERANCE = 0.25  # a model is refused only if it would not fit even with its estimate this much too high
-_BYTES_PER_WEIGHT = {Dtype.FP16: 2, Dtype.BF16: 2, Dtype.INT8: 1, Dtype.FP8: 1, Dtype.INT4: 0.6}
+_BYTES_PER_WEIGHT: dict[str, float] = {Dtype.FP16: 2, Dtype.BF16: 2, Dtype.INT8: 1, Dtype.FP8: 1}
+_BYTES_PER_WEIGHT |= dict.fromkeys((Dtype.INT4, Dtype.NESTED_INT4, Dtype.FP4), 0.6)
 # How configs spell each size.
 _SPELLINGS = {
     "layers": ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "encoder_layers"),

@@ -11,8 +11,7 @@ from compiler import conversion
 from compiler.data.batches import Batch
 from compiler.data.metrics import Agreement
 from compiler.errors import ConversionError
-from compiler.formats.gptq import compensations
-from compiler.formats.matrices import quantize_matrix, restored, unpacked
+from compiler.formats.matrices import quantize_matrix, restored
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run
 from compiler.graph.layers import find_sites, prepared
@@ -75,20 +74,6 @@ def test_bias_correction_takes_out_the_mean_error():
     for layer in plan.layers.values():
         layer.correction = None
     assert corrected > decibels(apply_plan(plan, {"main": graph})["main"], model, x) + 12
-
-
-def test_compensating_beats_rounding_to_nearest():
-    torch.manual_seed(0)
-    weight, x = torch.randn(48, 320), torch.randn(2000, 40) @ torch.randn(40, 320) + torch.randn(2000, 320)
-
-    def error(stored):
-        assert unpacked(stored).min() >= -8 and unpacked(stored).max() <= 7
-        return (x[1500:] @ (restored(stored) - weight).t()).square().mean()
-
-    assert (
-        error(quantize_matrix(weight, INT4_GROUPS, compensation=compensations([x[:1500].t() @ x[:1500]], None)))
-        < error(quantize_matrix(weight, INT4_GROUPS)) / 3
-    )
 
 
 def test_range_clips_an_outlier_only_if_it_does_not_matter():

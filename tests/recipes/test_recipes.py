@@ -117,6 +117,6 @@ def test_a_recipe_is_added_from_outside_with_one_registration(tmp_path):
     assert [x.numel() for x in scales] == [64 * 256 // 128]
     assert_matches(bundle, model, example, 15)
 
-    recipes.register(recipes.Recipe("int2-weight", replace(recipes.INT4_GROUPS, dtype=recipes.Dtype.INT2)))
-    with pytest.raises(UnsupportedError, match="int2-weight has weights that nothing rounds to"):
+    recipes.register(recipes.Recipe("int2-weight", replace(recipes.INT4_GROUPS, dtype="int2")))
+    with pytest.raises(UnsupportedError, match="int2-weight has weights that no format quantizes to"):
         compiler.convert(model, example, target="tosa", out_dir=tmp_path / "other", quantize="int2-weight")

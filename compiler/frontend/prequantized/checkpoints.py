@@ -14,7 +14,7 @@ import torch
 
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.prequantized import torchao_tensors
-from compiler.frontend.prequantized.formats import FORMATS, Layer
+from compiler.frontend.prequantized.layouts import LAYOUTS, StoredLayer
 from compiler.frontend.prequantized.weights import QuantizedWeight, install
 from compiler.graph.trees import leaves, map_leaves
 from compiler.graph.weights import Computed, Weight, is_lazy, loaded
@@ -60,13 +60,13 @@ def _quantized_weights(
 ) -> Iterator[tuple[str, QuantizedWeight, bool]]:
     if config.method == "torchao":
         for found in filter(None, [re.fullmatch(r"(.*\.)_(\w+)_qdata", name) for name in tensors]):
-            name, layer = found[1] + found[2], Layer(found[0].removesuffix("qdata"), tensors, config)
+            name, layer = found[1] + found[2], StoredLayer(found[0].removesuffix("qdata"), tensors, config)
             yield name, torchao_tensors.from_file(layer, name, metadata), False
         return
-    layout = FORMATS[config.method]
+    layout = LAYOUTS[config.method]
     markers = {match[1]: name for name in tensors if (match := re.fullmatch(layout.marker, name))}
     for prefix, marker in markers.items():
-        layer = Layer(prefix, tensors, config)
+        layer = StoredLayer(prefix, tensors, config)
         if (schemes := config.schemes_of(prefix.removesuffix("."))) is None:
             raise layer.disagreement(marker.removeprefix(prefix), "belongs to a layer that is said to be in float")
         yield prefix + layout.weight, layout.read(layer, schemes), layout.transposed
@@ -117,7 +117,7 @@ def install_weights(
                 takes_input = install(module, name, parts[0].weight if is_plain else _Assembled(parameter, parts))
                 if any(part.weight.input_factors is not None for part in parts) and not (is_plain and takes_input):
                     raise UnsupportedError(f"{path} scales its input, which is only supported in a plain nn.Linear")
-                if any(part.weight.input_rounding for part in parts) and not (is_plain and takes_input):
+                if any(part.weight.input_quantizer for part in parts) and not (is_plain and takes_input):
                     in_float.append(f"{path}.{name}")
     if not in_float:
         return list(config.warnings)

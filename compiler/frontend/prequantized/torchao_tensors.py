@@ -9,15 +9,10 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError
-from compiler.frontend.prequantized.formats import Layer
-from compiler.frontend.prequantized.weights import (
-    FLOAT8_TYPES,
-    INT8_RANGE,
-    Float8Weight,
-    InputRounding,
-    IntegerWeight,
-    QuantizedWeight,
-)
+from compiler.formats.fp8 import FLOAT8_TYPES
+from compiler.formats.int8 import INT8_RANGE
+from compiler.frontend.prequantized.layouts import StoredLayer
+from compiler.frontend.prequantized.weights import FormattedWeight, InputQuantizer, QuantizedWeight, integer_weight
 from compiler.hub.json_files import JsonObject
 from compiler.spec.recipes import Dtype, Granularity, Scheme
 
@@ -47,7 +42,7 @@ def from_memory(tensor: Any, name: str) -> QuantizedWeight:
     return _weight(name, type(tensor).__name__, given, _plain(settings))
 
 
-def from_file(layer: Layer, name: str, metadata: Mapping[str, str]) -> QuantizedWeight:
+def from_file(layer: StoredLayer, name: str, metadata: Mapping[str, str]) -> QuantizedWeight:
     """`name` is the weight's own, under which the file's metadata describes it."""
     try:
         described = json.loads(metadata[name])
@@ -101,7 +96,7 @@ def _integers(name: str, dtype: Dtype, parts: Mapping[str, Tensor], block: list[
         raise _refusal(name, "fractional zero points")
     if parts["scale"].numel() > 1 and any(size != 1 for size in block[:-1]):
         raise _refusal(name, f"blocks of {list(block)}")
-    return IntegerWeight(Scheme(dtype, Granularity.GROUP, block[-1]), values, parts["scale"], zero_points)
+    return integer_weight(Scheme(dtype, Granularity.GROUP, block[-1]), values, parts["scale"], zero_points)
 
 
 def _granularity(name: str, inputs: JsonObject) -> Granularity:
@@ -121,11 +116,11 @@ def _int8(name: str, parts: Mapping[str, Tensor], settings: JsonObject) -> Quant
     limits = (-64, 63) if inputs.get("reduce_range") else INT8_RANGE
     if scale is None:
         scheme = Scheme(Dtype.INT8, _granularity(name, inputs), symmetric=is_symmetric, dynamic=True)
-        weight.input_rounding = InputRounding(scheme, limits=limits, smallest_scale=torch.finfo(torch.float32).eps)
+        weight.input_quantizer = InputQuantizer(scheme, limits=limits, smallest_scale=torch.finfo(torch.float32).eps)
     elif scale.numel() == 1:
         zero_point = int(parts["act_quant_zero_point"].item()) if "act_quant_zero_point" in parts else 0
         scheme = Scheme(Dtype.INT8, Granularity.TENSOR, symmetric=is_symmetric)
-        weight.input_rounding = InputRounding(scheme, scale.item(), zero_point, limits)
+        weight.input_quantizer = InputQuantizer(scheme, scale.item(), zero_point, limits)
     else:
         raise _refusal(name, "static activation scales for each row")
     return weight
@@ -137,7 +132,7 @@ def _intx(name: str, parts: Mapping[str, Tensor], settings: JsonObject) -> Quant
     if (inputs := settings.get("activation_quantization")) is not None:
         if inputs.upper() != "INT8_ASYM_PER_TOKEN":
             raise _refusal(name, f"{inputs} activations")
-        weight.input_rounding = InputRounding(Scheme(Dtype.INT8, Granularity.CHANNEL, symmetric=False, dynamic=True))
+        weight.input_quantizer = InputQuantizer(Scheme(Dtype.INT8, Granularity.CHANNEL, symmetric=False, dynamic=True))
     return weight
 
 
@@ -146,16 +141,17 @@ def _float8(name: str, parts: Mapping[str, Tensor], settings: JsonObject) -> Qua
     scales = scales.reshape([1] * values.dim()) if scales.numel() == 1 else scales
     if values.dtype not in FLOAT8_TYPES.values() or values.dim() != scales.dim() or values.dim() < 2:
         raise _refusal(name, f"{_plain(values.dtype)} of shape {list(values.shape)}, scaled by {list(scales.shape)}")
-    block = [whole // count for whole, count in zip(values.shape[-2:], scales.shape[-2:], strict=True)]
-    weight = Float8Weight(values, scales, block)
+    rows, columns = (whole // count for whole, count in zip(values.shape[-2:], scales.shape[-2:], strict=True))
+    scheme = Scheme(Dtype.FP8, Granularity.BLOCK, columns, block_rows=rows)
+    weight = FormattedWeight(scheme, values.shape, values, scales)
     if inputs := settings.get("act_quant_kwargs"):
         dtype = next((key for key, float8 in FLOAT8_TYPES.items() if _plain(float8) == inputs["float8_dtype"]), None)
         if dtype is None:
             raise _refusal(name, f"{inputs['float8_dtype']} activations")
         largest, low, high = torch.finfo(FLOAT8_TYPES[dtype]).max, inputs["hp_value_lb"], inputs["hp_value_ub"]
-        weight.input_rounding = InputRounding(
+        weight.input_quantizer = InputQuantizer(
             Scheme(dtype, _granularity(name, inputs), dynamic=True),
-            smallest_scale=low / largest if low else InputRounding.smallest_scale,
+            smallest_scale=low / largest if low else InputQuantizer.smallest_scale,
             largest_scale=high / largest if high else None,
         )
     return weight

@@ -1,4 +1,4 @@
-"""The tensors of each published format as quantized weights. Unpacking is lazy, and never changes a number."""
+"""The tensors of each kind of published checkpoint as quantized weights. Unpacking is lazy."""
 
 import json
 import math
@@ -9,16 +9,14 @@ import torch
 from msgspec import Struct
 
 from compiler.errors import InputError
+from compiler.formats.base import nibble_table
+from compiler.formats.fp8 import FLOAT8_TYPES
 from compiler.frontend.prequantized.weights import (
-    FLOAT8_TYPES,
     CodebookWeight,
-    Float8Weight,
-    InputRounding,
-    IntegerWeight,
+    FormattedWeight,
+    InputQuantizer,
     QuantizedWeight,
-    e2m1_weight,
-    e8m0_scales,
-    nibble_table,
+    integer_weight,
 )
 from compiler.graph.torch_internals import aten
 from compiler.graph.weights import deferred, loaded
@@ -33,11 +31,11 @@ _FLOAT8 = tuple(FLOAT8_TYPES.values())
 _WORDS = (torch.int32,)
 _BYTES = (torch.uint8,)
 _ANY_MATRIX = (None, None)
-_BITS = {Dtype.INT4: 4, Dtype.INT8: 8}
+_BITS: dict[str, int] = {Dtype.INT4: 4, Dtype.INT8: 8}
 
 
 @dataclass
-class Layer:
+class StoredLayer:
     """The tensors whose names start with `prefix`. Each is taken out of the checkpoint as it is read."""
 
     prefix: str
@@ -84,7 +82,7 @@ def _groups(scheme: Scheme, columns: int) -> int:
     return -(-columns // (scheme.group or columns))
 
 
-def _gptq(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
+def _gptq(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
     scheme, bits = schemes.weights, _BITS[schemes.weights.dtype]
     values = _fields(layer.take("qweight", _WORDS, _ANY_MATRIX).t(), bits)
     rows, columns = values.shape
@@ -97,7 +95,7 @@ def _gptq(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
 
 
 def _integers(
-    layer: Layer, index: str, scheme: Scheme, values: Tensor, scales: Tensor, zeros: Tensor | None
+    layer: StoredLayer, index: str, scheme: Scheme, values: Tensor, scales: Tensor, zeros: Tensor | None
 ) -> QuantizedWeight:
     """With activation order, the tensor `index` gives each column's group. Sorting by it makes the groups runs."""
     columns, order = values.shape[1], None
@@ -110,12 +108,12 @@ def _integers(
         if not torch.equal(group_of, in_order):
             order = group_of.argsort(stable=True)
             values = deferred(aten.index_select.default, values, 1, order)
-    weight = IntegerWeight(scheme, values, scales, zeros)
+    weight = integer_weight(scheme, values, scales, zeros)
     weight.column_order = order
     return weight
 
 
-def _awq(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
+def _awq(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
     def unpacked(words: Tensor) -> Tensor:
         # A word holds the even output channels of its eight, and then the odd ones.
         return _fields(words, 4).unflatten(1, (-1, 2, 4)).transpose(2, 3).flatten(1).t()
@@ -123,37 +121,35 @@ def _awq(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
     values = unpacked(layer.take("qweight", _WORDS, _ANY_MATRIX))
     rows, groups = values.shape[0], _groups(schemes.weights, values.shape[1])
     scales = layer.take("scales", _FLOATS, (groups, rows)).t()
-    return IntegerWeight(schemes.weights, values, scales, unpacked(layer.take("qzeros", _WORDS, (groups, rows // 8))))
+    return integer_weight(schemes.weights, values, scales, unpacked(layer.take("qzeros", _WORDS, (groups, rows // 8))))
 
 
-def _block(schemes: LayerSchemes, shape: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The rows and columns that share a scale, and the shape of the scales."""
+def _scale_shape(scheme: Scheme, shape: Sequence[int]) -> list[int]:
     rows, columns = shape[-2:]
-    per_tensor = schemes.weights.granularity is Granularity.TENSOR
-    block = [rows if per_tensor else schemes.block_rows, schemes.weights.group or columns]
-    return block, [*shape[:-2], -(-rows // block[0]), -(-columns // block[1])]
+    block_rows = rows if scheme.granularity is Granularity.TENSOR else scheme.block_rows
+    return [*shape[:-2], -(-rows // block_rows), _groups(scheme, columns)]
 
 
-def _compressed_tensors(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
-    if schemes.weights.dtype is Dtype.FP4:
+def _compressed_tensors(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
+    if schemes.weights.dtype == Dtype.FP4:
         weight = _compressed_fp4(layer, schemes.weights)
-    elif schemes.weights.dtype is Dtype.FP8:
+    elif schemes.weights.dtype == Dtype.FP8:
         weight = _float8(layer, schemes, "weight", "weight_scale")
     else:
         weight = _compressed_integers(layer, schemes)
     if (inputs := schemes.activations) is not None and inputs.dynamic:
-        weight.input_rounding = InputRounding(inputs)
+        weight.input_quantizer = InputQuantizer(inputs)
     elif inputs is not None:
         scale = layer.take("input_scale", _FLOATS, (1,)).item()
         zero_point = 0 if inputs.symmetric else layer.take("input_zero_point", (torch.int8, torch.int32), (1,)).item()
-        weight.input_rounding = InputRounding(inputs, scale, int(zero_point))
+        weight.input_quantizer = InputQuantizer(inputs, scale, int(zero_point))
     for unused in ("weight_zero_point", "input_zero_point"):  # older writers store them for symmetric schemes too
         if layer.has(unused) and loaded(layer.tensors.pop(layer.prefix + unused)).float().any():
             raise layer.disagreement(unused, "is not zero")
     return weight
 
 
-def _compressed_integers(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
+def _compressed_integers(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
     scheme, bits, is_packed = schemes.weights, _BITS[schemes.weights.dtype], layer.has("weight_packed")
     if is_packed:
         rows, columns = layer.take("weight_shape", (torch.int32, torch.int64), (2,)).tolist()
@@ -162,7 +158,7 @@ def _compressed_integers(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight
         values = layer.take("weight", (torch.int8,), _ANY_MATRIX)
         if bits == 4 and not -8 <= values.min() <= values.max() < 8:
             raise layer.disagreement("weight", "has values that need more than 4 bits")
-    _, (rows, groups) = _block(schemes, values.shape)
+    rows, groups = _scale_shape(scheme, values.shape)
     scales, zeros = layer.take("weight_scale", _FLOATS, (rows, groups)), None
     if not scheme.symmetric and is_packed and scheme.granularity is not Granularity.TENSOR:
         words = layer.take("weight_zero_point", _WORDS, (-(-rows * bits // 32), groups))
@@ -172,28 +168,28 @@ def _compressed_integers(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight
     return _integers(layer, "weight_g_idx", scheme, values, scales, zeros)
 
 
-def _compressed_fp4(layer: Layer, scheme: Scheme) -> QuantizedWeight:
+def _compressed_fp4(layer: StoredLayer, scheme: Scheme) -> QuantizedWeight:
     codes = layer.take("weight_packed", _BYTES, _ANY_MATRIX)
     shape = codes.shape[0], 2 * codes.shape[1]
-    group = scheme.group or shape[1]
-    scale_shape = shape[0], shape[1] // group
+    scale_shape = _scale_shape(scheme, shape)
     if not layer.has("weight_global_scale"):
-        return e2m1_weight(shape, codes, group, e8m0_scales(layer.take("weight_scale", _BYTES, scale_shape)))
+        return FormattedWeight(scheme, shape, codes, layer.take("weight_scale", _BYTES, scale_shape))
     divisor = loaded(layer.take("weight_global_scale", _FLOATS, (1, 1))).float()
-    scales = Float8Weight(layer.take("weight_scale", _FLOAT8, scale_shape), 1 / divisor, scale_shape)
-    return e2m1_weight(shape, codes, group, scales)
+    scales = layer.take("weight_scale", _FLOAT8, scale_shape)
+    nested = FormattedWeight(Scheme(Dtype.FP8, Granularity.TENSOR), scale_shape, scales, 1 / divisor)
+    return FormattedWeight(scheme, shape, codes, nested)
 
 
-def _float8(layer: Layer, schemes: LayerSchemes, part: str, scale_part: str) -> QuantizedWeight:
+def _float8(layer: StoredLayer, schemes: LayerSchemes, part: str, scale_part: str) -> QuantizedWeight:
     values = layer.take(part, _FLOAT8)
     if values.dim() < 2:
         raise layer.disagreement(part, "is not a matrix")
-    block, scale_shape = _block(schemes, values.shape)
-    scales = layer.take(scale_part, (*_FLOATS, torch.float8_e8m0fnu), scale_shape)
-    return Float8Weight(values, scales if scales.dtype in _FLOATS else loaded(scales).float(), block)
+    scales = layer.take(scale_part, (*_FLOATS, torch.float8_e8m0fnu), _scale_shape(schemes.weights, values.shape))
+    scales = scales if scales.dtype in _FLOATS else loaded(scales).float()
+    return FormattedWeight(schemes.weights, values.shape, values, scales)
 
 
-def _fp8(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
+def _fp8(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
     """The prefix is the weight's whole name, since experts' weights are not called "weight"."""
     owner = layer.prefix.removesuffix("weight") if layer.prefix.endswith(".weight") else f"{layer.prefix}_"
     for unused in ("input_scale", "activation_scale"):  # the config's warning says that activations stay float
@@ -201,10 +197,10 @@ def _fp8(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
     return _float8(layer, schemes, "", "_scale" if layer.has("_scale") else "_scale_inv")
 
 
-def _mxfp4(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
+def _mxfp4(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
     codes = layer.take("_blocks", _BYTES, (None, None, None, 16))
-    scales = e8m0_scales(layer.take("_scales", _BYTES, codes.shape[:-1]))
-    return e2m1_weight((*codes.shape[:2], 32 * codes.shape[2]), codes, 32, scales)
+    scales = layer.take("_scales", _BYTES, codes.shape[:-1])
+    return FormattedWeight(schemes.weights, (*codes.shape[:2], 32 * codes.shape[2]), codes, scales)
 
 
 class _QuantState(Struct):
@@ -214,7 +210,7 @@ class _QuantState(Struct):
     nested_offset: float = 0.0
 
 
-def _bitsandbytes(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
+def _bitsandbytes(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
     part = f"weight.quant_state.bitsandbytes__{schemes.weights.dtype}"
     try:
         stated = json.loads(bytes(layer.take(part, _BYTES, (None,)).tolist()))
@@ -240,8 +236,10 @@ def _bitsandbytes(layer: Layer, schemes: LayerSchemes) -> QuantizedWeight:
 
 
 @dataclass(frozen=True)
-class Format:
-    read: Callable[[Layer, LayerSchemes], QuantizedWeight]
+class Layout:
+    """How one `quant_method` names and arranges the tensors of a layer."""
+
+    read: Callable[[StoredLayer, LayerSchemes], QuantizedWeight]
     # Matches the name of a tensor that shows a layer to be quantized. Its first group is the layer's prefix.
     marker: str
     # Completes the prefix to the name that the float checkpoint has for the weight.
@@ -250,11 +248,12 @@ class Format:
     transposed: bool = False
 
 
-FORMATS = {
-    "gptq": Format(_gptq, r"(.*\.)(qweight|qzeros)"),
-    "awq": Format(_awq, r"(.*\.)(qweight|qzeros)"),
-    "compressed-tensors": Format(_compressed_tensors, r"(.*\.)weight_(packed|scale)"),
-    "fp8": Format(_fp8, r"(.*(?=_scale_inv)|.*\.weight)_scale(_inv)?", weight=""),
-    "mxfp4": Format(_mxfp4, r"(.*)_blocks", weight="", transposed=True),
-    "bitsandbytes": Format(_bitsandbytes, r"(.*\.)weight\.(absmax|quant_map)"),
+# By `quant_method`.
+LAYOUTS = {
+    "gptq": Layout(_gptq, r"(.*\.)(qweight|qzeros)"),
+    "awq": Layout(_awq, r"(.*\.)(qweight|qzeros)"),
+    "compressed-tensors": Layout(_compressed_tensors, r"(.*\.)weight_(packed|scale)"),
+    "fp8": Layout(_fp8, r"(.*(?=_scale_inv)|.*\.weight)_scale(_inv)?", weight=""),
+    "mxfp4": Layout(_mxfp4, r"(.*)_blocks", weight="", transposed=True),
+    "bitsandbytes": Layout(_bitsandbytes, r"(.*\.)weight\.(absmax|quant_map)"),
 }

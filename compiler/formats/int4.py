@@ -1,0 +1,84 @@
+"""Integers of four bits: in groups with a zero point each, or with one scale for each output channel."""
+
+from dataclasses import replace
+
+import torch
+
+from compiler.formats.base import (
+    Format,
+    Parameters,
+    QuantizedTensor,
+    Tensor,
+    by_channel,
+    in_groups,
+    peak_scales,
+    register_format,
+)
+from compiler.formats.int8 import dequantize_groups
+from compiler.spec.recipes import INT4_CHANNELS, INT4_GROUPS, INT8_CHANNELS, Dtype, Scheme
+
+INT4_RANGE = (-8, 7)
+# The shares of a group's range, and of a whole row's, that are tried. The values beyond are clipped.
+_GROUP_CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
+_ROW_CLIPPINGS = (1.0, 0.9, 0.82, 0.75, 0.68, 0.62, 0.56, 0.5, 0.42, 0.33)
+# A shorter row, such as a depthwise kernel, takes hardly more room than its scale and its bias.
+_SHORT_ROW = 32
+
+
+class Int4(Format):
+    dtype: str = Dtype.INT4
+    bits = 4
+
+    def can_quantize(self, scheme: Scheme) -> bool:
+        return scheme == INT4_CHANNELS or has_even_groups(scheme, INT4_GROUPS)
+
+    def for_columns(self, scheme: Scheme, columns: int) -> Scheme:
+        return INT8_CHANNELS if scheme.group is None and columns < _SHORT_ROW else super().for_columns(scheme, columns)
+
+    def parameters(self, groups: Tensor, scheme: Scheme, importance: Tensor) -> Parameters:
+        if scheme.symmetric:
+            candidates = peak_scales(groups, 7) * torch.tensor(_ROW_CLIPPINGS)[:, None, None]
+            return self.least_error(groups, importance, candidates.clamp(min=1e-20))
+        low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
+        shares = torch.tensor(_GROUP_CLIPPINGS)[:, None, None]
+        scales = ((high - low) * shares / 15).clamp(1e-7, 6e4).half().float()
+        return self.least_error(groups, importance, scales, (-8 - (low * shares / scales).round()).clamp(*INT4_RANGE))
+
+    def nearest(self, steps: Tensor, zeros: Tensor | None) -> Tensor:
+        return steps.round().clamp_(*INT4_RANGE) if zeros is None else steps.round().clamp_(-8 - zeros, 7 - zeros)
+
+    def pack(self, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedTensor:
+        if zeros is None:  # one to a byte, as integer lowering takes them
+            return by_channel(scheme, codes, scales, 7)
+        return QuantizedTensor(scheme, two_to_a_byte(codes, scheme), scales.half(), zeros.to(torch.int8))
+
+    def unpack(self, stored: QuantizedTensor) -> QuantizedTensor:
+        if stored.scheme.group is None:
+            return stored
+        pairs = stored.values.reshape(len(stored.values), -1, stored.scheme.group // 2)
+        return replace(stored, values=torch.stack([pairs << 4 >> 4, pairs >> 4], 2).flatten(1))
+
+    def dequantize(self, x: QuantizedTensor) -> Tensor:
+        assert x.scales is not None
+        return dequantize_groups(x.values.flatten(1), x.scales.reshape(len(x.values), -1), x.zeros, INT4_RANGE)
+
+    def squared_errors(self, rows: Tensor, scheme: Scheme) -> Tensor:
+        if scheme.group is None:  # clipping decides too much for an estimate
+            return super().squared_errors(rows, scheme)
+        groups = in_groups(rows, scheme)
+        return ((groups.amax(-1) - groups.amin(-1)) / 15).square() / 12
+
+
+def has_even_groups(scheme: Scheme, usual: Scheme) -> bool:
+    """Whether the scheme is the usual one with groups of any size that fills whole bytes."""
+    size = scheme.group or 0
+    return size > 0 and size % 2 == 0 and scheme == usual.with_group(size)
+
+
+def two_to_a_byte(codes: Tensor, scheme: Scheme) -> Tensor:
+    """A group's first half goes in the low nibbles, and its second in the high."""
+    low, high = in_groups(codes.flatten(1), scheme).chunk(2, -1)
+    return ((low & 15) | (high << 4)).flatten(1)
+
+
+register_format(Int4())
