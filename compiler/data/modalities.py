@@ -6,6 +6,7 @@ A source uses the checkpoint's own preprocessing. Where there is none, it makes 
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,6 +15,7 @@ import torch
 from compiler.data import media
 from compiler.data.records import Record
 from compiler.errors import InputError
+from compiler.runtime.clips import clip_features
 from compiler.runtime.media import read_audio, read_image
 from compiler.spec.variant import DEFAULT_AUDIO_SECONDS, Variant
 
@@ -26,6 +28,7 @@ VIDEO = "pixel_values_videos"
 _USUAL_IMAGE_SIZE = 224
 _USUAL_SAMPLING_RATE = 16000
 _FRAMES_PER_SECOND = 100
+_SHORTEST_CLIP_SECONDS = 0.1
 _MAX_CHARACTERS_PER_TOKEN = 100
 
 
@@ -160,7 +163,7 @@ class ImageSource:
 
 
 class AudioSource:
-    """Cuts or pads each clip to one length."""
+    """Cuts each clip to one length, or pads its features to those of that length."""
 
     def __init__(self, extractor: Any, seconds: float | None, mask: str | None = None) -> None:
         self.preprocessor, self.rate, self.mask = extractor, extractor.sampling_rate, mask
@@ -170,13 +173,22 @@ class AudioSource:
         if window and seconds not in (None, window / self.rate):
             logger.warning("audio_seconds has no effect: this model always takes %g seconds", window / self.rate)
 
-    def features(self, wave: np.ndarray) -> Tensors:
-        wave = np.pad(wave[: self.count], (0, max(0, self.count - len(wave))))
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of one row of each input, for a clip of the full length."""
         options = {"return_attention_mask": True} if self.mask else {}
-        features = self.preprocessor(wave, sampling_rate=self.rate, return_tensors="pt", **options)
+        wave = media.synthetic_audio(0, self.count, self.rate)
+        features = self.preprocessor(wave, sampling_rate=self.rate, return_tensors="np", **options)
         if self.mask and "attention_mask" in features:
             features[self.mask] = features.pop("attention_mask")
-        return {name: value for name, value in features.items() if isinstance(value, torch.Tensor)}
+        return {name: value.shape[1:] for name, value in features.items() if isinstance(value, np.ndarray)}
+
+    def features(self, wave: np.ndarray) -> Tensors:
+        # Of a mere click, an extractor makes no frame at all.
+        least = min(self.count, round(_SHORTEST_CLIP_SECONDS * self.rate))
+        wave = np.pad(wave[: self.count], (0, max(0, least - len(wave))))
+        features = clip_features(self.preprocessor, wave, self._shapes)
+        return {name: torch.from_numpy(np.array(row[None])) for name, row in features.items()}
 
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
         rows = [

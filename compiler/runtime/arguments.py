@@ -82,13 +82,25 @@ def _in_program_type(spec: Input, array: np.ndarray) -> np.ndarray:
     if is_float and spec.scale:
         if np.isnan(array).any():
             raise InputError(f"{name} holds NaN, which cannot be quantized")
+        _require_within(name, array, spec.range)
         steps = np.rint(array / spec.scale) + (spec.zero_point or 0)
         return np.clip(steps, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
     if not (is_float if "float" in dtype.name else array.dtype.kind in ("b" if dtype.kind == "b" else "iub")):
         raise InputError(f"{name} is {array.dtype.name}, and the program takes {dtype.name}. Cast it.")
-    if dtype.kind in "iu" and array.size:
-        low, high = spec.range or (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        if not low <= int(array.min()) <= int(array.max()) <= high:
-            outside = array.min() if int(array.min()) < low else array.max()
-            raise InputError(f"{name} holds {outside}, and the program takes values from {low} to {high}")
-    return array.astype(dtype)
+    _require_within(name, array, None if spec.scale else spec.range)
+    if dtype.kind in "iu":
+        _require_within(name, array, (np.iinfo(dtype).min, np.iinfo(dtype).max))
+    with np.errstate(over="ignore"):
+        cast = array.astype(dtype, copy=False)
+    if is_float and cast is not array and (lost := np.isfinite(array) & ~np.isfinite(cast)).any():
+        raise InputError(f"{name} holds {array[lost][0]}, which is too large for the program's {dtype.name}")
+    return cast
+
+
+def _require_within(name: str, array: np.ndarray, limits: tuple[float, float] | None) -> None:
+    """NaN is within any limits, as it stays NaN in the program too."""
+    if limits is None or not array.size:
+        return
+    for extreme in (np.fmin.reduce(array, None).item(), np.fmax.reduce(array, None).item()):
+        if extreme < limits[0] or extreme > limits[1]:
+            raise InputError(f"{name} holds {extreme}, and the program takes values from {limits[0]} to {limits[1]}")

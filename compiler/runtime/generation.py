@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InputError
+from compiler.runtime.chat import is_conversation
 from compiler.runtime.decoder import Decoder
 from compiler.runtime.decoding import Row, Sampler, decoder_prompt, next_scores, require_count
 from compiler.runtime.programs import Programs
-from compiler.runtime.prompts import Prompts, are_token_ids, is_conversation
+from compiler.runtime.prompts import Prompts, are_token_ids
 
 logger = logging.getLogger("compiler")
 
@@ -46,7 +47,7 @@ class Generator:
                 f"the checkpoint's generation config has {', '.join(names)}, which generate does not have. "
                 "Remove that from its generation_config.json, or write your own loop around `program`."
             )
-        self.programs, self.rules, self.prompts = programs, facts.generation, Prompts(programs.path, facts)
+        self.programs, self.rules, self.prompts = programs, facts.generation, Prompts(programs)
         self.batch = int(programs.with_role("decode")[0].inputs[0].shape[0])
 
     def generate(self, prompt: Any, **keywords: Any) -> Any:
@@ -158,7 +159,7 @@ class Generator:
 
     def _hint_at_chat(self, prompt: Any, row: Row) -> None:
         ended_at_once = row.new_count == 1 and row.tokens[-1] in self.rules.end_token_ids
-        if ended_at_once and isinstance(prompt, str) and self.prompts.tokenizer.template is not None:
+        if ended_at_once and isinstance(prompt, str) and self.prompts.tokenizer.templates:
             logger.warning(
                 "the model ended the text at once. It is made for chat, so give it a conversation: "
                 'generate([{"role": "user", "content": "..."}])'

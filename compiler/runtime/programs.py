@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from compiler.errors import InputError
 from compiler.files import read_object, sha256
 from compiler.runtime.runners import Buffer, OpenProgram, Runner, open_program, runner_of
 from compiler.spec.manifest import MANIFEST, Manifest, ProgramSpec, Role
+
+_SETTINGS = (".json", ".jinja", ".txt", ".model", ".spm")
 
 
 class Programs:
@@ -43,6 +45,11 @@ class Programs:
             self._require_intact(names)
         yield
         self._require_same_bundle(names)
+
+    def reading_settings(self) -> AbstractContextManager[None]:
+        """The same for the tokenizer's, the processor's and the model's settings, which their user may edit."""
+        names = [name for name in self.spec.files if name.endswith(_SETTINGS)]
+        return self.reading(names, may_be_edited=True)
 
     def _require_same_bundle(self, names: Sequence[str]) -> None:
         now = read_object(self.path / MANIFEST).get("files")

@@ -10,14 +10,16 @@ import numpy as np
 
 from compiler.errors import InputError
 from compiler.runtime.arguments import to_array
+from compiler.runtime.chat import EXAMPLE, Message, checked_messages, is_conversation, parts_of
+from compiler.runtime.clips import clip_features
+from compiler.runtime.programs import Programs
 from compiler.runtime.tokenizer import Tokenizer
 from compiler.spec.manifest import Input
-from compiler.spec.model_facts import ModelFacts
 
 Arrays = dict[str, np.ndarray]
-Conversation = Sequence[Mapping[str, Any]]
 
-_EXAMPLE = '{"role": "user", "content": "Hello"}'
+# Parts of a message that no bundle takes.
+_OTHER_MEDIA = ("image_url", "audio", "input_audio", "video")
 
 
 @dataclass
@@ -31,13 +33,19 @@ class Prompt:
 class Prompts:
     """The tokenizer and processors of one bundle. They load on first use, since token ids need none."""
 
-    def __init__(self, folder: Path, facts: ModelFacts) -> None:
-        self.folder, self.facts = folder, facts
-        self.takes_images = facts.generation is not None and facts.generation.images is not None
+    def __init__(self, programs: Programs) -> None:
+        self.programs, self.folder, self.facts = programs, programs.path, programs.spec.model
+        self.takes_images = self.facts.generation is not None and self.facts.generation.images is not None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder)
+        with self.programs.reading_settings():
+            return Tokenizer(self.folder)
+
+    @cached_property
+    def _whole_tokenizer(self) -> Any:
+        with self.programs.reading_settings():
+            return self.tokenizer.of_transformers()
 
     @cached_property
     def _processor(self) -> Any:
@@ -50,9 +58,10 @@ class Prompts:
 
         loader: Any = transformers.AutoProcessor if self.takes_images else transformers.AutoImageProcessor
         try:
-            if self.facts.sampling_rate:
-                return transformers.AutoFeatureExtractor.from_pretrained(self.folder, trust_remote_code=False)
-            return loader.from_pretrained(self.folder, trust_remote_code=False, backend="pil")
+            with self.programs.reading_settings():
+                if self.facts.sampling_rate:
+                    return transformers.AutoFeatureExtractor.from_pretrained(self.folder, trust_remote_code=False)
+                return loader.from_pretrained(self.folder, trust_remote_code=False, backend="pil")
         except (ImportError, OSError, ValueError) as error:
             reason = " ".join(str(error).split())[:300]
             raise InputError(f"transformers cannot load this bundle's processor: {reason} Pass a dict.") from error
@@ -64,34 +73,36 @@ class Prompts:
         elif are_token_ids(prompt):
             read = Prompt([int(token) for token in prompt])
         elif is_conversation(prompt):
-            read = self._conversation(prompt, variables)
+            read = self._conversation(checked_messages(prompt), variables)
         elif isinstance(prompt, Mapping) and "input_ids" in prompt:
             read = _processed(prompt)
         else:
             raise InputError(
-                f"this model generates from text, a list of token ids or a list of messages such as {_EXAMPLE}, "
+                f"this model generates from text, a list of token ids or a list of messages such as {EXAMPLE}, "
                 f"not a {type(prompt).__name__}"
             )
         if not read.ids:
             raise InputError("the prompt is empty. Give at least one token.")
         return read
 
-    def _conversation(self, messages: Conversation, variables: Mapping[str, Any]) -> Prompt:
-        contents = [_parts(message) for message in messages]
-        pictures = [_picture(part) for parts in contents for part in parts if part["type"] == "image"]
-        if not self.takes_images:
-            if pictures:
-                raise InputError("this bundle takes no images. Remove them, or convert a vision-language model.")
-            # The templates of language models take a message's content for text.
-            texts = [{"content": "".join(part["text"] for part in parts)} for parts in contents]
-            text = self.tokenizer.render([{**a, **b} for a, b in zip(messages, texts, strict=True)], variables)
-            return Prompt(self.tokenizer.encode(text, add_special_tokens=False))
-        if self.tokenizer.template is None and pictures:  # a base model, which continues what it is shown
+    def _conversation(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Prompt:
+        parts = [part for message in messages for part in parts_of(message)]
+        if other := next((part["type"] for part in parts if part.get("type") in _OTHER_MEDIA), None):
+            raise InputError(f'a part cannot be of the type {other}. A picture is {{"type": "image", "image": ...}}.')
+        pictures = [_picture(part) for part in parts if part.get("type") == "image"]
+        if pictures and not self.takes_images:
+            raise InputError("this bundle takes no images. Remove them, or convert a vision-language model.")
+        if not self.tokenizer.templates and pictures:  # a base model, which continues what it is shown
             image = self._processor.image_token
-            text = "".join(image if part["type"] == "image" else part["text"] for parts in contents for part in parts)
+            text = "".join(image if part.get("type") == "image" else part.get("text", "") for part in parts)
+        elif not _needs_transformers({**self.tokenizer.config, **variables}):
+            text = self.tokenizer.render(messages, variables)
+        elif pictures:
+            text = self._applied_by_transformers(messages, {**variables, "tokenize": False})
         else:
-            turns = [{**message, "content": parts} for message, parts in zip(messages, contents, strict=True)]
-            text = self.tokenizer.render(turns, variables)
+            return Prompt(self._applied_by_transformers(messages, variables))
+        if not self.takes_images:
+            return Prompt(self.tokenizer.encode(text, add_special_tokens=False))
         first = self.tokenizer.special_tokens.get("bos_token")
         add_special_tokens = not (first and text.startswith(first))
         if not pictures:
@@ -101,6 +112,16 @@ class Prompts:
             return _processed(self._processor(text=[text], images=[pictures], **options))
         except ValueError as error:
             raise InputError(f"the model's processor refuses this conversation: {error}") from error
+
+    def _applied_by_transformers(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Any:
+        import jinja2
+
+        options = {"add_generation_prompt": not variables.get("continue_final_message"), "return_dict": False}
+        readable = self.tokenizer.templates.readable(messages, {**self.tokenizer.special_tokens, **variables})
+        try:
+            return self._whole_tokenizer.apply_chat_template(readable, **options | dict(variables))
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise InputError(f"the model's chat template refuses this conversation: {error}") from error
 
     def text(self, tokens: Sequence[int], after: Sequence[int] = ()) -> str:
         """Decoded in the company of the prompt, since a tokenizer may drop the space that opens a text."""
@@ -115,7 +136,7 @@ class Prompts:
         elif "input_ids" in shapes:
             row = self._text_row(prompt, shapes["input_ids"][0])
         elif "input_features" in shapes or "input_values" in shapes:
-            row = self._audio_row(prompt, rate)
+            row = self._audio_row(prompt, rate, shapes)
         else:
             row = self._image_row(prompt)
         for name, shape in shapes.items():
@@ -136,7 +157,7 @@ class Prompts:
             "token_type_ids": np.zeros(length, np.int32),
         }
 
-    def _audio_row(self, prompt: Any, rate: int | None) -> Arrays:
+    def _audio_row(self, prompt: Any, rate: int | None, shapes: Mapping[str, Sequence[int]]) -> Arrays:
         from compiler.runtime import media  # Pillow is optional for text
 
         own_rate, seconds = self._processor.sampling_rate, self.facts.audio_seconds or 0
@@ -148,11 +169,12 @@ class Prompts:
                 raise InputError("this model generates from an audio file, or an array of floats between -1 and 1")
             mono = wave if wave.ndim == 1 else wave.mean(int(np.argmin(wave.shape)))
             wave = media.resampled(mono, own_rate if rate is None else rate, own_rate)
-        if (missing := round(seconds * own_rate) - len(wave)) < 0:
+        if len(wave) > round(seconds * own_rate):
             raise InputError(
-                f"the audio lasts {len(wave) / own_rate:.1f} s, but the encoder takes {seconds:g} s. Split it."
+                f"the audio lasts {len(wave) / own_rate:.1f} s, but the encoder takes {seconds:g} s. Convert with a "
+                "larger audio_seconds, or split it. For Whisper, `pipeline()` takes any length."
             )
-        return self._processor(np.pad(wave, (0, missing)), sampling_rate=own_rate, return_tensors="np")
+        return clip_features(self._processor, wave, shapes)
 
     def _image_row(self, prompt: Any) -> Arrays:
         from compiler.runtime import media  # Pillow is optional for text
@@ -171,18 +193,10 @@ def _processed(inputs: Mapping[str, Any]) -> Prompt:
     return Prompt(ids.reshape(-1).tolist(), arrays)
 
 
-def _parts(message: Any) -> list[Mapping[str, Any]]:
-    if not isinstance(message, Mapping) or "role" not in message or not {"content", "tool_calls"} & set(message):
-        raise InputError(f"each message needs a role and a content, as in {_EXAMPLE}")
-    content = message.get("content") or ""
-    parts = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
-    for part in parts:
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        if kind != "image" and not (kind == "text" and isinstance(part.get("text"), str)):
-            raise InputError(
-                'a content is text, or a list of {"type": "text", "text": ...} and {"type": "image", "image": ...}'
-            )
-    return list(parts)
+def _needs_transformers(settings: Mapping[str, Any]) -> bool:
+    """Whether a conversation asks for more than filling in the template, such as a function's schema."""
+    asks = settings.get("continue_final_message") or settings.get("sanitize_control_tokens")
+    return bool(asks) or any(map(callable, settings.get("tools") or ()))
 
 
 def _picture(part: Mapping[str, Any]) -> Any:
@@ -192,12 +206,6 @@ def _picture(part: Mapping[str, Any]) -> Any:
     if isinstance(given, str) and "://" in given:
         raise InputError(f"generate downloads nothing. Save {given} as a file, and give its path.")
     return media.as_image(given)
-
-
-def is_conversation(prompt: Any) -> bool:
-    """As opposed to a list of prompts, which may be dicts of arrays."""
-    first = prompt[0] if isinstance(prompt, list | tuple) and prompt else None
-    return isinstance(first, Mapping) and bool({"role", "content"} & set(first))
 
 
 def are_token_ids(prompt: Any) -> bool:

@@ -1,8 +1,6 @@
 """Each target's own runtime, called on the file that ships."""
 
 import contextlib
-import ctypes
-import os
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,6 +29,7 @@ IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--mlir-print-op-on-diagnostic=f
 class Runner:
     title: str
     # From a bundle's folder and one of its programs to a function of all its arguments, external weights included.
+    # It reads or maps the files at once: by the time of a call, the folder may hold another model.
     load: Callable[[Path, Lowered, ProgramSpec], Runtime]
     # None for one that takes every target.
     targets: tuple[str, ...] | None = None
@@ -39,6 +38,8 @@ class Runner:
     # To and from what the loaded function takes and gives, where that is not NumPy arrays.
     place: Callable[[np.ndarray], Buffer] = lambda array: array
     fetch: Callable[[Buffer], np.ndarray] = np.asarray
+    # Its file has or reads the external weights, so `load` gives a function of the inputs alone.
+    holds_weights: bool = False
 
 
 def runner_of(target: str) -> Runner:
@@ -76,45 +77,27 @@ def open_program(
 ) -> OpenProgram:
     """Programs that are opened with one `placed` share their external weights on the device."""
     runner, placed = runner or runner_of(lowered.target), {} if placed is None else placed
-    stored = external_weights(folder, program)
+    stored = {} if runner.holds_weights else external_weights(folder, program)
     placed |= {name: runner.place(weight) for name, weight in stored.items() if name not in placed}
     weights, run = [placed[name] for name in stored], runner.load(folder, lowered, program)
     return OpenProgram(program, runner, lambda buffers: run(buffers + weights))
 
 
-@contextlib.contextmanager
-def _native_stdout_hidden() -> Iterator[None]:
-    saved, sink = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    os.dup2(sink, 1)
-    try:
-        yield
-    finally:
-        ctypes.CDLL(None).fflush(None)
-        os.dup2(saved, 1)
-        os.close(saved)
-        os.close(sink)
+def _mapped(file: Path) -> memoryview:
+    """A file's bytes as they are now, even after a new conversion has replaced it. They are read only when used."""
+    return np.memmap(file, np.uint8, "r").data
 
 
 def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
-    os.environ["TOSA_MODEL_NO_BACKTRACE"] = "1"  # otherwise it starts a debugger on an invalid graph
-    from tosa_tools import tosa_reference_model as reference
+    from compiler.runtime.reference_model import run_flatbuffer  # these need tosa-tools
+    from compiler.runtime.tosa_pieces import run_in_pieces
 
-    from compiler.runtime.tosa_pieces import run_in_pieces  # needs flatbuffers, which comes with tosa-tools
-
-    def run_piece(flatbuffer: bytes, inputs: Arguments) -> Arguments:
-        with _native_stdout_hidden():
-            outputs, status = reference.run(flatbuffer, inputs)
-        if status != reference.GraphStatus.TOSA_VALID:
-            raise VerificationError(
-                f"the TOSA reference model ended with {status.name}: on these inputs the program does something "
-                "that TOSA leaves undefined, such as an int32 overflow or an index out of range"
-            )
-        return outputs
+    flatbuffer = _mapped(folder / program.file)
 
     def run(arrays: Arguments) -> list[np.ndarray]:
         # It takes the floats that NumPy itself lacks as unsigned integers.
         words = [x.view(f"u{x.itemsize}") if x.dtype.name.startswith(("bfloat", "float8")) else x for x in arrays]
-        outputs = run_in_pieces(folder / program.file, words, run_piece)
+        outputs = run_in_pieces(flatbuffer, words, run_flatbuffer)
         specs = zip(outputs, program.outputs, strict=True)
         return [np.asarray(y).reshape(-1).view(numpy_type(s.dtype)).reshape([*map(int, s.shape)]) for y, s in specs]
 
@@ -152,12 +135,12 @@ def _xla(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
 
     assert lowered.stablehlo is not None
     cpu, section = get_backend("cpu"), lowered.stablehlo
-    options = CompileOptions()
+    options, stored = CompileOptions(), _mapped(folder / program.file)
     options.env_option_overrides = XLA_OPTIONS
 
     def compile(refining: Sequence[str]) -> Runtime:
         passes = [*[QUANTIZED_TO_PLAIN] * section.quantized_types, *refining]
-        artifact = after_passes((folder / program.file).read_bytes(), section.version, passes)
+        artifact = after_passes(bytes(stored), section.version, passes)
         with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
             executable = cpu.compile_and_load(artifact, cpu.local_devices()[:1], options)
 
@@ -195,12 +178,13 @@ def _to_iree(array: np.ndarray) -> Buffer:
 def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
     compiler, runtime = _iree_packages()
     file, options = folder / program.mlir, {"target_backends": ["llvm-cpu"], "extra_args": IREE_FLAGS}
+    stored = _mapped(file)
 
     def compile(refining: Sequence[str]) -> Runtime:
         with _failing_as("IREE cannot compile the program", compiler.CompilerToolError):
             if lowered.stablehlo and refining:
                 binary = compiler.compile_str(
-                    after_passes(file.read_bytes(), lowered.stablehlo.version, refining), **options
+                    after_passes(bytes(stored), lowered.stablehlo.version, refining), **options
                 )
             else:
                 binary = compiler.compile_file(str(file), **options)

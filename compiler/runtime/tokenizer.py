@@ -1,19 +1,19 @@
-"""A bundle's tokenizer and chat template, read without transformers wherever `tokenizer.json` holds all of it."""
+"""A bundle's tokenizer, read without transformers wherever `tokenizer.json` holds all of it."""
 
+import itertools
 import json
 import re
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from compiler.errors import InputError
+from compiler.runtime.chat import ChatTemplates, Message
 
 # transformers' `clean_up_tokenization_spaces` removes the spaces of these, in this order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-# This tag of transformers only marks the assistant's part, for training.
-_GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 
 class Tokenizer:
@@ -21,7 +21,7 @@ class Tokenizer:
         if not (folder / "tokenizer_config.json").is_file():
             raise InputError("this bundle has no tokenizer: pass a list of token ids")
         self.folder, self.config = folder, json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
-        self.is_whole = (folder / "tokenizer.json").is_file()
+        self.is_whole, self.templates = (folder / "tokenizer.json").is_file(), ChatTemplates(folder)
         if self.is_whole:
             import tokenizers
 
@@ -29,11 +29,18 @@ class Tokenizer:
             self.backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
             is_bpe = isinstance(self.backend.model, tokenizers.models.BPE)
         else:
-            import transformers
-
-            self.backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-            is_bpe = False
+            self.backend, is_bpe = self.of_transformers(), False
         self.joins_words = bool(self.config.get("clean_up_tokenization_spaces")) and not is_bpe
+        self.has_byte_tokens = self.is_whole and "ByteFallback" in repr(self.backend.decoder)
+
+    def of_transformers(self) -> Any:
+        try:
+            import transformers
+        except ImportError as error:
+            raise InputError(
+                "this prompt needs transformers' own tokenizer. Run `pip install transformers`."
+            ) from error
+        return transformers.AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -43,7 +50,11 @@ class Tokenizer:
         return encoded.ids if self.is_whole else encoded
 
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
-        text = self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+        if self.has_byte_tokens:
+            kept = (self.backend.id_to_token(at) for at in ids if not (skip_special_tokens and at in self._special_ids))
+            text = self.backend.decoder.decode(list(_with_valid_bytes([token for token in kept if token])))
+        else:
+            text = self.backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
         for spaced in _SPACED if self.joins_words else ():
             text = text.replace(spaced, spaced.strip())
         return text
@@ -53,39 +64,25 @@ class Tokenizer:
         text = text.rstrip("\N{REPLACEMENT CHARACTER}")  # the first bytes of a character
         return text[: max(text.rstrip().rfind(" "), 0)] if self.joins_words else text
 
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        variables = {**self.special_tokens, **variables}
+        return self.templates.render(self.templates.readable(messages, variables), variables)
+
     @cached_property
     def special_tokens(self) -> dict[str, str]:
         named = {name: token for name, token in self.config.items() if name.endswith("_token")}
         return {name: x["content"] if isinstance(x, dict) else x for name, x in named.items() if x and x is not True}
 
     @cached_property
-    def template(self) -> str | None:
-        file = self.folder / "chat_template.jinja"
-        return file.read_text("utf-8") if file.is_file() else None
-
-    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        """The prompt that asks for the next turn of a conversation."""
-        import jinja2.sandbox
-
-        if self.template is None:
-            raise InputError("this model has no chat template, so it takes no conversation. Give the prompt as text.")
-        environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals |= {"raise_exception": _refuse, "strftime_now": datetime.now().strftime}
-        source = _GENERATION_TAG.sub(lambda tag: f"{tag[1]}{'endif' if tag[2] else 'if true'}{tag[3]}", self.template)
-        usual = {"tools": None, "documents": None, "add_generation_prompt": True, **self.special_tokens}
-        try:
-            return environment.from_string(source).render({**usual, **variables, "messages": messages})
-        except (jinja2.TemplateError, TypeError) as error:
-            _refuse(error)
+    def _special_ids(self) -> set[int]:
+        return {at for at, token in self.backend.get_added_tokens_decoder().items() if token.special}
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter escapes HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _refuse(reason: object) -> NoReturn:
-    raise InputError(f"the model's chat template refuses this conversation: {reason}")
+def _with_valid_bytes(tokens: Sequence[str]) -> Iterator[str]:
+    """One cut character would make the decoder give up the whole run of bytes, with the characters before it."""
+    for are_bytes, run in itertools.groupby(tokens, lambda token: bool(_BYTE_TOKEN.fullmatch(token))):
+        if are_bytes:
+            valid = bytes(int(token[1:-1], 16) for token in run).decode(errors="replace").encode()
+            yield from (f"<0x{byte:02X}>" for byte in valid)
+        else:
+            yield from run

@@ -9,7 +9,6 @@ import math
 import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -59,9 +58,8 @@ class _Operator:
     results: list[bytes]
 
 
-def run_in_pieces(file: Path, inputs: Sequence[np.ndarray], run: Run) -> Sequence[np.ndarray]:
+def run_in_pieces(data: memoryview, inputs: Sequence[np.ndarray], run: Run) -> Sequence[np.ndarray]:
     """A small program, or one with loops, is a single piece: the file as it is."""
-    data = np.memmap(file, np.uint8, "r").data
     block, *others = blocks(data)
     known = {_text(table, field(table, _NAME)): _tensor(table) for table in tensors(block)}
     shapes = {_text(table, field(table, _NAME)): table for table in _children(block, _SHAPES)}

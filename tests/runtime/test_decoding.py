@@ -10,7 +10,8 @@ import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, decoders, models
+from tokenizers import Tokenizer as Backend
 
 from compiler.errors import InputError
 from compiler.generation.decoding_rules import decoding_rules
@@ -107,13 +108,17 @@ def test_settings_that_are_not_followed_are_named():
 
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
-    """Of bytes, whose characters come in pieces, and of words, whose spaces are cleaned up."""
+    """Two of bytes, whose characters come in pieces, and one of words, whose spaces are cleaned up."""
     backend = ByteLevelBPETokenizer()
     backend.train_from_iterator(["it's the old river"], vocab_size=270, min_frequency=1, show_progress=False)
     words = tiny.tokenizer()
     words.add_tokens(["'", "s", "n't"])
     words.clean_up_tokenization_spaces = words.init_kwargs["clean_up_tokenization_spaces"] = True
-    originals = [transformers.PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer), words]
+    vocabulary = {token: at for at, token in enumerate(["i", "t", " ", *(f"<0x{byte:02X}>" for byte in range(256))])}
+    fallback = Backend(models.BPE(vocabulary, [], byte_fallback=True))
+    fallback.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    of_bytes = [transformers.PreTrainedTokenizerFast(tokenizer_object=each) for each in (backend._tokenizer, fallback)]
+    originals = [*of_bytes, words]
     return [(each, Tokenizer(tiny.saved(tmp_path_factory.mktemp("tokenizer"), each))) for each in originals]
 
 
@@ -125,3 +130,10 @@ def test_the_tokenizer_is_that_of_transformers_and_never_takes_back_settled_text
         whole = tokenizer.decode(ids)
         assert ids == original(text).input_ids and whole == original.decode(ids, skip_special_tokens=True)
         assert all(whole.startswith(tokenizer.settled(tokenizer.decode(ids[:end]))) for end in range(len(ids)))
+
+
+def test_a_cut_character_takes_no_other_with_it(tokenizers):
+    for _, tokenizer in tokenizers[:2]:
+        ids = tokenizer.encode("é🙂🙂")
+        assert tokenizer.decode(ids[:-1]) == "é🙂\N{REPLACEMENT CHARACTER}"
+        assert tokenizer.decode(ids[1:]) == "\N{REPLACEMENT CHARACTER}🙂🙂"

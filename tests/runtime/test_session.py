@@ -1,15 +1,21 @@
 """What a session carries and hands over, and the roles that tell it."""
 
 import copy
+import ctypes
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 import compiler
+from compiler.runtime.arguments import checked_arguments
 from compiler.runtime.manifests import checked_manifest
 from compiler.runtime.samples import replay, stored_samples
 from compiler.runtime.session import Session
+from compiler.spec.manifest import Input
 from tests import tiny
 from tests.bundle.stored import FORMAT_1, editing
 from tests.runtime.bundles import bundle_of
@@ -93,3 +99,45 @@ def test_a_replayed_sample_keeps_to_the_limits(translator):
     sample = next(stored_samples(translator.path, encode))
     with pytest.raises(compiler.InputError, match="input_ids holds"):
         list(replay(translator.runtime("encode"), encode, [{**sample, "input_ids": sample["input_ids"] + 10**6}]))
+
+
+@pytest.mark.parametrize(("target", "keys"), [("tosa", {}), ("stablehlo", {"batch_size": "dynamic"})])
+def test_a_loaded_bundle_keeps_its_model_or_fails(tmp_path, target, keys):
+    model, x = torch.nn.Linear(4, 4), torch.randn(2, 4)
+    used = compiler.convert(model, (x,), target=target, out_dir=tmp_path, verify=False, **keys)
+    unused = compiler.load_bundle(tmp_path)
+    used.run(input=x)
+    compiler.convert(torch.nn.Linear(4, 4), (x,), target=target, out_dir=tmp_path, verify=False, **keys)
+    x = torch.randn(40, 4) if keys else x  # another size is compiled anew
+    np.testing.assert_allclose(used.run(input=x)["output_0"], model(x).detach(), atol=1e-5)
+    with pytest.raises(compiler.InputError, match=r"converted again.*Load it again"):
+        unused.run(input=x)
+
+
+def test_tosa_prints_nothing_hides_nothing_and_leaves_no_file(capfd):
+    bundle, x = compiler.load_bundle(FORMAT_1 / "stored/net/none/tosa"), np.ones((3, 6), np.float32)
+
+    def call(_):
+        os.write(1, b"x")
+        return bundle.run(input=x)["output_0"].tobytes()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(call, range(200)))) == 1
+    ctypes.CDLL(None).fflush(None)
+    assert capfd.readouterr().out == "x" * 200
+    assert not list(Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{os.getpid()}_*"))
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value", "message"),
+    [
+        ({"dtype": "float32", "range": (-4, 4)}, [np.nan, 4.5], "holds 4.5"),
+        ({"dtype": "float32"}, [np.inf, 1e300], "too large"),
+        ({"dtype": "int8", "scale": 0.5, "zero_point": 0, "range": (0, 4)}, [-1.0, 0.0], "holds -1.0"),
+    ],
+)
+def test_floats_keep_to_their_limits(total, annotation, value, message):
+    program = total.specs["main"].but(inputs=[Input(name="x", shape=[2], **annotation)])
+    assert checked_arguments(program, {"x": [0.0, 4.0]})
+    with pytest.raises(compiler.InputError, match=message):
+        checked_arguments(program, {"x": value})
