@@ -63,7 +63,7 @@ def test_any_number_of_pictures_and_tiles(tiled, tmp_path):
             [{"role": "user", "content": [{"type": "image", "url": "https://example.invalid/a.jpg"}]}],
             "downloads nothing",
         ),
-        ([{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}], "a content is text"),
+        ([{"role": "user", "content": [{"type": "video", "video": "a.mp4"}]}], "cannot be of the type video"),
         ({"input_ids": [5], "pixel_values": np.zeros((3, 8, 8))}, r"tiles of the shape \[1, 1, 3, 16, 16\]"),
     ],
 )
