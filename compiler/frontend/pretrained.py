@@ -8,14 +8,16 @@ from typing import Any
 
 import torch
 
-from compiler.data.modalities import AudioSource, ImageSource, setting
+from compiler.data.modalities import AudioSource, ImageSource
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend import shapes
 from compiler.frontend.checkpoints import components
 from compiler.frontend.checkpoints.checkpoint import Checkpoint, save_labels
 from compiler.frontend.checkpoints.feed import Feed, TaskModule, candidate_feeds
 from compiler.frontend.checkpoints.padding_token import choose_pad_token
+from compiler.frontend.checkpoints.positions import longest_text, model_positions
 from compiler.frontend.checkpoints.restoring import restore_after_each_call
+from compiler.frontend.checkpoints.text_rules import with_padding
 from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.noise import Draws, with_noise_inputs
@@ -24,7 +26,7 @@ from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.frontend.task_data import task_data
 from compiler.graph.program import Outputs
-from compiler.spec.model_facts import ModelFacts
+from compiler.spec.model_facts import ModelFacts, TextRules
 from compiler.spec.readers import Sizes
 from compiler.spec.tasks import TASKS
 from compiler.spec.variant import DEFAULT_SEQUENCE_LENGTH, Variant
@@ -42,9 +44,8 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     model.config.return_dict = True
     use_dense_experts(model)
     restore_after_each_call(model)
-    notes: list[str] = []
     variant = components.with_embeddings_only(variant)
-    pad_id = choose_pad_token(checkpoint, notes)
+    pad_id, notes = choose_pad_token(checkpoint), list(checkpoint.notes)
     with Draws() as draws:
         feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant, feeds)
     seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
@@ -60,6 +61,8 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
         parameters=sum(parameter.numel() for parameter in model.parameters()) + quantized_count(model),
         seeded_weights=seeded,
         notes=notes,
+        max_tokens=longest_text(checkpoint) if feed.token_names else None,
+        generates=checkpoint.generates,
         pad_token_id=pad_id if feed.token_names else None,
     )
     _describe_media(feed, facts, notes)
@@ -67,18 +70,15 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     sizes: dict[str, Sizes] = {BATCH: variant.shapes.batches}
     if feed.token_names:
         sizes[SEQUENCE] = variant.shapes.lengths
-    largest = cache(partial(_largest, checkpoint, feed, module))
-    usual = {BATCH: 1, SEQUENCE: DEFAULT_SEQUENCE_LENGTH}
-    if sizes.get(SEQUENCE) == "dynamic":
-        usual[SEQUENCE] = min(usual[SEQUENCE], largest(SEQUENCE))
+    longest = min(longest_text(checkpoint) or shapes.MAX_DYNAMIC_SEQUENCE, shapes.MAX_DYNAMIC_SEQUENCE)
     family = shapes.Family(
         module,
         feed.names,
         feed.axes(),
         example=partial(feed.numbered, 0),
         sample=lambda shape, index: feed.numbered(1 + index, shape),
-        largest=largest,
-        usual=usual,
+        largest=lambda symbol: shapes.MAX_DYNAMIC_BATCH if symbol == BATCH else longest,
+        usual={BATCH: 1, SEQUENCE: min(DEFAULT_SEQUENCE_LENGTH, longest)},
         padding={name: pad_id for name in feed.token_names if name.endswith("input_ids")},
         causal=task == "text-generation",
         size_bound=variant.shapes.size_bound,
@@ -88,9 +88,13 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     if variant.shapes.components:
         programs = components.tower_programs(module, feed, family, sizes, variant, notes)
 
-    if checkpoint.max_tokens and feed.token_names:
-        lengths = variant.shapes.lengths
-        _cut_texts(checkpoint, checkpoint.max_tokens, largest(SEQUENCE) if lengths == "dynamic" else max(lengths))
+    if "text" in feed.sources and not feed.decoder and variant.shapes.kv_cache is None:
+        stated = checkpoint.sentence_parts.rules if checkpoint.sentence_parts else TextRules()
+        facts.text = with_padding(stated, module, feed, pad_id, shape[SEQUENCE])
+        if stated.max_tokens:
+            lengths = variant.shapes.lengths
+            _limit_texts(checkpoint, stated.max_tokens, longest if lengths == "dynamic" else max(lengths))
+            facts.max_tokens = longest_text(checkpoint)
 
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)
@@ -102,12 +106,12 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     return with_noise_inputs(subject) if draws.seen and variant.shapes.kv_cache is None else subject, feed
 
 
-def _cut_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:
+def _limit_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:
     checkpoint.preprocessors.tokenizer.model_max_length = limit
     if longest > limit:
         checkpoint.warnings.append(
-            f"sentence-transformers cuts a text at its max_seq_length, {limit} tokens, and the program takes up to "
-            f"{longest}. For the same embeddings, truncate to {limit} tokens, the limit of the bundle's tokenizer."
+            f"sentence-transformers cuts a text at its max_seq_length, {limit} tokens, so `predict` refuses a longer "
+            f"one, though the program takes up to {longest}."
         )
 
 
@@ -115,7 +119,7 @@ def _working_feed(
     checkpoint: Checkpoint, pad_id: int, variant: Variant, feeds: Feeds
 ) -> tuple[Feed, TaskModule, Shape, Outputs]:
     """The first set of inputs on which the model runs, with the shape tried and the outputs."""
-    limit = _position_limit(checkpoint)
+    limit = model_positions(checkpoint)
     length = min(16, limit or 16) if variant.shapes.lengths == "dynamic" else max(variant.shapes.lengths)
     shape = {BATCH: 1, SEQUENCE: length}
     failure: ConversionError | None = None
@@ -128,7 +132,7 @@ def _working_feed(
             raise
         except Exception as error:  # a model may reject its inputs with any exception
             given = ", ".join(f"{name} {list(x.shape)}" for name, x in zip(feed.names, inputs, strict=True))
-            if feed.token_names and limit and length > limit - 2:  # some tables start at position 2
+            if feed.token_names and limit and length > limit:
                 failure = InputError(
                     f"sequence_length {length} is more than this model takes: it has {limit} positions. Lower it."
                 )
@@ -139,28 +143,6 @@ def _working_feed(
                 )
             failure.__cause__ = error
     raise failure or UnsupportedError("the checkpoint has no processor to make inputs with. Use a `factory`.")
-
-
-def _position_limit(checkpoint: Checkpoint) -> int | None:
-    config = checkpoint.model.config.get_text_config()
-    limit = setting(config, "max_target_positions", "max_position_embeddings", "n_positions")
-    return limit if isinstance(limit, int) and limit > 0 else None
-
-
-def _largest(checkpoint: Checkpoint, feed: Feed, module: TaskModule, symbol: str) -> int:
-    if symbol == BATCH:
-        return shapes.MAX_DYNAMIC_BATCH
-    limit = _position_limit(checkpoint)
-    stated = getattr(checkpoint.preprocessors.tokenizer, "model_max_length", None)
-    length = min(filter(None, (limit, stated, shapes.MAX_DYNAMIC_SEQUENCE)))
-    if length == limit != stated:
-        # Some tables start at position 2, and no tokenizer says so here.
-        try:
-            with torch.no_grad():
-                module(*feed.numbered(0, {BATCH: 1, SEQUENCE: length}))
-        except (IndexError, RuntimeError, ValueError):
-            return length - 2
-    return length
 
 
 def _check_missing_weights(

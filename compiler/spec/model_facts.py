@@ -19,6 +19,22 @@ class Buckets(Struct, frozen=True):
     padding: dict[str, int]
 
 
+class TextRules(Struct, frozen=True, omit_defaults=True):
+    """How `predict` makes a program's rows from texts, and each text's outputs from the rows."""
+
+    # The side on which padding leaves a text's outputs as they are. None where it changes them on both.
+    padding_side: Literal["left", "right"] | None = None
+    # For each output that has a value for every token, the axes that follow the tokens.
+    sequence_axes: dict[str, list[int]] = {}
+    # The rest is what a sentence-transformers checkpoint states. That library cuts a text at `max_tokens`.
+    max_tokens: int | None = None
+    takes_pairs: bool = False
+    prompts: dict[str, str] = {}
+    default_prompt: str = ""
+    tokenizer_adds_prompt: bool = False
+    pools_prompt: bool = True
+
+
 class ModelFacts(Struct, kw_only=True, omit_defaults=True):
     """A plain PyTorch module has none of the facts of a checkpoint, and its manifest leaves them out."""
 
@@ -29,9 +45,12 @@ class ModelFacts(Struct, kw_only=True, omit_defaults=True):
     parameters: int | None = None
     seeded_weights: Sequence[str] = ()
     notes: Sequence[str] = ()
+    max_tokens: int | None = None  # the longest text that the model itself takes, where it states one
+    generates: bool = False  # whether the model itself does; `generation` says whether the programs do
     pad_token_id: int | None = None
     image_size: Sequence[int] | None = None
     sampling_rate: int | None = None
     audio_seconds: float | None = None
+    text: TextRules | None = None
     generation: GenerationRules | None = None
     buckets: Buckets | None = None

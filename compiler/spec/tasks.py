@@ -15,7 +15,11 @@ class Task:
 
 
 TASKS = {
-    "feature-extraction": Task(("",), ("sentence-similarity",), precedence=-1),
+    "feature-extraction": Task(
+        ("",),
+        ("sentence-similarity", "zero-shot-image-classification", "zero-shot-audio-classification"),
+        precedence=-1,
+    ),
     "fill-mask": Task(("MaskedLM",), ("masked-lm",)),
     "text-generation": Task(("CausalLM",), ("causal-lm",), generates=True),
     "text-classification": Task(
@@ -33,7 +37,7 @@ TASKS = {
         ("SemanticSegmentation", "UniversalSegmentation"), ("semantic-segmentation",), medium="image", labelled=True
     ),
     "depth-estimation": Task(("DepthEstimation",), medium="image"),
-    "image-to-text": Task(("ImageTextToText",), medium="image", generates=True),
+    "image-to-text": Task(("ImageTextToText",), ("image-text-to-text",), medium="image", generates=True),
     "audio-classification": Task(("AudioClassification",), medium="audio", labelled=True),
     "automatic-speech-recognition": Task(("SpeechSeq2Seq", "CTC"), medium="audio", generates=True, precedence=2),
     "text-to-speech": Task(("TextToSpectrogram", "TextToWaveform"), ("text-to-audio",)),

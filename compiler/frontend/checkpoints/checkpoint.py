@@ -16,10 +16,11 @@ from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend.checkpoints import substitutes, tasks, timm_models
 from compiler.frontend.checkpoints.adapters import Adapter
 from compiler.frontend.checkpoints.model_config import apply_entry, override, read_config
-from compiler.frontend.checkpoints.sentence_settings import SentencePipeline
+from compiler.frontend.checkpoints.sentence_settings import SentenceParts, SentencePipeline
 from compiler.frontend.checkpoints.streaming import load_model
 from compiler.hub import checkpoint_files
 from compiler.hub.json_files import read_object
+from compiler.spec.tasks import TASKS
 from compiler.spec.variant import Variant
 
 logger = logging.getLogger("compiler")
@@ -32,11 +33,16 @@ class Checkpoint:
     model: Any
     task: str
     preprocessors: Preprocessors
-    sentence_embedding: torch.nn.Module | None = None
-    max_tokens: int | None = None  # where the checkpoint's own library cuts a text, if before the model's limit
+    sentence_parts: SentenceParts | None = None
     missing_weights: list[str] = field(default_factory=list)
     licence: str | None = None
     warnings: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def generates(self) -> bool:
+        """A speech model with a CTC head has a task that generates, and does not."""
+        return TASKS[self.task].generates and self.model.can_generate()
 
 
 def load_checkpoint(folder: Path, variant: Variant) -> Checkpoint:
@@ -66,7 +72,9 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
     task = task or ("feature-extraction" if pipeline.pools else tasks.infer_task(config, architecture))
     embeds = pipeline.pools and task == "feature-extraction"
     embeds &= "sentence_embedding" in (variant.shapes.outputs or ["sentence_embedding"])
-    if embeds:
+    ranks = task == "text-classification" and not pipeline.pools and pipeline.is_cross_encoder(config)
+    ranks &= "scores" in (variant.shapes.outputs or ["scores"])
+    if embeds or ranks:
         override(config, pipeline.config_overrides(), "the checkpoint's config_kwargs")
     if adapter is not None:
         override(config, adapter.head_settings(config), "the adapter")
@@ -93,11 +101,14 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
         preprocessors.images = timm_models.resized(preprocessors.images, variant.shapes.image_size)
 
     licence = ", ".join(dict.fromkeys(filter(None, map(_licence, (folder, base))))) or None
-    checkpoint = Checkpoint(model, task, preprocessors, None, None, sorted(missing), licence, warnings)
+    parts = None
     if embeds:
-        parts = pipeline.load(preprocessors.tokenizer, warnings)
-        checkpoint.sentence_embedding, preprocessors.tokenizer, checkpoint.max_tokens = parts
-    return checkpoint
+        parts = pipeline.embedder(preprocessors.tokenizer, warnings)
+    elif ranks:
+        parts = pipeline.cross_encoder(preprocessors.tokenizer, config)
+    if parts is not None:
+        preprocessors.tokenizer = parts.tokenizer
+    return Checkpoint(model, task, preprocessors, parts, sorted(missing), licence, warnings)
 
 
 def _speech_preprocessors(folder: Path, trust_remote_code: bool, warnings: list[str]) -> Preprocessors:

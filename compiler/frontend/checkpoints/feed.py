@@ -43,7 +43,8 @@ class TaskModule(torch.nn.Module):
         self, checkpoint: Checkpoint, names: list[str], fixed: dict[str, bool], variant: Variant, pad_id: int
     ) -> None:
         super().__init__()
-        self.model, self.sentence_embedding = checkpoint.model, checkpoint.sentence_embedding
+        self.model, parts = checkpoint.model, checkpoint.sentence_parts
+        self.sentence_embedding, self.scores = (parts.embedding, parts.scores) if parts else (None, None)
         self.names, self.fixed, self.keep = names, fixed, variant.shapes.outputs
         self.scores_padding = scores_padding(checkpoint, pad_id)
         self.training = False
@@ -55,6 +56,8 @@ class TaskModule(torch.nn.Module):
         if self.sentence_embedding is not None:
             mask = inputs["attention_mask"] if "attention_mask" in inputs else torch.ones_like(inputs["input_ids"])
             result = {**result, "sentence_embedding": self.sentence_embedding(result["last_hidden_state"], mask)}
+        if self.scores is not None:
+            result = {"logits": result["logits"], "scores": self.scores(result["logits"]), **result}
         return flat_outputs(result, self.names, self.keep)
 
 

@@ -12,7 +12,7 @@ from compiler.frontend.checkpoints.checkpoint import Checkpoint
 _NO_TOKEN = -1
 
 
-def choose_pad_token(checkpoint: Checkpoint, notes: list[str]) -> int:
+def choose_pad_token(checkpoint: Checkpoint) -> int:
     """A tokenizer without a pad token is given one. The model's config is left as it is."""
     tokenizer, config = checkpoint.preprocessors.tokenizer, checkpoint.model.config
     if tokenizer is None:
@@ -24,7 +24,7 @@ def choose_pad_token(checkpoint: Checkpoint, notes: list[str]) -> int:
         special = tokenizer.eos_token or next(iter(tokenizer.all_special_tokens), None)
         tokenizer.pad_token = special or tokenizer.convert_ids_to_tokens(0)
         role = "its end token" if tokenizer.eos_token else "the token"
-        notes.append(f"The tokenizer has no pad token, so it pads with {role} {tokenizer.pad_token}.")
+        checkpoint.notes.append(f"The tokenizer has no pad token, so it pads with {role} {tokenizer.pad_token}.")
     return tokenizer.pad_token_id
 
 

@@ -27,7 +27,7 @@ _ON_SENTENCES = {"module_input_name": "sentence_embedding", "module_output_name"
 def refusal(what: str) -> UnsupportedError:
     return UnsupportedError(
         f"the sentence-transformers {what} is not supported. "
-        "Leave `sentence_embedding` out of `outputs`, or build the model in a `factory`."
+        "Leave `sentence_embedding` or `scores` out of `outputs`, or build the model in a `factory`."
     )
 
 
@@ -36,6 +36,14 @@ def check_settings(settings: JsonObject, where: str, *known: str, usual: Mapping
     for key, value in settings.items():
         if key not in known and value and value != (usual or {}).get(key):
             raise refusal(f"setting {key} of {where}")
+
+
+def activation(path: str, where: str) -> torch.nn.Module:
+    """The class that a config names by its import path. Importing that would run the checkpoint's choice of code."""
+    package, _, name = path.rpartition(".")
+    if not package.startswith("torch.nn") or not hasattr(torch.nn, name):
+        raise UnsupportedError(f"{where} uses the activation {path}, which is not one of torch.nn's")
+    return getattr(torch.nn, name)()
 
 
 class Pooling(torch.nn.Module):
@@ -52,11 +60,11 @@ class Pooling(torch.nn.Module):
         self.pads_left = False
 
     def forward(self, tokens: Tensor, mask: Tensor) -> Tensor:
-        real = mask.to(tokens.dtype)[..., None]
-        pooled = real * (real.cumsum(1) > self.skipped_tokens) if self.skipped_tokens else real
-        return torch.cat([self._pool(mode, tokens, real, pooled) for mode in self.modes], -1)
+        valid = mask.to(tokens.dtype)[..., None]
+        pooled = valid * (valid.cumsum(1) > self.skipped_tokens) if self.skipped_tokens else valid
+        return torch.cat([self._pool(mode, tokens, valid, pooled) for mode in self.modes], -1)
 
-    def _pool(self, mode: str, tokens: Tensor, real: Tensor, weights: Tensor) -> Tensor:
+    def _pool(self, mode: str, tokens: Tensor, valid: Tensor, weights: Tensor) -> Tensor:
         if mode == "cls" and not (self.pads_left or self.skipped_tokens):
             return tokens[:, 0]
         if mode == "max":
@@ -64,7 +72,7 @@ class Pooling(torch.nn.Module):
         if mode == "cls":
             weights = weights * (weights.cumsum(1) == 1)
         elif mode == "weightedmean":
-            weights = weights * real.cumsum(1)
+            weights = weights * valid.cumsum(1)
         elif mode == "lasttoken":
             weights = weights * torch.arange(1, tokens.shape[1] + 1, dtype=tokens.dtype)[:, None]
             weights = (weights == weights.amax(1, keepdim=True)).to(tokens.dtype)
@@ -79,11 +87,7 @@ class Dense(torch.nn.Module):
         check_settings(settings, where, *known, usual=_ON_SENTENCES)
         sizes = settings["in_features"], settings["out_features"]
         self.linear = torch.nn.Linear(*sizes, settings.get("bias", True))
-        # The config names a class by its import path. Importing that would run the checkpoint's choice of code.
-        package, _, name = settings.get("activation_function", "torch.nn.Tanh").rpartition(".")
-        if not package.startswith("torch.nn") or not hasattr(torch.nn, name):
-            raise UnsupportedError(f"{where} uses the activation {package}.{name}, which is not one of torch.nn's")
-        self.activation_function = getattr(torch.nn, name)()
+        self.activation_function = activation(settings.get("activation_function", "torch.nn.Tanh"), where)
         self.residual: torch.nn.Module | None = None
         if settings.get("use_residual"):
             self.residual = torch.nn.Identity() if sizes[0] == sizes[1] else torch.nn.Linear(*sizes, bias=False)
