@@ -6,7 +6,7 @@ from typing import Any
 
 import jinja2
 
-from compiler.data.records import Message, Record, spaced
+from compiler.data.records import Message, Record, quoted, spaced
 from compiler.errors import InputError
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
@@ -47,7 +47,7 @@ def _message(given: Any, where: str) -> Message:
     speaker = _ROLES.get(role.strip().lower())
     if speaker is None:  # a template would leave the turn out without a word
         raise InputError(
-            f"{where}: the role {role!r} is unknown. Use one of: {', '.join(dict.fromkeys(_ROLES.values()))}"
+            f"{where}: the role{quoted(role)} is unknown. Use one of: {', '.join(dict.fromkeys(_ROLES.values()))}"
         )
     return {"role": speaker, "content": spaced(content), **named}
 
@@ -63,5 +63,10 @@ def rendered(record: Record, tokenizer: Any, has_decoder_text: bool) -> Record:
     try:
         text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=not is_answered)
     except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise InputError(f"{record.where}: the model's chat template refuses it ({error}). Fix or remove it.") from None
+        reason = str(error)
+        for said in filter(None, (message["content"] for message in messages)):  # errors are passed on
+            reason = reason.replace(said, "...").replace(repr(said), "...")
+        raise InputError(
+            f"{record.where}: the model's chat template refuses it ({reason}). Fix or remove it."
+        ) from None
     return replace(record, text=text, has_special_tokens=True)

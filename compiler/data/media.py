@@ -1,14 +1,20 @@
 """Images and audio: the user's files, and synthetic stand-ins."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from compiler.data.records import Record
+from compiler.data.tables import labels_by_file
+from compiler.data.tables.rows import MAX_ROWS
 from compiler.errors import InputError
+from compiler.runtime.media import decodes
 from compiler.spec.data_files import DataFile
+from compiler.spec.variant import DataFiles
 
 MAX_FILES = 200_000
 _SUFFIXES = {
@@ -16,27 +22,49 @@ _SUFFIXES = {
     "audio": (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".au"),
 }
 _UNREADABLE_SUFFIXES = {"image": (".heic", ".heif"), "audio": (".m4a", ".aac", ".wma")}
+# The tables that the `datasets` library keeps beside the files.
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_NAMED_FILES = 10
 
 
-def media_records(path: Path, kind: str) -> tuple[list[Record], DataFile]:
-    """The "image" or "audio" files under `path`. A label is a sub-folder's name, or a number that starts a name."""
+def media_records(path: Path, kind: str, settings: DataFiles) -> tuple[list[Record], DataFile]:
+    """The "image" or "audio" files under `path`, without those that are damaged."""
     if not path.exists():
         raise InputError(f"{path} does not exist. Give a folder of {kind} files.")
-    records: list[Record] = []
-    unreadable = []
-    for file in _visible_files(path):
-        suffix = file.suffix.lower()
-        if suffix in _SUFFIXES[kind] and _opens(file, kind):
-            number = re.match(r"(\d+)[_ -]", file.name)
-            label = file.parent.name if path not in (file, file.parent) else number and number[1]
-            records.append(Record(file=file, label=label, seed=len(records), where=str(file)))
-        elif suffix in _SUFFIXES[kind] + _UNREADABLE_SUFFIXES[kind]:
-            unreadable.append(file)
-    if not records:
+    visible = _visible_files(path)
+    found = [file for file in visible if file.suffix.lower() in _SUFFIXES[kind] + _UNREADABLE_SUFFIXES[kind]]
+    tried = found[:: -(-len(found) // MAX_ROWS) or 1]  # since each is decoded
+    with ThreadPoolExecutor() as pool:
+        is_whole = dict(zip(tried, pool.map(partial(decodes, kind=kind), tried), strict=True))
+    if not any(is_whole.values()):
         raise InputError(f"{path} holds no readable {kind} file. Give a folder of {', '.join(_SUFFIXES[kind])} files.")
-    skipped = len(unreadable)
-    warnings = [f"left out {skipped} {kind} files that cannot be read, such as {file.name}" for file in unreadable[:1]]
-    return records, DataFile(file=path.name, rows=len(records) + skipped, skipped=skipped, warnings=warnings)
+
+    labels, warnings = _listed_labels(visible, settings)
+    records: list[Record] = []
+    for file in filter(is_whole.get, tried):
+        label, class_name = labels.get(file, (None, None)) if labels else (_label_in_name(path, file), None)
+        records.append(Record(file=file, label=label, class_name=class_name, seed=len(records), where=str(file)))
+    if damaged := [file.relative_to(path).as_posix() for file in tried if not is_whole[file]]:
+        named = ", ".join(damaged[:_NAMED_FILES]) + ", ..." * (len(damaged) > _NAMED_FILES)
+        warnings.append(f"left out {len(damaged)} {kind} files that cannot be read: {named}")
+    return records, DataFile(file=path.name, rows=len(found), skipped=len(damaged), warnings=warnings)
+
+
+def _label_in_name(root: Path, file: Path) -> str | None:
+    """A sub-folder's name, or a number that starts the file's name."""
+    number = re.match(r"(\d+)[_ -]", file.name)
+    return file.parent.name if root not in (file, file.parent) else number[1] if number else None
+
+
+def _listed_labels(files: list[Path], settings: DataFiles) -> tuple[dict[Path, tuple[str, str | None]], list[str]]:
+    """The labels in the metadata tables among `files`, and a warning for each table that cannot be read."""
+    labels, warnings = {}, []
+    for table in (file for file in files if file.name.lower() in _METADATA):
+        try:
+            labels |= {table.parent / name: each for name, each in labels_by_file(table, settings, MAX_FILES).items()}
+        except InputError as error:
+            warnings.append(f"no labels are taken from {table.name}: {error}")
+    return labels if any(file in labels for file in files) else {}, warnings
 
 
 def _visible_files(path: Path) -> list[Path]:
@@ -55,18 +83,6 @@ def _visible_files(path: Path) -> list[Path]:
         if len(files) > MAX_FILES:
             raise InputError(f"{path} holds more than the limit of {MAX_FILES} files. Use a part of it.")
     return sorted(files)
-
-
-def _opens(file: Path, kind: str) -> bool:
-    try:
-        if kind == "image":
-            Image.open(file).close()
-            return True
-        import soundfile
-
-        return bool(soundfile.info(file).frames)
-    except (OSError, RuntimeError, ValueError, Image.DecompressionBombError):
-        return False
 
 
 def synthetic_image(seed: int, size: tuple[int, int] = (256, 256)) -> Image.Image:

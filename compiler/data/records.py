@@ -51,6 +51,11 @@ def spaced(text: str) -> str:
     return text.replace("\N{NO-BREAK SPACE}", " ")
 
 
+def quoted(cell: str | None) -> str:
+    """A cell for an error, after a space, if it is one short word. Errors are passed on, and more may be private."""
+    return f" {cell!r}" if cell and re.fullmatch(r"[\w.,'-]{1,16}", cell) else ""
+
+
 @cache
 def passages() -> list[str]:
     return resources.files("compiler.data").joinpath("passages.txt").read_text("utf-8").splitlines()
@@ -100,7 +105,7 @@ def class_indices(records: Sequence[Record], id2label: Mapping[int, str], strict
             if not strict:
                 return None
             known = ", ".join(list(id2label.values())[:8]) + (", ..." if len(id2label) > 8 else "")
-            problem = f"the label {label!r} is unknown" if label else "the label is missing"
+            problem = f"the label{quoted(label)} is unknown" if label else "the label is missing"
             raise InputError(
                 f"{record.where}: {problem}. Use an index from 0 to {len(id2label) - 1} or one of: {known}"
             )
@@ -118,7 +123,9 @@ def scores(records: Sequence[Record], strict: bool) -> list[float] | None:
         if value is None:
             if not strict:
                 return None
-            raise InputError(f"{record.where}: the model gives a score, so the label {record.label!r} must be a number")
+            raise InputError(
+                f"{record.where}: the model gives a score, so the label{quoted(record.label)} must be a number"
+            )
         values.append(value)
     return values
 

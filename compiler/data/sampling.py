@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
-from compiler.data.records import Record
 from compiler.spec.data_files import DataFile
 
 logger = logging.getLogger("compiler")
@@ -16,7 +15,6 @@ logger = logging.getLogger("compiler")
 MAX_CALIBRATION_SAMPLES = 512
 MAX_EVALUATION_SAMPLES = 4096
 _HELD_OUT_EVERY = 4
-_SHOWN_CHARACTERS = 200
 
 Sample = TypeVar("Sample")
 
@@ -60,17 +58,10 @@ def choose_samples(
     for samples, file in filter(None, (calibration, evaluation)):
         if file is not None:
             files.append(msgspec.structs.replace(file, used=sum(id(sample) in chosen for sample in samples)))
-            logger.info("read %s%s", files[-1], _shown(samples[0]))
+            logger.info("read %s", files[-1])
             for warning in file.warnings:
                 logger.warning(warning)
     return fitting, judging, files
-
-
-def _shown(sample: object) -> str:
-    if not isinstance(sample, Record) or not sample.text:
-        return ""
-    texts = " with ".join(repr(text[:_SHOWN_CHARACTERS]) for text in (sample.text, sample.text_pair) if text)
-    return f"; the first is {texts}" + (f", labelled {sample.label!r}" if sample.label else "")
 
 
 def _disjoint(

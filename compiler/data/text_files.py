@@ -13,6 +13,7 @@ from compiler.errors import InputError
 
 logger = logging.getLogger("compiler")
 
+LONGEST_TEXT = 32 * 2**20  # the characters of a line, a cell or a JSON value
 _SAMPLE_BYTES = 16 * 2**20
 _PIECE = 2**20
 
@@ -36,17 +37,22 @@ class TextFile:
         return cls(path, encoding, None if encoding.startswith("utf-") else guess)
 
     def lines(self) -> Iterator[str]:
-        """Each with its "\\n". A very long line comes whole, so a caller that needs no lines takes `pieces`."""
-        return self._read(-1)
+        """Each with its "\\n". A very long line is refused, so a caller that needs no lines takes `pieces`."""
+        return self._read(whole_lines=True)
 
     def pieces(self) -> Iterator[str]:
-        return self._read(_PIECE)
+        return self._read(whole_lines=False)
 
-    def _read(self, longest: int) -> Iterator[str]:
+    def _read(self, *, whole_lines: bool) -> Iterator[str]:
         number = 1
         with readable(self.path), self.path.open(encoding=self.encoding, errors="surrogateescape") as file:
             try:
-                while line := file.readline(longest):
+                while line := file.readline(LONGEST_TEXT + 1 if whole_lines else _PIECE):
+                    if len(line) > LONGEST_TEXT and not line.endswith("\n"):
+                        raise InputError(
+                            f"{self.path}, line {number}: the line is over the limit of {LONGEST_TEXT >> 20} MiB. "
+                            "Put one sample on each line."
+                        )
                     line.encode()  # fails on the bytes that were escaped, which tells their line
                     number += line.endswith("\n")
                     # Joined files repeat the byte order mark, and DOS tools end a file with Ctrl-Z.

@@ -114,8 +114,8 @@ class _BatchMaker:
                 f"{path}: the checkpoint has no tokenizer or processor for {kind}. Save one in its folder, "
                 f"or give an .npz file with the arrays {', '.join(self.feed.names)}."
             )
-        if kind != "text" and not parquet.shards(path):
-            return Given(*media.media_records(path, kind))
+        if kind != "text" and not parquet.holds_files(path):
+            return Given(*media.media_records(path, kind, settings))
         found, file = tables.read_records(path, settings, kind)
         if any(record.messages for record in found) and not self.tokenizer.chat_template:
             file.warnings.append(f"the model has no chat template, so the turns in {path.name} are used as plain text")
@@ -209,4 +209,4 @@ class _BatchMaker:
 
 def _check_classes(labels: torch.Tensor, classes: int) -> None:
     if not torch.isin(labels, torch.arange(classes)).all():
-        raise InputError(f"a label is outside the model's classes, 0 to {classes - 1}: {labels.tolist()}")
+        raise InputError(f"a label is outside the model's classes, 0 to {classes - 1}. Correct the `label` array.")

@@ -2,8 +2,10 @@ import csv
 import gzip
 import io
 import json
+import tracemalloc
 
 import numpy as np
+import pandas
 import pytest
 import soundfile
 from hypothesis import assume, given, settings
@@ -12,9 +14,11 @@ from PIL import Image
 
 from compiler.data import media
 from compiler.data.records import Record, built_in_records, class_indices, scores
-from compiler.data.tables import read_records
+from compiler.data.tables import parquet, read_records
+from compiler.data.tables.delimited import read_delimited
+from compiler.data.text_files import TextFile
 from compiler.errors import InputError
-from compiler.runtime.media import read_audio, read_image
+from compiler.runtime.media import read_audio, read_image, upright_rgb
 from compiler.spec.variant import DataFiles
 
 TABLE = 'text,label\n"Café, très bon",1\nIt was dull,0\n'
@@ -186,7 +190,7 @@ def test_pictures_are_read_as_a_viewer_shows_them(tmp_path):
     for stray in ("Thumbs.db", "._grey.png", "notes.txt", "empty.jpg"):
         (tmp_path / stray).write_bytes(b"x")
 
-    records, file = media.media_records(tmp_path, "image")
+    records, file = media.media_records(tmp_path, "image", DataFiles())
     assert (len(records), file.rows, file.skipped) == (4, 5, 1)
     for record in records:
         np.testing.assert_array_equal(read_image(record.file), np.stack([grey] * 3, -1), record.where)
@@ -196,7 +200,7 @@ def test_media_labels_come_from_folders_or_leading_numbers(tmp_path):
     (tmp_path / "cat").mkdir()
     for name in ("cat/3_a.png", "007_b.png", "12.png"):
         media.synthetic_image(0, (4, 4)).save(tmp_path / name)
-    assert [record.label for record in media.media_records(tmp_path, "image")[0]] == ["007", None, "cat"]
+    assert [record.label for record in media.media_records(tmp_path, "image", DataFiles())[0]] == ["007", None, "cat"]
 
 
 def test_stereo_at_another_rate_gives_the_same_wave(tmp_path):
@@ -204,5 +208,119 @@ def test_stereo_at_another_rate_gives_the_same_wave(tmp_path):
         return 0.5 * np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
 
     soundfile.write(tmp_path / "a.flac", np.stack([1.5 * tone(44100), 0.5 * tone(44100)], 1), 44100)
-    (record,), _ = media.media_records(tmp_path, "audio")
+    (record,), _ = media.media_records(tmp_path, "audio", DataFiles())
     np.testing.assert_allclose(read_audio(record.file, 16000)[50:-50], tone(16000)[50:-50], atol=2e-3)
+
+
+GREY = np.arange(256, dtype=np.uint8).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    "pixels",
+    [
+        GREY.astype(np.float32) / 255,
+        GREY.astype(np.float32),
+        GREY.astype(np.float32) * 257,
+        GREY.astype(np.uint16),
+        (GREY.astype(np.uint16) * 257).astype(">u2"),
+        GREY.astype(np.int32),
+        GREY.astype(np.int32) * 257,
+        (GREY.astype(np.int64) * 0x01010101 // 2).astype(np.int32),
+    ],
+    ids=lambda pixels: f"{pixels.dtype} to {pixels.max()}",
+)
+def test_a_deep_tiff_gives_the_picture_of_its_eight_bit_twin(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "a.tiff")
+    np.testing.assert_array_equal(np.asarray(read_image(tmp_path / "a.tiff"))[..., 0], GREY)
+
+
+def test_an_unsigned_32_bit_tiff_is_not_taken_for_signed(tmp_path):
+    Image.fromarray((GREY.astype(np.uint32) * 0x01010101).view(np.int32)).save(file := tmp_path / "a.tiff")
+    signed = bytes.fromhex("5301 0300 01000000 0200")  # the tag SampleFormat, which Pillow always writes so
+    file.write_bytes(file.read_bytes().replace(signed, signed[:-2] + b"\1\0"))
+    np.testing.assert_array_equal(np.asarray(read_image(file))[..., 0], GREY)
+
+
+@pytest.mark.parametrize("pixels", [GREY / 100, GREY - 128.0, GREY * np.nan, GREY.astype(np.int32) * 4000])
+def test_a_picture_of_an_unknown_scale_is_refused(tmp_path, pixels):
+    Image.fromarray(pixels).save(tmp_path / "a.tiff")
+    with pytest.raises(InputError, match=r"a\.tiff: .* which value is white is not known"):
+        read_image(tmp_path / "a.tiff")
+
+
+@pytest.mark.parametrize("mode", sorted(set(Image.MODES) - {"1", "La", "I;16N"}))
+def test_every_mode_keeps_its_greys(mode):
+    grey = Image.fromarray(GREY)
+    picture = grey.convert("I") if mode.startswith("I") else grey.convert("RGBA" if mode == "RGBa" else "RGB")
+    picture = (grey if mode.startswith("P") else picture).convert(mode)
+    np.testing.assert_allclose(np.asarray(upright_rgb(picture), int), np.stack([GREY] * 3, -1), atol=2)
+
+
+@pytest.mark.parametrize("name", ["jpg", "png", "webp", "gif", "flac", "long.flac"])
+def test_a_file_that_is_cut_off_is_left_out_by_name(tmp_path, name):
+    kind = "audio" if "flac" in name else "image"
+    for file in (tmp_path / f"whole.{name}", tmp_path / f"cut.{name}"):
+        if kind == "image":
+            media.synthetic_image(0, (64, 64)).save(file)
+        else:
+            soundfile.write(file, media.synthetic_audio(0, 80_000 if "long" in name else 20_000, 1000), 1000)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 3 // 4])
+    records, read = media.media_records(tmp_path, kind, DataFiles())
+    assert [record.file.name for record in records] == [f"whole.{name}"]
+    assert read.warnings == [f"left out 1 {kind} files that cannot be read: cut.{name}"]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_a_metadata_table_gives_the_labels_of_the_files_beside_it(tmp_path, suffix):
+    (tmp_path / "train/part").mkdir(parents=True)
+    for name in ("part/a.png", "b.png"):
+        media.synthetic_image(0, (4, 4)).save(tmp_path / "train" / name)
+    table, file = pandas.DataFrame({"file_name": ["part/a.png", "b.png"], "label": [1, 0]}), tmp_path / "train/metadata"
+    options = {"orient": "records", "lines": True} if suffix == "jsonl" else {}
+    getattr(table, f"to_{suffix.removesuffix('l')}")(file.with_suffix(f".{suffix}"), **options)
+    assert not parquet.holds_files(tmp_path)
+    records, read = media.media_records(tmp_path, "image", DataFiles())
+    assert ({record.file.name: record.label for record in records}, read.warnings) == ({"a.png": "1", "b.png": "0"}, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after"),
+    [
+        ("a.txt", "", ""),
+        ("a.csv", "text\n", ""),
+        ("a.json", '[{"text": "', '"}]'),
+        ("a.jsonl", '{"rows": [', "1]}"),
+    ],
+)
+def test_one_endless_text_is_refused_at_the_limit_in_little_memory(tmp_path, monkeypatch, name, before, after):
+    for module in ("text_files", "tables.json_rows"):
+        monkeypatch.setattr(f"compiler.data.{module}.LONGEST_TEXT", 1 << 20)
+    (tmp_path / name).write_text(before + ("1" * 999 + ",") * 32_000 + after)
+    tracemalloc.start()
+    with pytest.raises(InputError, match=r"line [12]: .* over the limit of 1 MiB"):
+        read_records(tmp_path / name, DataFiles(encoding="utf-8"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20 << 20
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.parquet"])
+@pytest.mark.parametrize("text", ["text", "remark"])
+def test_of_a_wide_table_only_the_columns_that_could_matter_are_held(tmp_path, name, text):
+    numbers = {f"c{number}": [1e-9, 2] for number in range(300)}
+    table = pandas.DataFrame({**numbers, text: [row[0] for row in ROWS], "label": [1, 0]})
+    getattr(table, f"to_{name[2:]}")(tmp_path / name, index=False)
+    assert read(tmp_path, name, (tmp_path / name).read_bytes()) == ROWS
+    held = (
+        read_delimited(TextFile.at(tmp_path / name), {}, 9) if "csv" in name else parquet.read_parquet(tmp_path, {}, 9)
+    )
+    assert list(held.rows[0].cells) == [text, "label"]
+
+
+def test_an_error_lists_few_columns_and_repeats_no_text(tmp_path):
+    with pytest.raises(InputError, match=r"It has: c0, .* and 288 more$"):
+        read(tmp_path, "a.jsonl", json.dumps({f"c{number}": "x" for number in range(300)}), text="body")
+    with pytest.raises(InputError, match="line 1: the label is unknown"):
+        class_indices(labelled("Ann has the flu"), {0: "no", 1: "yes"}, strict=True)
+    with pytest.raises(InputError, match="the label must be a number"):
+        scores(labelled("ann@example.org"), strict=True)

@@ -1,5 +1,7 @@
 import io
 import json
+import os
+import resource
 
 import numpy as np
 import pyarrow
@@ -94,7 +96,7 @@ def test_a_chat_gets_the_tokens_of_its_template(tmp_path, caplog):
     (batch,) = data.calibration
     assert batch.inputs[0][batch.masks[0]].tolist() == tokenizer.apply_chat_template(CHAT)["input_ids"]
     assert [(file.file, file.columns, file.used) for file in data.files] == [("a.jsonl", {"text": "messages"}, 1)]
-    assert f"the first is '[CLS] [MASK] {ASKED}" in caplog.text
+    assert "a.jsonl" in caplog.text and ASKED not in caplog.text
 
 
 def test_a_missing_or_refusing_template_is_told(tmp_path):
@@ -102,6 +104,8 @@ def test_a_missing_or_refusing_template_is_told(tmp_path):
     assert "no chat template" in data_of(file, None)[1].files[0].warnings[0]
     with pytest.raises(InputError, match=r"line 1: the model's chat template refuses it \(no turns\)"):
         data_of(file, "{{ raise_exception('no turns') }}")
+    with pytest.raises(InputError, match=r"refuses it \(not \.\.\.\)"):
+        data_of(file, "{{ raise_exception('not ' + messages[0].content) }}")
 
 
 def test_empty_rows_are_counted(tmp_path):
@@ -125,10 +129,29 @@ def test_parquet_shards_give_texts_and_the_classes_that_their_names_mean(tmp_pat
     assert class_indices(records, {0: "LABEL_0", 1: "LABEL_1"}, strict=True) == [0, 1, 0, 1]
 
 
+def test_more_shards_than_may_be_open_at_once_are_read(tmp_path):
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(map(int, os.listdir("/dev/fd"))) + 20
+    for shard in range(limit):
+        save_parquet(tmp_path / f"train-{shard:05}.parquet", {"text": [f"row {shard}"]})
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    try:
+        records, _ = read_records(tmp_path, DataFiles())
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert [record.text for record in records] == [f"row {shard}" for shard in range(limit)]
+
+
 def test_parquet_pictures_reach_an_image_model(tmp_path):
     picture, png = media.synthetic_image(0, (20, 20)), io.BytesIO()
     picture.save(png, "png")
-    save_parquet(tmp_path / "a.parquet", {"img": [{"bytes": png.getvalue(), "path": None}], "label": [1]})
+    save_parquet(
+        tmp_path / "a.parquet",
+        {
+            "img": [{"bytes": content, "path": None} for content in (png.getvalue(), png.getvalue()[:99])],
+            "label": [1, 0],
+        },
+    )
     model = transformers.ViTForImageClassification(transformers.ViTConfig(**tiny.VIT)).eval()
     variant = Variant.of(evaluation=tmp_path / "a.parquet")
     (batch,) = subject_from_transformers(model, tiny.image_processor(), variant).data().evaluation
@@ -138,8 +161,7 @@ def test_parquet_pictures_reach_an_image_model(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl", "a.json", "a.parquet"])
 def test_a_long_file_is_sampled_evenly(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(rows, "MAX_ROWS", 16)
-    monkeypatch.setattr("compiler.data.tables.parquet.MAX_ROWS", 16)
+    monkeypatch.setattr("compiler.data.tables.MAX_ROWS", 16)
     monkeypatch.setattr("compiler.data.tables.json_rows._WINDOW", 50)
     texts = [f"row {number}" for number in range(1000)]
     objects = [json.dumps({"text": text}, indent=1) for text in texts]

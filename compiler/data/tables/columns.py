@@ -1,11 +1,11 @@
 """Which column holds what. A name is only a hint: where the contents speak against it, the user must choose."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 
 from compiler.data.conversations import is_conversation
-from compiler.data.tables.rows import Row, plain
+from compiler.data.tables.rows import Row, listed, plain
 from compiler.errors import InputError
 
 _SURE_TEXT_NAMES = ("text", "sentence")
@@ -38,6 +38,21 @@ HEADER_NAMES = frozenset(
 )
 _WORD = re.compile(r"[^\W\d]+")
 _ROWS_LOOKED_AT = 500
+_WIDE = 100  # columns
+
+
+def worth_reading(names: Sequence[str], given: Mapping[str, str], is_numeric: Callable[[int], bool]) -> list[int]:
+    """The places of the columns that `roles` could choose. Of a wide table, only these are read."""
+    if len(names) <= _WIDE:
+        return list(range(len(names)))
+    known = {*HEADER_NAMES, *map(plain, given.values()), *(name for each in EXCHANGE_NAMES.values() for name in each)}
+    is_text_named = "text" in given or not set(_SURE_TEXT_NAMES).isdisjoint(names)
+    return [at for at, name in enumerate(names) if name in known or not (is_text_named or is_numeric(at))] or [0]
+
+
+def label_column(names: Collection[str], given: Mapping[str, str]) -> str | None:
+    wanted = [plain(given["label"])] if "label" in given else _LABEL_NAMES
+    return next((name for name in wanted if name in names), None)
 
 
 def roles(path: Path, rows: Sequence[Row], given: Mapping[str, str], kind: str = "text") -> dict[str, str]:
@@ -46,11 +61,11 @@ def roles(path: Path, rows: Sequence[Row], given: Mapping[str, str], kind: str =
     chosen = {role: plain(name) for role, name in given.items()}
     for role, name in chosen.items():
         if name not in present:
-            raise InputError(f"{path} has no column {given[role]!r} for `{role}`. It has: {', '.join(present)}")
+            raise InputError(f"{path} has no column {given[role]!r} for `{role}`. It has: {listed(present)}")
     free = [name for name in present if name not in chosen.values()]
-    if "label" not in chosen and (labels := [name for name in _LABEL_NAMES if name in free]):
-        chosen["label"] = labels[0]
-        free.remove(labels[0])
+    if "label" not in chosen and (label := label_column(free, {})):
+        chosen["label"] = label
+        free.remove(label)
     values = {name: [cell for row in rows if (cell := row.cells.get(name)) not in (None, "")] for name in free}
     if kind != "text":
         return {kind: _media_column(path, values, kind)} | {role: chosen[role] for role in chosen if role == "label"}
@@ -64,7 +79,7 @@ def roles(path: Path, rows: Sequence[Row], given: Mapping[str, str], kind: str =
 def _media_column(path: Path, values: Mapping[str, list[object]], kind: str) -> str:
     files = [name for name, cells in values.items() if cells and isinstance(cells[0], dict) and "bytes" in cells[0]]
     if kind not in files and len(files) != 1:
-        found = f"several: {', '.join(files)}" if files else "none"
+        found = f"several: {listed(files)}" if files else "none"
         raise InputError(f"{path} must have one column of {kind} files, or one named `{kind}`, but it has {found}")
     return kind if kind in files else files[0]
 
@@ -116,5 +131,5 @@ def _text_column(path: Path, values: Mapping[str, list[object]]) -> str:
         return named[0]
     if len(candidates) == 1:
         return candidates[0]
-    problem = f"several text columns ({', '.join(candidates)})" if candidates else "no text column"
+    problem = f"several text columns ({listed(candidates)})" if candidates else "no text column"
     raise InputError(f"{path} has {problem}. Say which to use, as in `columns: {{text: NAME, text_pair: NAME}}`.")

@@ -2,23 +2,24 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 from compiler.data.tables.rows import Row, plain
-from compiler.data.text_files import TextFile
+from compiler.data.text_files import LONGEST_TEXT, TextFile
 from compiler.errors import InputError
 
 _WINDOW = 2**20
-_LONGEST_VALUE = 32 * _WINDOW
+_LONGEST_TOKEN = 32  # but for strings
 _START_OF_VALUE = re.compile(r"[^\s,]")
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"the key {next(name for name in names if names.count(name) > 1)!r} appears twice")
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise ValueError(f"the key {name!r} appears twice")
     return found
 
 
@@ -31,8 +32,10 @@ class _Stream:
         self.text, self.at, self.line = "", 0, 1
 
     def _extend(self) -> bool:
-        more, size = [], 0
-        while size < _WINDOW and (piece := next(self.pieces, None)) is not None:
+        # Doubling, since a value that is cut off is parsed again from its start.
+        held = len(self.text) - self.at
+        more, size, wanted = [], 0, max(_WINDOW, min(held, LONGEST_TEXT - held))
+        while size < wanted and (piece := next(self.pieces, None)) is not None:
             more.append(piece)
             size += len(piece)
         self.text, self.at = "".join([self.text[self.at :], *more]), 0
@@ -66,7 +69,14 @@ class _Stream:
                 value, end = _DECODER.raw_decode(self.text, self.at)
             except json.JSONDecodeError as error:
                 line = self.line + self.text.count("\n", self.at, error.pos)
-                if len(self.text) - self.at > _LONGEST_VALUE or not self._extend():
+                # Otherwise the value may only be cut off by the end of what has been read.
+                is_wrong = error.pos < len(self.text) - _LONGEST_TOKEN and not error.msg.startswith("Unterminated")
+                if not is_wrong and len(self.text) - self.at > LONGEST_TEXT:
+                    raise InputError(
+                        f"{self.path}, line {self.line}: one JSON value is over the limit of {LONGEST_TEXT >> 20} MiB. "
+                        "Shorten that sample or, if it holds all the others, save them with one on each line."
+                    ) from None
+                if is_wrong or not self._extend():
                     raise self.invalid(error.msg, line) from None
             except (ValueError, RecursionError) as error:
                 raise self.invalid("it is nested too deeply" if isinstance(error, RecursionError) else error) from None
