@@ -4,12 +4,17 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from compiler.errors import ConversionError
+
+# The folders of an absolute path. What stands before it tells it from a URL, a relative path or a fraction.
+_FOLDERS = re.compile(r"(?<![\w.:/~>)\]*-])/(?:[^\s/:;,'\"`()<>]+/)+")
 
 
 def sha256(file: Path) -> str:
@@ -91,3 +96,16 @@ def readable_size(size: float) -> str:
             return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
         size /= 1024
     return f"{size:.1f} GiB"
+
+
+def without_folders(text: str, known: Iterable[Path] = ()) -> str:
+    """The text as it may be passed on: each absolute path is relative to the working folder, or only `.../name`.
+
+    A folder with a space in its name is found whole only if it is among the `known` ones.
+    """
+    here = Path.cwd()
+    elsewhere = [folder for folder in (Path.home(), *known) if not folder.is_relative_to(here)]
+    shown = dict.fromkeys(elsewhere, ".../") | {here: ""}
+    for folder in sorted((each for each in shown if each.name), key=lambda each: -len(each.parts)):
+        text = re.sub(rf"(?<![\w./]){re.escape(str(folder))}/", shown[folder], text)
+    return _FOLDERS.sub(".../", text)

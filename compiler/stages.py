@@ -1,17 +1,21 @@
 """The pipeline's stages: functions from files and options to files, in the existing, empty folder `out`.
 
-`snapshot` is a checkpoint's folder or a .pt2 file, and None for a factory.
+`snapshot` is a checkpoint's folder or a .pt2 file, and None for a factory. A stage that calls a factory returns the
+fingerprint of what it got, under which the caller may keep the stage's result.
 """
 
-import os
-import shutil
+import hashlib
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import json
 
 from compiler import conversion
 from compiler.bundle.writing import complete_bundle
-from compiler.files import remove_tree
+from compiler.files import link_or_copy, remove_tree
+from compiler.frontend.subject import Subject
+from compiler.graph.storage import graphs_as_json
+from compiler.graph.weights import content_id
 from compiler.loading import load_subject
 from compiler.lowering.plan import Plan
 from compiler.spec.manifest import Lowered, Source
@@ -24,18 +28,35 @@ from compiler.verify.exported import Exported
 _LOWERED, _VERIFIED = "lowered.json", "verification.json"
 
 
-def quantize(snapshot: Path | None, variant: Variant, out: Path, resume: Path | None = None) -> None:
+class Fingerprint(NamedTuple):
+    """Digests of what a factory returned: of its traced programs with their weights, and of their examples."""
+
+    programs: str
+    examples: str
+
+
+def fingerprint(variant: Variant) -> Fingerprint:
+    """Calls the entry's factory, and converts nothing."""
+    return _fingerprint(load_subject(None, variant))
+
+
+def quantize(snapshot: Path | None, variant: Variant, out: Path, resume: Path | None = None) -> Fingerprint | None:
     """A call that is killed leaves its finished work in the folder `resume`, for the next to go on from."""
     subject = load_subject(snapshot, variant) if RECIPES[variant.recipe.name].quantizes else None
+    returned = _fingerprint(subject) if subject and snapshot is None else None
     if subject and (plan := conversion.quantize(subject, variant, resume)):
         plan.save(out)
     if resume:
         remove_tree(resume)
+    return returned
 
 
-def export(snapshot: Path | None, variant: Variant, quantized: Path, out: Path) -> None:
+def export(snapshot: Path | None, variant: Variant, quantized: Path, out: Path) -> Fingerprint | None:
     plan = Plan.load(quantized) if RECIPES[variant.recipe.name].quantizes else None
-    conversion.export(load_subject(snapshot, variant), plan).save(out)
+    subject = load_subject(snapshot, variant)
+    returned = _fingerprint(subject) if snapshot is None else None
+    conversion.export(subject, plan).save(out)
+    return returned
 
 
 def extract(exported: Path, module: str, out: Path) -> None:
@@ -56,7 +77,7 @@ def bundle(exported: Path, lowered: Path, verified: Path, variant: Variant, sour
     described = _described(lowered)
     files = ((p.file, p.mlir, f"{p.name}.mlir", (p.weights or p).file, (p.npu or p).file) for p in described.programs)
     for name in set().union(*files):
-        _link_or_copy(lowered / name, out / name)
+        link_or_copy(lowered / name, out / name)
     result = json.decode((verified / _VERIFIED).read_bytes(), type=Verified | None)
     complete_bundle(out, Exported.load(exported), described, result, variant, source)
 
@@ -65,8 +86,10 @@ def _described(lowered: Path) -> Lowered:
     return json.decode((lowered / _LOWERED).read_bytes(), type=Lowered)
 
 
-def _link_or_copy(source: Path, destination: Path) -> None:
-    try:
-        os.link(source, destination)
-    except OSError:
-        shutil.copyfile(source, destination)
+def _fingerprint(subject: Subject) -> Fingerprint:
+    """A trace shows all that decides the result, wherever the factory or `forward` found it."""
+    programs, examples = hashlib.sha256(json.encode([subject.facts, subject.warnings])), hashlib.sha256()
+    for program in {id(each): each for each in (subject.probe, *subject.programs)}.values():
+        programs.update(graphs_as_json({program.name: conversion.capture_program(program)}, content_id).encode())
+        examples.update(json.encode(list(map(content_id, program.example))))
+    return Fingerprint(programs.hexdigest(), examples.hexdigest())

@@ -40,6 +40,13 @@ def load(config: str) -> ModelList:
         return _parse(read_yaml(file), Path(os.path.abspath(file)).parent)
 
 
+def load_own(config: str) -> ModelList:
+    """As `load`, but never the list of examples that comes with the project, unless it is named."""
+    if not config and (not DEFAULT_LIST.exists() or load("").variants == load(str(PACKAGED_LIST)).variants):
+        raise InputError("give --config, with the model list whose stages are to be kept")
+    return load(config)
+
+
 def select(model: str, quantize: str, target: str, config: str) -> ModelList:
     """The variants that a command line spells out or, with `config`, picks from that list."""
     wanted = entry_keys.checked({"quantize": quantize or None, "targets": target or None}, Path.cwd())

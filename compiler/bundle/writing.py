@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 
 from compiler.bundle.manifest_file import write_manifest
+from compiler.files import without_folders
 from compiler.runtime.samples import load_array, save_sample
 from compiler.spec.manifest import FORMAT_VERSION, Lowered, Manifest, ProgramSpec, Source
 from compiler.spec.variant import Variant
@@ -38,7 +39,7 @@ def complete_bundle(
         model=exported.model,
         quantization=exported.quantization,
         verification=verified.verification if verified else None,
-        warnings=exported.warnings + (verified.warnings if verified else []),
+        warnings=list(map(without_folders, exported.warnings + (verified.warnings if verified else []))),
         versions=_versions(),
         files={},
     )

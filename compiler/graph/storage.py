@@ -1,7 +1,7 @@
 """Graphs on disk: JSON, and one safetensors file that holds each block of memory once. Weights are not copied."""
 
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import astuple
 from functools import cache
 from itertools import accumulate
@@ -164,7 +164,14 @@ def load_value(path: Path, kind: type[Value], as_weights: bool = True) -> Value:
 
 
 def save_graphs(graphs: dict[str, Graph], folder: Path) -> None:
-    store, numbers, refs = TensorStore(), dict[Ref, int](), list[Any]()
+    store = TensorStore()
+    (folder / "graphs.json").write_text(graphs_as_json(graphs, store.add))
+    store.save(folder / "constants.safetensors")
+
+
+def graphs_as_json(graphs: dict[str, Graph], refer_to: Callable[[torch.Tensor], object]) -> str:
+    """`refer_to` gives what is written in place of a constant's values."""
+    numbers, refs = dict[Ref, int](), list[Any]()
 
     def encode(leaf: Any) -> Any:
         if isinstance(leaf, Graph):  # such as a loop's body
@@ -173,7 +180,7 @@ def save_graphs(graphs: dict[str, Graph], folder: Path) -> None:
             return _encoded(leaf)
         if leaf not in numbers:
             numbers[leaf] = len(refs)
-            data = None if leaf.data is None else store.add(leaf.data)
+            data = None if leaf.data is None else refer_to(leaf.data)
             refs.append([map_leaves(encode, leaf.shape), encode(leaf.dtype), leaf.name, data])
         return f"ref:{numbers[leaf]}"
 
@@ -183,8 +190,7 @@ def save_graphs(graphs: dict[str, Graph], folder: Path) -> None:
         return map_leaves(encode, {**vars(graph), "nodes": nodes, "annotations": annotations})
 
     described = {name: describe(graph) for name, graph in graphs.items()}
-    (folder / "graphs.json").write_text(json.dumps({"graphs": described, "refs": refs}))
-    store.save(folder / "constants.safetensors")
+    return json.dumps({"graphs": described, "refs": refs})
 
 
 def load_graphs(folder: Path) -> dict[str, Graph]:

@@ -77,6 +77,12 @@ def locate(store: Store, variant: Variant, hub_timeout: float, *, ask_hub: bool 
     return found
 
 
+def was_pinned(store: Store, variant: Variant) -> bool:
+    """Whether a run with this cache has resolved the revision of the variant's Hub model."""
+    key = Checkpoint(variant.source.id, revision=variant.source.revision or "main").pin_key
+    return store.recall("pins", key, dict) is not None
+
+
 @dataclass(frozen=True)
 class _Finder:
     store: Store

@@ -9,13 +9,15 @@ from compiler.errors import InputError
 from compiler.spec.manifest import Json
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
-from pipelines.cache import factory_reads, software
+from pipelines.cache import software
 from pipelines.cache.checkpoint import Checkpoint, source
 from pipelines.cache.store import Store
 from pipelines.records import digest
 
 # The digests of what a variant reads from outside, by what they are.
 Inputs = dict[str, str]
+# The labels there of the two parts of a factory's fingerprint.
+RETURNED = ("factory", "factory example")
 
 # How a change of each part of `fingerprint` is told to the user.
 _CAUSES = {
@@ -45,10 +47,9 @@ def require_data(variant: Variant) -> None:
 
 
 def read_inputs(store: Store, variant: Variant, checkpoint: Checkpoint) -> Inputs:
+    """All but what a factory returns, which is not known until a stage calls it."""
     require_data(variant)
-    variant = variant.effective()
-    factory = variant.source.factory
-    inputs = _factory_inputs(store, factory) if factory else checkpoint_inputs(store, checkpoint)
+    variant, inputs = variant.effective(), checkpoint_inputs(store, checkpoint)
     for role in ("calibration", "evaluation"):
         if data := getattr(variant.data, role):
             inputs[role] = digest(store.digests(data, _data_files(data)) if data.is_dir() else _of_file(store, data))
@@ -73,14 +74,14 @@ def checkpoint_inputs(store: Store, checkpoint: Checkpoint) -> Inputs:
 
 def stage_keys(variant: Variant, inputs: Inputs, checkpoint: Checkpoint, module: str = "") -> dict[str, str]:
     """Each key covers the one before it."""
-    model, recipe = [inputs, _settings(variant.without_target())], RECIPES[variant.recipe.name]
+    model, recipe = [inputs, settings(variant.without_target())], RECIPES[variant.recipe.name]
     # An integer-only plan is judged by simulating its lowering.
     planned = [model, recipe.integer_only and software.code("lower")]
     own = {
         "quantize": planned if recipe.quantizes else None,  # the empty plan is the same for every model
         "export": [model, [part.path for part in checkpoint.parts]],  # which it refers to for its weights
         "extract": module,
-        "lower": [_settings(variant.but(verify=True)), variant.recipe.npu and software.npu_compiler()],
+        "lower": [settings(variant.but(verify=True)), variant.recipe.npu and software.npu_compiler()],
         "verify": variant.target.verify,
         "bundle": [variant.name, msgspec.to_builtins(source(variant, checkpoint, module))],
     }
@@ -95,7 +96,7 @@ def stage_keys(variant: Variant, inputs: Inputs, checkpoint: Checkpoint, module:
 def fingerprint(variant: Variant, inputs: Inputs) -> dict[str, str]:
     """A short digest for each of `_CAUSES`, which the index keeps to explain the next change."""
     parts: dict[str, list[object]] = {
-        "options": [_settings(variant)],
+        "options": [settings(variant)],
         "code": [software.code(stage) for stage in stage_order()],
         "libraries": [software.libraries(stage) for stage in stage_order()],
     }
@@ -111,16 +112,9 @@ def cause(before: dict[str, str], now: dict[str, str]) -> str:
     )
 
 
-def _settings(variant: Variant) -> Json:
+def settings(variant: Variant) -> Json:
     fields = variant.effective().given()
     return {name: value for name, value in fields.items() if name not in ("name", *_BY_CONTENT)}
-
-
-def _factory_inputs(store: Store, factory: str) -> Inputs:
-    inputs = {"factory": factory_reads.memo_key(factory), "libraries": digest(software.installed())}
-    for name in factory_reads.known(store, factory):
-        inputs[f"factory reads {name}"] = digest(os.path.isfile(name) and _of_file(store, Path(name).absolute()))
-    return inputs
 
 
 def _of_file(store: Store, file: Path) -> dict[str, str]:
@@ -135,4 +129,6 @@ def _data_files(folder: Path) -> list[str]:
         seen.add(real)
         paths = [os.path.join(parent, name) for name in plain if not name.startswith(".")]
         names += [os.path.relpath(path, folder) for path in paths if os.path.isfile(path)]
+    if not names:
+        raise InputError(f"the data folder {folder} holds no file; is its disk mounted?")
     return names

@@ -5,18 +5,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compiler import files
-from compiler.errors import ConversionError
+from compiler.errors import ConversionError, InputError
 from compiler.spec.variant import Variant
-from pipelines.cache import checkpoint, factory_reads, keys
-from pipelines.cache.receipts import Receipt
+from pipelines.cache import checkpoint, factories, keys
 from pipelines.cache.store import Hashes, Store
 
 _BY_NEED = (*keys.STAGES, "reproducers", "factories", "pins", "download", "runs")
-# Notes about folders elsewhere, which go when that folder has gone.
-_BY_FOLDER: dict[str, type[Receipt | Hashes]] = {"receipts": Receipt, "digests": Hashes}
 
 
 def unneeded(store: Store, variants: Sequence[Variant]) -> list[Path]:
+    """Raises if one of the variants cannot be seen, since any stage may then be its own."""
     needed = _needed(store, variants)
     found = [
         path
@@ -25,11 +23,12 @@ def unneeded(store: Store, variants: Sequence[Variant]) -> list[Path]:
         if key not in needed[kind] or path.name not in (key, f"{key}.json", store.resume_folder(key).name)
     ]
     going = set(found)
-    for section, kind in _BY_FOLDER.items():
-        for key, path in store.held(section):
-            note = store.recall(section, key, kind)
-            if not note or Path(note.folder) in going or not Path(note.folder).exists():
-                found.append(path)
+    # A note about a folder elsewhere stays, since that folder may only be away for the moment.
+    for key, path in store.held("digests"):
+        note = store.recall("digests", key, Hashes)
+        folder = Path(note.folder) if note else None
+        if not folder or folder in going or (folder.is_relative_to(store.root) and not folder.exists()):
+            found.append(path)
     return found
 
 
@@ -51,15 +50,22 @@ def _needed(store: Store, variants: Sequence[Variant]) -> defaultdict[str, set[s
     needed: defaultdict[str, set[str]] = defaultdict(set)
     for variant in variants:
         try:
+            if variant.source.factory:
+                factories.require_file(variant.source.factory)
             found = checkpoint.locate(store, variant, hub_timeout=0, ask_hub=False)
-            needed["pins"].update(part.pin_key for part in found.parts)
             inputs = keys.read_inputs(store, variant, found)
-        except (ConversionError, OSError):
-            continue  # nothing in the cache can serve a model that is not there
+        except (ConversionError, OSError) as error:
+            if variant.source.is_on_hub and not checkpoint.was_pinned(store, variant):
+                continue  # it has never been converted with this cache
+            raise InputError(
+                f"nothing was freed, since the stages of {variant.name} cannot be told from the rest: {error}\n"
+                "Bring it back, or remove it from the list."
+            ) from error
+        needed["pins"].update(part.pin_key for part in found.parts)
         needed["download"].update(part.download_key for part in found.parts)
-        if variant.source.factory:
-            needed["factories"].add(factory_reads.memo_key(variant.source.factory))
-        for stage, key in keys.stage_keys(variant, inputs, found).items():
-            needed[stage].add(key)
+        needed["factories"].add(factories.note_key(variant))
+        for returned in factories.last_returned(store, variant) if variant.source.factory else [{}]:
+            for stage, key in keys.stage_keys(variant, inputs | returned, found).items():
+                needed[stage].add(key)
     needed["reproducers"] = needed["verify"]
     return needed

@@ -71,7 +71,7 @@ class Store:
         """Fills in the entry's hashes."""
         folder = self.folder(stage, key)
         with locks.locked(self.root / stage / f"{key}.adding"):
-            # A factory's key grows with the files that it reads, so two builds can meet here.
+            # A factory's key is known only after its stage has run, so two builds can meet here.
             if earlier := self.find(stage, key, entry.built_from):
                 return earlier
             files.remove_tree(folder)

@@ -36,6 +36,7 @@ class Result:
     log: str = ""  # all that the process printed, and its traceback
     warnings: list[str] = field(default_factory=list)
     peak_memory: int = 0
+    seconds: float = 0.0
     stopped_for: Literal["time", "memory"] | None = None
 
 
@@ -52,7 +53,7 @@ def call(
         reader, writer = Pipe(duplex=False)
         sys.stdout.flush()
         sys.stderr.flush()
-        parent = os.getpid()
+        parent, start = os.getpid(), time.monotonic()
         child = os.fork()
         if child == 0:
             _serve(work, parent, group.pid, writer, output, unused=(reader.fileno(), group.stdin.fileno()))
@@ -65,6 +66,7 @@ def call(
             os.kill(child, signal.SIGKILL)
             status = os.waitpid(child, 0)[1]
         result = result or Result(error=_describe_death(os.waitstatus_to_exitcode(status)))
+        result.seconds = round(time.monotonic() - start, 2)
         if result.error:
             output.seek(max(0, output.seek(0, os.SEEK_END) - _MAX_LOG_BYTES))
             result.log = output.read().decode(errors="replace") + result.log

@@ -9,13 +9,14 @@ from pathlib import Path
 from compiler import locks
 from compiler.bundle import publishing
 from compiler.errors import ConversionError
+from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from pipelines import records, terminal
-from pipelines.cache import checkpoint, factory_reads, keys, receipts
+from pipelines.cache import checkpoint, factories, keys, receipts
 from pipelines.cache.receipts import Receipt
 from pipelines.cache.store import Entry
 from pipelines.execution import estimates, isolation, memory, run
-from pipelines.execution.calls import LOADS_THE_MODEL, Call
+from pipelines.execution.calls import Call
 from pipelines.execution.run import Outcome, Run
 from pipelines.execution.secrets import redacted
 from pipelines.records import digest
@@ -46,33 +47,38 @@ class Job:
                 with _recording_failure(outcome):
                     keys.require_data(entry)
                     if entry.source.factory:
-                        factory_reads.own_file(entry.source.factory)
+                        factories.require_file(entry.source.factory)
                     found = outcome.checkpoint = checkpoint.locate(self.run.store, entry, self.run.hub_timeout)
                     outcome.warnings = found.notes
                 records.write(file, outcome)
         return run.outcome(file)
 
-    def planned(self) -> Outcome:
-        """The keys that this job's stages would have, without running any."""
+    def planned(self, *, calls_factory: bool = False) -> Outcome:
+        """The keys that this job's stages would have, without running any.
+
+        Unless `calls_factory`, a factory's keys lack what it returns, so nothing is found under them.
+        """
         outcome = self.locate()
         if not outcome.error:
             with _recording_failure(outcome):
                 outcome.inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint)
+                if calls_factory and self.variant.source.factory:
+                    outcome.stage = "quantize" if RECIPES[self.variant.recipe.name].quantizes else "export"
+                    Call(self.run, self.variant.without_target(), "", outcome, is_quiet=True).fingerprint()
                 outcome.keys = self._keys(outcome)
         return outcome
 
-    def up_to_date(self) -> Outcome | None:
-        """The outcome of the last stage, if the bundle that is published is the one that it would make."""
-        outcome = self.planned()
+    def up_to_date(self, outcome: Outcome) -> Outcome | None:
+        """The outcome of the last stage, if the bundle that is published has the key of the planned `outcome`."""
         if outcome.error or not (receipt := receipts.current(self.run.store, self.destination, outcome.keys["bundle"])):
             return None
         outcome.stage, outcome.seconds, outcome.peak_memory = "bundle", receipt.seconds, receipt.peak_memory
         outcome.warnings += receipt.warnings
         return outcome
 
-    def forecast(self) -> Forecast:
-        outcome, store = self.planned(), self.run.store
-        if outcome.error or self.up_to_date():
+    def forecast(self, *, calls_factory: bool = False) -> Forecast:
+        outcome, store = self.planned(calls_factory=calls_factory), self.run.store
+        if outcome.error or self.up_to_date(outcome):
             return Forecast(outcome, [])
         found, stages = outcome.checkpoint, [stage for stage, key in outcome.keys.items() if not store.find(stage, key)]
         forecast = Forecast(outcome, stages if self._is_downloaded(outcome) else ["download", *stages])
@@ -114,17 +120,29 @@ class Job:
             call.download()
 
     def _build(self, call: Call, outcome: Outcome) -> None:
-        stage, store = outcome.stage, self.run.store
-        key, built_from = self._fresh_key(outcome), list(outcome.contents.values())
-        entry = store.find(stage, key, built_from)
-        if entry is None:
-            with store.building(stage, key) as scratch:
-                entry = store.find(stage, key, built_from)  # another run may have made it while this one waited
-                if entry is None:
-                    warnings = call.compile(key, scratch)
-                    key = self._fresh_key(outcome)
-                    built = Entry({}, built_from, outcome.seconds[stage], warnings, outcome.peak_memory[stage])
-                    entry = store.add(stage, key, scratch, built)
+        stage, store, built_from = outcome.stage, self.run.store, list(outcome.contents.values())
+
+        def look_up() -> tuple[str, Entry | None]:
+            # A factory that has never been converted is spared this call. Its stage tells what it returns.
+            is_unknown = call.calls_factory and "factory" not in outcome.inputs
+            if is_unknown and (store.read_only or factories.last_returned(store, self.variant)):
+                call.fingerprint()
+            key = self._fresh_key(call, outcome)
+            return key, store.find(stage, key, built_from)
+
+        key, entry = look_up()
+        # Until they are called, all factories with the same settings have one key, but need not wait for each other.
+        lock = digest([key, self.variant.source.factory]) if call.calls_factory else key
+        with nullcontext(Path()) if entry else store.building(stage, lock) as scratch:
+            if entry is None:
+                key, entry = look_up()  # another run may have made it while this one waited
+            if entry is None:
+                warnings = call.compile(key, scratch)
+                key = self._fresh_key(call, outcome)
+                built = Entry({}, built_from, outcome.seconds[stage], warnings, outcome.peak_memory[stage])
+                entry = store.add(stage, key, scratch, built)
+            if call.calls_factory:
+                factories.remember(store, self.variant, outcome.inputs)
         outcome.keys[stage], outcome.contents[stage] = key, digest(entry.sha256)
         outcome.seconds[stage], outcome.peak_memory[stage] = entry.seconds, entry.peak_memory
         outcome.warnings += entry.warnings
@@ -133,7 +151,9 @@ class Job:
         store, folder = self.run.store, self.destination
         key = outcome.keys["bundle"] = self._keys(outcome)["bundle"]
         with publishing.building(folder, receipts.recorded(store, folder)) as scratch:
-            if receipts.current(store, folder, key) is None:
+            if receipt := receipts.current(store, folder, key):
+                outcome.seconds, outcome.peak_memory = receipt.seconds, receipt.peak_memory
+            else:
                 outcome.warnings += call.compile(key, scratch)
                 lasting = [warning for warning in outcome.warnings if warning not in outcome.checkpoint.notes]
                 figures = (outcome.seconds, lasting, outcome.peak_memory)
@@ -143,17 +163,15 @@ class Job:
     def _keys(self, outcome: Outcome) -> dict[str, str]:
         return keys.stage_keys(self.variant, outcome.inputs, outcome.checkpoint, self.module)
 
-    def _fresh_key(self, outcome: Outcome) -> str:
+    def _fresh_key(self, call: Call, outcome: Outcome) -> str:
         """A result must never be filed under the digest of content other than that which it was made from."""
-        if outcome.stage in LOADS_THE_MODEL:
-            inputs = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint)
+        if outcome.stage == "quantize" or call.loads_the_model:
+            now = keys.read_inputs(self.run.store, self.variant, outcome.checkpoint)
         else:
-            inputs = outcome.inputs | keys.checkpoint_inputs(self.run.store, outcome.checkpoint)
-        for label, before in outcome.inputs.items():
-            if label != "libraries" and inputs.get(label) != before:  # which may differ between machines
-                what = label.replace("factory reads ", "file ")
-                raise ConversionError(f"the {what} changed while the model was being converted; run again")
-        outcome.inputs = inputs
+            now = keys.checkpoint_inputs(self.run.store, outcome.checkpoint)
+        for label, value in now.items():
+            if outcome.inputs.setdefault(label, value) != value:
+                raise ConversionError(f"the {label} changed while the model was being converted; run again")
         return self._keys(outcome)[outcome.stage]
 
 

@@ -12,7 +12,7 @@ from pipelines.results.tables import STAGES
 def show(jobs: Sequence[Job]) -> None:
     rows, failures, current = [], [], 0
     for job in jobs:
-        forecast = job.forecast()
+        forecast = job.forecast(calls_factory=True)
         if error := forecast.outcome.error:
             failures.append((job.variant.name, error))
             states = ["would fail", *[""] * (len(STAGES) - 1)]

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -142,6 +143,8 @@ def _published(artifacts: Path, name: str, recipe: str, target: str) -> Entry | 
 
 def _carried_over(artifacts: Path, entry: Entry) -> Entry | None:
     is_there = (artifacts / entry.label).is_dir()
+    # An earlier release wrote absolute paths.
+    entry.error, entry.warnings = files.without_folders(entry.error), list(map(files.without_folders, entry.warnings))
     if entry.status == "failed":
         return replace(entry, stale_path=entry.stale_path if is_there else None)
     # An earlier release's entry has no `quality`.
@@ -157,12 +160,14 @@ def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry | 
     if before and before.program_sha256:
         last = Made(program_sha256=before.program_sha256, inputs=before.inputs)
     entry, log = _published(artifacts, *identity), "{}/{}/{}.{}.log".format(LOGS, *identity)
+    shareable = partial(files.without_folders, known=[artifacts.parent, *_folders_of(variant, outcome)])
 
     if outcome.error or not entry:
         error = outcome.error or "the bundle was removed or damaged during the run; run again"
-        records.write_text(artifacts / log, f"{variant.label} failed in {outcome.stage}: {error}\n\n{outcome.log}")
+        told = f"{variant.label} failed in {outcome.stage}: {error}\n\n{outcome.log}"
+        records.write_text(artifacts / log, shareable(told))
         entry = Entry(*identity, "failed", False, stale_path=entry.path if entry else None, last_bundle=last)
-        entry.stage, entry.error, entry.log = outcome.stage, error, log
+        entry.stage, entry.error, entry.log = outcome.stage, shareable(error), log
     else:
         if before and before.log == log:
             (artifacts / log).unlink(missing_ok=True)
@@ -175,4 +180,12 @@ def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry | 
         elif last.program_sha256 != entry.program_sha256:
             entry.change, entry.cause = "changed", keys.cause(last.inputs or entry.inputs, entry.inputs)
     entry.seconds, entry.peak_memory, entry.ran = outcome.seconds, outcome.peak_memory, outcome.ran
-    return replace(entry, warnings=list(dict.fromkeys(outcome.warnings)))
+    return replace(entry, warnings=list(dict.fromkeys(map(shareable, outcome.warnings))))
+
+
+def _folders_of(variant: Variant, outcome: Outcome) -> list[Path]:
+    """Those in which the variant's own files lie."""
+    source, data = variant.source, variant.data
+    named = [source.id, source.base, source.factory, data.calibration, data.evaluation]
+    paths = map(Path, filter(None, (*named, *(part.path for part in outcome.checkpoint.parts))))
+    return [path.parent for path in paths if path.is_absolute()]

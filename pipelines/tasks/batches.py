@@ -52,7 +52,7 @@ class Batch(Task):
             if self.changes_nothing:
                 return
             for task in bundles:
-                if not task.complete() and (outcome := task.job.up_to_date()):
+                if not task.complete() and (outcome := task.job.up_to_date(task.job.planned())):
                     records.write(task.record, outcome)
             unsettled = [task for task in bundles if not task.complete()]
             for task, forecast in zip(unsettled, pool.map(Job.forecast, [task.job for task in unsettled]), strict=True):

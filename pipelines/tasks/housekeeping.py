@@ -17,13 +17,13 @@ class Housekeeping(Task):
 class Prune(Housekeeping):
     """Frees the cache that a model list no longer needs. Bundles and Hub downloads are left alone."""
 
-    config = luigi.Parameter(default="", description="the model list; configs/models.yaml by default")
+    config = luigi.Parameter(default="", description="the model list; your own configs/models.yaml by default")
     dry_run = luigi.BoolParameter(description="print how much would be freed, and change nothing")
 
     def run(self) -> None:
         with self.running():
             store = self.context.store
-            asked = model_list.load(str(self.config))
+            asked = model_list.load_own(str(self.config))
             for note in asked.notes:
                 terminal.say(f"note: {note}")
             with locks.absence(store.users) as is_alone:

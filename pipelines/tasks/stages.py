@@ -166,6 +166,8 @@ class Bundle(Stage):
 def conclude(task: Task, outcomes: list[tuple[Variant, Outcome]], listed: set[str] | None) -> None:
     terminal.end_live()
     summaries = directory.update(task.context, outcomes, listed)
+    for (_, outcome), summary in zip(outcomes, summaries, strict=True):
+        summary.entry.error = outcome.error or summary.entry.error  # the terminal may show whole paths
     print_results(summaries, task.context.artifacts)
     for (variant, _), summary in zip(outcomes, summaries, strict=True):
         expected = "verified" if variant.target.verify else "unverified"

@@ -4,9 +4,11 @@ import configparser
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import jsonschema
 import numpy as np
+import pytest
 
 from compiler import files
 from pipelines import luigi_defaults
@@ -76,6 +78,11 @@ def test_failures_of_every_kind_cost_only_their_own_entry(project):
     assert "in crashes" in (project.artifacts / index["crashes"]["log"]).read_text()
     assert "in raises" in (project.artifacts / index["=raises"]["log"]).read_text()
     assert all("absent" in index[name]["error"] for name in ("no-model", "no-factory", "no-data"))
+
+    assert str(project.folder / "absent") in output
+    assert "the model absent does not exist" in index["no-model"]["error"]
+    for file in (file for file in project.artifacts.rglob("*") if file.is_file()):
+        assert not any(str(folder).encode() in file.read_bytes() for folder in (project.folder.parent, ROOT)), file
 
     assert "Traceback" not in output
     assert "\x1b" not in output
@@ -198,6 +205,35 @@ def test_prune_frees_only_what_the_list_no_longer_needs(project):
     shutil.rmtree(project.artifacts / "small")
     project.convert()
     assert project.index()["small/none/tosa"]["ran"] == ["bundle"]
+
+
+def test_prune_frees_nothing_while_it_cannot_see_a_listed_model_or_has_no_list(project):
+    save_checkpoint(project.folder / "bert")
+    project.list({"id": "./bert", "sequence_length": 8}, "never/converted")
+    project.run("Export", "--config", "list.yaml", "--model", "bert")
+    held = files.names_under(project.cache / "export")
+    assert "give --config" in project.run("Prune", expect=1)
+    project.write("configs/models.yaml", (ROOT / "configs/models.yaml").read_text())
+    assert "give --config" in project.run("Prune", expect=1)
+    project.run("Prune", "--config", "list.yaml")
+    (project.folder / "bert").rename(project.folder / "away")
+    assert "nothing was freed, since the stages of bert" in project.run("Prune", "--config", "list.yaml", expect=1)
+    assert files.names_under(project.cache / "export") == held
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("cannot read {here}/data/a.csv, line 3", "cannot read data/a.csv, line 3"),
+        ("No such file: '/srv/alice/w.pt'", "No such file: '.../w.pt'"),
+        ('File "/opt/env/lib/torch/nn.py", line 1', 'File ".../nn.py", line 1'),
+        ("/mnt/My Disk/rows.csv holds no text", ".../rows.csv holds no text"),
+        ("see https://example.org/a/b/c, net/none/tosa, ./a/b/c or 1 / 2", None),
+    ],
+)
+def test_text_that_is_passed_on_has_no_absolute_path(text, shown):
+    text = text.format(here=Path.cwd())
+    assert files.without_folders(text, [Path("/mnt/My Disk")]) == (shown or text)
 
 
 def test_luigi_cfg_and_the_packaged_defaults_agree():

@@ -12,24 +12,38 @@ from compiler.spec.variant import Variant
 from pipelines.cache import checkpoint, keys
 from pipelines.cache.store import Store
 from tests.pipelines.commands import ROOT
-from tests.pipelines.nets import save_checkpoint
+from tests.pipelines.nets import save_checkpoint, save_samples
 
 EVERY_STAGE = ["quantize", "export", "lower", "verify", "bundle"]
 FROM_EXPORT = EVERY_STAGE[1:]
 ASSEMBLED = """
-from pathlib import Path
+import glob
+import os
 
+import numpy as np
 import torch
-from safetensors.torch import load_file
 
 import sizes
 
 
+class Scaled(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x) * sizes.GAIN * float(os.environ.get("LATE_GAIN", 1))
+
+
 def build():
-    layer = torch.nn.Linear(4, 4)
-    layer.load_state_dict(load_file(Path(__file__).with_name("weights.safetensors")))
-    layer.weight.data *= sizes.GAIN * float(Path("gain.txt").read_text())
+    layer = Scaled(4, 4)
+    layer.weight.data.fill_(float(np.load(max(glob.glob("epoch*.npy")), mmap_mode="r")[0]))
     return layer, (torch.arange(8.0).reshape(2, 4),)
+"""
+RESTLESS = """
+import os
+
+import nets
+
+
+def build():
+    return nets.small(seed=os.getpid())
 """
 
 
@@ -86,29 +100,25 @@ def test_an_adapters_keys_follow_its_base(tmp_path):
     assert keys.cause(before, after) == "base model changed"
 
 
-def test_a_factory_depends_on_what_it_imports_and_opens(project):
-    def save_weights(value):
-        tensors = {"weight": np.full((4, 4), value, np.float32), "bias": np.ones(4, np.float32)}
-        save_file(tensors, project.folder / "weights.safetensors")
-
+def test_a_factory_is_keyed_on_what_it_returns(project):
     project.write("assembled.py", ASSEMBLED)
     project.write("sizes.py", "GAIN = 1")
-    project.write("gain.txt", "1")
-    save_weights(1)
+    np.save(project.folder / "epoch1.npy", [1.0])
     project.list({"name": "net", "factory": "assembled.py:build"})
     project.convert()
-    project.write("nets.py", "# not imported")
+    project.write("assembled.py", ASSEMBLED + "# nothing that the model does")
     project.convert()
     assert outcome(project, "net/none/tosa") == ([], "same", None)
 
+    environment = {}
     edits = (
         lambda: project.write("sizes.py", "GAIN = 2"),
-        lambda: project.write("gain.txt", "3"),
-        lambda: save_weights(5),
+        lambda: np.save(project.folder / "epoch2.npy", [3.0]),
+        lambda: environment.update(LATE_GAIN="5"),
     )
     for edit in edits:
         edit()
-        project.convert()
+        project.convert(env=environment)
         assert outcome(project, "net/none/tosa") == (FROM_EXPORT, "changed", "factory edited")
 
 
@@ -121,18 +131,28 @@ def test_edited_calibration_data_reruns_only_the_recipe_that_uses_it(project):
     project.list(entry, quantize=["none", "int8-static"])
     save_data(1)
     project.convert()
+    project.convert()
+    assert outcome(project, "net/int8-static/tosa") == ([], "same", None)
     save_data(2)
     project.convert()
     assert outcome(project, "net/none/tosa") == ([], "same", None)
     assert outcome(project, "net/int8-static/tosa") == (EVERY_STAGE, "changed", "calibration data edited")
 
 
-def test_an_input_that_changes_during_a_stage_is_not_cached(project):
-    edits_itself = "import nets\n\ndef build():\n    open(__file__, 'a').write('#')\n    return nets.small()\n"
-    project.write("restless.py", edits_itself)
-    project.list({"name": "net", "factory": "restless.py:build"})
+def test_a_plan_is_not_applied_to_another_model_than_its_own(project):
+    project.write("restless.py", RESTLESS)
+    project.list({"name": "net", "factory": "restless.py:build", "quantize": "int8-weight"})
     assert "changed while" in project.convert(expect=1)
     assert not list(project.cache.glob("export/*"))
+
+
+def test_data_that_changes_during_a_stage_is_not_cached(project):
+    save_samples(project.folder / "data.npz")
+    edits = "import nets\n\ndef build():\n    open('data.npz', 'a').write('#')\n    return nets.medium()\n"
+    project.write("edits.py", edits)
+    project.list({"name": "net", "factory": "edits.py:build", "quantize": "int8-weight", "calibration": "data.npz"})
+    assert "the calibration changed while" in project.convert(expect=1)
+    assert not list(project.cache.glob("quantize/*"))
 
 
 def test_the_same_inputs_give_the_same_bytes_anywhere(project):
