@@ -16,14 +16,13 @@ from pathlib import Path
 import torch
 
 from benchmarks.subjects import downloaded
-from compiler import stages
+from compiler import conversion, stages
 from compiler.loading import load_subject
 from compiler.lowering.plan import Plan
 from compiler.quantize.integer.rewrite import simulate
-from compiler.spec.devices import DEVICES
+from compiler.spec.devices import NPUS
 from compiler.spec.recipes import INTEGER
 from compiler.spec.variant import Variant
-from compiler.targets.programs import write_programs
 from compiler.verify import programs
 from compiler.verify.exported import Exported
 
@@ -72,7 +71,7 @@ def measure(variant: Variant, folder: Path, verifies: bool) -> None:
     exported = Exported.load(traced)
     if variant.name == "minilm" and len(exported.graphs) == 1:  # with a host's program, `main` takes no tokens
         print(f"  mean cosine over real tokens: {token_cosine(snapshot, variant, exported):.4f}")
-    lowered = write_programs(exported.graphs, variant, written)
+    lowered = conversion.lower(exported, variant, written)
     for program in lowered.programs:
         if npu := program.npu:
             memory = f"{npu.sram_bytes / 2**10:,.0f} KiB of SRAM, {npu.flash_bytes / 2**20:.1f} MiB of flash"
@@ -86,7 +85,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("models", nargs="*", help=", ".join(MODELS))
-    parser.add_argument("--npu", choices=DEVICES)
+    parser.add_argument("--npu", choices=NPUS)
     parser.add_argument("--out", type=Path, help="keep the programs in this new folder")
     parser.add_argument("--max-loss", type=float, default=INTEGER.max_loss)
     parser.add_argument("--no-verify", action="store_true", help="skip Arm's reference model, which is slow")

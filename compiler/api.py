@@ -17,7 +17,6 @@ from compiler.errors import ConversionError
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.spec.entries import variant_for_call
 from compiler.spec.manifest import Source
-from compiler.targets.programs import write_programs
 
 
 def convert(
@@ -47,7 +46,7 @@ def convert(
         with _older_objects_frozen(), new_bundle(Path(out_dir)) as folder:
             subject = subject_from_module(model, args, kwargs, variant, calibration)
             exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=verify)
-            lowered = write_programs(exported.graphs, variant, folder)
+            lowered = conversion.lower(exported, variant, folder)
             verified = conversion.verify(exported, lowered, folder, variant, reproducer) if verify else None
             complete_bundle(folder, exported, lowered, verified, variant, Source(class_name=type(model).__name__))
     except ConversionError:

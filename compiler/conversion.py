@@ -3,6 +3,8 @@
 import difflib
 from pathlib import Path
 
+from compiler.devices.host import with_host_program
+from compiler.devices.npus import compiled_for_npu
 from compiler.errors import InputError
 from compiler.frontend.prequantized import capture_as_given
 from compiler.frontend.subject import Subject
@@ -13,11 +15,12 @@ from compiler.graph.ranges import annotate_index_ranges
 from compiler.graph.slicing import activations, subgraph
 from compiler.lowering.plan import Plan
 from compiler.lowering.registry import RULES
-from compiler.quantize.integer.host import with_host_program
 from compiler.quantize.plans import apply_plan, make_plan
+from compiler.spec.manifest import Lowered
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
+from compiler.targets.programs import write_programs
 from compiler.verify import references
 from compiler.verify.duration import multiplications
 from compiler.verify.exported import Exported, Sample
@@ -61,6 +64,10 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
         integer_rules=rules,
         save_files=subject.save_files,
     )
+
+
+def lower(exported: Exported, variant: Variant, folder: Path) -> Lowered:
+    return compiled_for_npu(write_programs(exported.graphs, variant, folder), variant, folder)
 
 
 def extract(whole: Exported, module: str) -> Exported:

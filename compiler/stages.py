@@ -22,7 +22,6 @@ from compiler.spec.manifest import Lowered, Source
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
 from compiler.spec.verification import Verified
-from compiler.targets.programs import write_programs
 from compiler.verify.exported import Exported
 
 _LOWERED, _VERIFIED = "lowered.json", "verification.json"
@@ -64,7 +63,7 @@ def extract(exported: Path, module: str, out: Path) -> None:
 
 
 def lower(exported: Path, variant: Variant, out: Path) -> None:
-    (out / _LOWERED).write_bytes(json.encode(write_programs(Exported.load(exported).graphs, variant, out)))
+    (out / _LOWERED).write_bytes(json.encode(conversion.lower(Exported.load(exported), variant, out)))
 
 
 def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproducer: Path) -> None:

@@ -29,7 +29,7 @@ class IntegerPlan:
     # The lowest and highest value of each float tensor, by its key.
     ranges: dict[str, tuple[float, float]] = field(default_factory=dict)
     extensions: tuple[str, ...] | None = None
-    # A key of `spec.devices.DEVICES`. For a device, tensors are stored in 8 bits unless `bits` has their key.
+    # The entry's `npu`. A tensor is stored in that device's usual bits, unless `bits` has more for its key.
     device: str | None = None
     bits: dict[str, int] = field(default_factory=dict)
     # The largest score in each attention, by the key of its result.

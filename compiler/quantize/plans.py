@@ -9,7 +9,6 @@ from compiler.graph.ir import Graph
 from compiler.lowering.plan import Plan
 from compiler.quantize import rewrite
 from compiler.quantize.integer import rewrite as integer_rewrite
-from compiler.quantize.integer.npu_planner import NpuPlanner
 from compiler.quantize.integer.planner import IntegerPlanner
 from compiler.quantize.planner import Planner
 from compiler.spec.recipes import RECIPES
@@ -18,8 +17,7 @@ from compiler.spec.variant import Variant
 
 def make_plan(graph: Graph, subject: Subject, variant: Variant, resume: Path | None = None) -> Plan:
     """Work in progress is kept in the folder `resume`, from which a later call goes on."""
-    integer = NpuPlanner if variant.recipe.npu else IntegerPlanner
-    planner = integer if RECIPES[variant.recipe.name].integer_only else Planner
+    planner = IntegerPlanner if RECIPES[variant.recipe.name].integer_only else Planner
     with tempfile.TemporaryDirectory(prefix="hf2mlir-") if resume is None else nullcontext(resume) as folder:
         Path(folder).mkdir(parents=True, exist_ok=True)
         return planner(graph, subject.data(), variant, Path(folder)).plan()

@@ -21,48 +21,46 @@ class Device:
     runner: str | None = None
     # The distributions that its compiler and runner use. Their versions are part of the cache's keys.
     packages: tuple[str, ...] = ()
-    macs: int = 0  # 8-bit multiply-accumulates in a cycle
-    # The system in Vela's `Arm/vela.ini` that cycles are estimated for.
-    system: str = ""
-    # Primitives that it has no op for, and those that it has for int8 alone.
-    lacks: frozenset[str] = frozenset()
-    int8_only: frozenset[str] = frozenset()
-    has_bools: bool = True
-    has_3d_kernels: bool = True
-    reduces_int32_extremes: bool = True
-    casts_down_from_int32: bool = True
-    # Without it, Vela multiplies two activations one row at a time.
-    has_matmul_unit: bool = True
+    # For integer-only programs: the function that gives its `Profile` from its name, and its `IntegerBuilder`.
+    profile: str = "compiler.devices.generic:profile"
+    builder: str = "compiler.devices.generic:GenericBuilder"
 
 
-_U55 = Device(
-    "ethos-u55",
-    system="Ethos_U55_High_End_Embedded",
-    lacks=frozenset({"gather", "scatter", "select", "eq", "gt", "ge", "and", "or", "xor", "not", "div", "shr"}),
-    int8_only=frozenset({"table", "matmul"}),
-    has_bools=False,
-    has_3d_kernels=False,
-    reduces_int32_extremes=False,
-    casts_down_from_int32=False,
-    has_matmul_unit=False,
-)
-_U65 = replace(_U55, name="ethos-u65", system="Ethos_U65_High_End")
-_U85 = Device("ethos-u85", system="Ethos_U85_SYS_DRAM_Mid")
-_SIZES = {_U55: (32, 64, 128, 256), _U65: (256, 512), _U85: (128, 256, 512, 1024, 2048)}
-DEVICES = {
-    f"{family.name}-{macs}": replace(family, name=f"{family.name}-{macs}", macs=macs)
-    for family, sizes in _SIZES.items()
-    for macs in sizes
-}
+# What an integer-only program is made for when the entry names no NPU.
+GENERIC = Device("generic")
+# The values of the key `npu`.
+NPUS: dict[str, Device] = {}
 # The values of the key `deploy`.
 DEPLOYMENTS: dict[str, Device] = {}
+
+
+def register_npu(device: Device) -> None:
+    NPUS[device.name] = device
+
+
+def npu_named(name: str | None) -> Device:
+    return GENERIC if name is None else NPUS[name]
 
 
 def register_deployment(device: Device) -> None:
     DEPLOYMENTS[device.name] = device
 
 
-MEMORY_MODE = "Shared_Sram"
+_ETHOS = "compiler.devices.ethos_u"
+_U85 = Device(
+    "ethos-u85",
+    compiler=f"{_ETHOS}.vela:compile_program",
+    packages=("ethos_u_vela",),
+    profile=f"{_ETHOS}.chips:u85",
+    builder=f"{_ETHOS}.builder:EthosBuilder",
+)
+_U55 = replace(_U85, name="ethos-u55", profile=f"{_ETHOS}.chips:u55", builder=f"{_ETHOS}.u55:U55Builder")
+_U65 = replace(_U55, name="ethos-u65")
+# Each family's sizes, in 8-bit multiply-accumulates for each cycle.
+for _family, _sizes in {_U55: (32, 64, 128, 256), _U65: (256, 512), _U85: (128, 256, 512, 1024, 2048)}.items():
+    for _macs in _sizes:
+        register_npu(replace(_family, name=f"{_family.name}-{_macs}"))
+
 # The name of the program that does what the device cannot, and runs before the model's own.
 HOST = "host"
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from compiler.spec import origins, readers, values
-from compiler.spec.devices import DEVICES
+from compiler.spec.devices import NPUS
 from compiler.spec.keys import Key, count, key, mapping, one_of, one_or_more, several
 from compiler.spec.manifest import Json
 from compiler.spec.readers import Sizes
@@ -122,7 +122,7 @@ class RecipeChoice:
     keep_float: tuple[str, ...] = key(
         "Modules to leave in float", partial(values.several, read=values.text, allow_empty=True), str | list[str], ()
     )
-    npu: str | None = _word_key("The Ethos-U to compile for", DEVICES)
+    npu: str | None = _word_key("The Ethos-U to compile for", NPUS)
 
 
 @dataclass(frozen=True)

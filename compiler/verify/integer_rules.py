@@ -19,6 +19,7 @@ from compiler.graph.torch_internals import aten
 from compiler.graph.trees import map_leaves
 from compiler.lowering.integer.canonical import is_quantized, prepared
 from compiler.lowering.integer.fixed import HEADROOM, MASK_LEVEL, WIDE, Fixed
+from compiler.lowering.integer.profile import Profile
 from compiler.lowering.integer.weights import as_int8
 from compiler.lowering.plan import Plan
 from compiler.runtime.agreement import decibels, reported
@@ -34,8 +35,6 @@ _SOFTMAXES = (aten.softmax, aten._softmax, aten._safe_softmax)
 _ENOUGH_DB = 60.0
 # How much further off than the disturbed op a rule may be. The error of a few values varies more.
 _MARGIN_DB, _MARGIN_OF_FEW_DB, _FEW_VALUES = 6.0, 15.0, 256
-# An NPU's softmax looks its scores up on a grid of about this step.
-_NPU_SCORE_STEP = 0.025
 
 
 def check_rules(captured: Graph, plan: Plan, samples: Sequence[Sample]) -> RuleAgreement:
@@ -120,7 +119,7 @@ class _Checker:
         known = torch.stack([y.isfinite() for y in (exact, clamped, *variants)]).all(0)
         explained = sum(_power((variant - exact)[known]) for variant in variants)
         if x is not None:
-            own = self._spacing(step, x, exact) ** 2 / 12 + (x.error * (4 if self._is_on_npu else 1)) ** 2
+            own = self._spacing(step, x, exact) ** 2 / 12 + (x.error * (4 if self._profile.rounds_tables else 1)) ** 2
             explained += own * exact.numel()
             if x.narrowing or ref in self.simulation.trace.curves:
                 self.fuzz[ref] = math.sqrt(explained / exact.numel() + float(x.scale.max()) ** 2 / 12)
@@ -130,8 +129,8 @@ class _Checker:
         return _Found("its result", signal, _power(error[known].clamp(min=0)), allowed)
 
     @property
-    def _is_on_npu(self) -> bool:
-        return self.simulation.trace.b.device is not None
+    def _profile(self) -> Profile:
+        return self.simulation.trace.b.profile
 
     def _sum(self, parts: list[Fixed]) -> Tensor:
         return torch.stack([self.simulation.real(x) for x in parts]).sum(0)
@@ -195,8 +194,9 @@ class _Checker:
     def _size(self, step: Step, ref: Ref, tensor: Tensor) -> Tensor:
         """The typical error with which the op may get this operand."""
         x = self.simulation.trace.reals[ref]
-        # An NPU's norm rounds the mean to its operand's own grid.
-        spacing = max(self._spacing(step, x, tensor), float(x.scale.max()) * (self._is_on_npu and step.summed > 1))
+        # Where tensors are stored narrowly, a norm rounds the mean to its operand's own grid.
+        rounds_mean = self._profile.storage_bits < 32 and step.summed > 1
+        spacing = max(self._spacing(step, x, tensor), float(x.scale.max()) * rounds_mean)
         last_bits = tensor.abs().clamp(max=-MASK_LEVEL) * 2**-21
         return last_bits + math.sqrt(spacing**2 / 12 + self.fuzz.get(ref, 0) ** 2)
 
@@ -206,9 +206,9 @@ class _Checker:
         low, high = (min(float(real.min()), 0), max(float(real.max()), 0)) if real.numel() else (0, 0)
         # A product's narrow types hold its factors, which are known exactly.
         bits = 32 if step.factors or step.node.op.overloadpacket in QUANTIZE else step.bits
-        if bits == 8 and self._is_on_npu:
+        if max(bits, self._profile.storage_bits) == 8:
             return (high - low) / 255
-        if bits <= 16 or (self._is_on_npu and x.bits <= 16):
+        if min(bits, x.bits) <= 16:
             return max(-low, high) * HEADROOM[torch.int16] / 32767
         # A sum needs room for all of its terms.
         terms = max(step.summed, *tensor.shape, 1)
@@ -216,9 +216,9 @@ class _Checker:
 
     def _coarse(self, weights: Tensor, dim: int, is_wide: bool) -> Iterator[Tensor]:
         """A softmax's result from exponentials that are rounded, against the largest of their row."""
-        if self._is_on_npu:
+        if score_step := self._profile.score_step:
             noise = torch.rand(weights.shape, generator=self.generator) - 0.5
-            yield weights * (noise * _NPU_SCORE_STEP * (not is_wide)).exp()
+            yield weights * (noise * score_step * (not is_wide)).exp()
         spacing = weights.amax(dim, keepdim=True) * (HEADROOM[torch.int16] / 32767 if is_wide else 1 / 255)
         rounded = (weights / spacing).round() * spacing
         yield rounded

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from compiler.devices.npus import builder_for
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref, numel
 from compiler.graph.torch_internals import aten
@@ -43,7 +44,7 @@ class Step:
 
 class IntegerTrace(IntegerWalker):
     def __init__(self, graph: Graph, plan: Plan) -> None:
-        super().__init__(graph, plan)
+        super().__init__(builder_for(graph, plan), plan)
         self.steps: list[Step] = []
         self._borders: set[Value] = set()
         function = self.lower(graph)
@@ -60,7 +61,7 @@ class IntegerTrace(IntegerWalker):
         if not any(ref.dtype.is_floating_point for ref in (*node.operands, *node.results)):
             return  # by the rules of float programs, which need no rounding
         args, _ = self.arguments(node)
-        step = Step(node, self._factors(node, args), _planned(args), self.b.is_wide)
+        step = Step(node, self._factors(node, args), _planned(args), self.b.precision.is_wide)
         operands = {self._integers(ref) for ref in node.operands if ref.data is None}
         results = [self._integers(ref) for ref in node.results if ref in self.reals or ref in self.values]
         least = min((numel(value.shape) for value in operands), default=0)
@@ -83,7 +84,7 @@ class IntegerTrace(IntegerWalker):
         places = (0, 1, 2) if family is ATTENTION else _FACTORS.get(family, ())
         if places and node.args[places[0]].shape[-1] == 1 and len(node.args[places[0]].shape) > 1:
             return {}  # an outer product keeps every bit
-        return {at: bytes_of(self.b, self._as_fixed(node.args[at]), self.b.is_wide) for at in places}
+        return {at: bytes_of(self.b, self._as_fixed(node.args[at]), self.b.precision.is_wide) for at in places}
 
     def _as_fixed(self, ref: Ref) -> Fixed:
         return self.reals[ref] if ref.data is None else as_fixed(self.b, ref.data)

@@ -5,7 +5,6 @@ from compiler import conversion
 from compiler.bundle.writing import complete_bundle
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
-from compiler.targets.programs import write_programs
 from tests.subjects import subject_from_transformers
 
 
@@ -16,7 +15,7 @@ def bundle_of(model, processor, folder, **keys):
 
 def written(subject, variant, folder):
     exported = conversion.export(subject, conversion.quantize(subject, variant))
-    lowered = write_programs(exported.graphs, variant, folder)
+    lowered = conversion.lower(exported, variant, folder)
     verification = conversion.verify(exported, lowered, folder, variant, folder / "reproducer")
     complete_bundle(folder, exported, lowered, verification, variant, Source())
     return compiler.load_bundle(folder)

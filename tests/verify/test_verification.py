@@ -19,12 +19,12 @@ from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.registry import RULES
 from compiler.primitives.primitive import Primitive
-from compiler.primitives.tosa.builder import TosaBuilder
 from compiler.runtime.agreement import shortfall, sqnr
 from compiler.runtime.runners import open_program
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
+from compiler.targets.tosa.builder import TosaBuilder
 from compiler.verify import programs, references
 from compiler.verify.outputs import slice_shortfall
 from tests import tiny

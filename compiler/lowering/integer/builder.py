@@ -1,38 +1,48 @@
-"""TOSA's builder, with the integer primitives that only this recipe uses."""
+"""The builder that integer rules are written against. Each device has its own subclass."""
 
-from collections.abc import Collection
-from typing import Any
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
 
-from compiler.graph.ir import numel
-from compiler.primitives.builder import accumulator_type, broadcast_shapes, uniform
+from compiler.graph.ir import Graph, numel
+from compiler.lowering.integer.profile import Profile
+from compiler.primitives.builder import Builder, accumulator_type, broadcast_shapes
 from compiler.primitives.fixed_point import TABLE_FRACTION_BITS
-from compiler.primitives.primitive import P, Primitive, handles
-from compiler.primitives.tosa.builder import TosaBuilder
+from compiler.primitives.primitive import P, Primitive
 from compiler.primitives.value import Value
-from compiler.spec.devices import Device
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
 
 
-class IntegerBuilder(TosaBuilder):
-    title = "integer-only TOSA"
-    device: Device | None = None
+@dataclass(frozen=True)
+class Precision:
+    """What the plan asks of one op."""
 
-    def __init__(self, extensions: Collection[str] | None) -> None:
+    # How many bits its result is wanted in.
+    bits: int = 32
+    # Whether it multiplies its operands in 16 bits.
+    is_wide: bool = True
+    # Whether it works on a spectrum, whose quiet bins need more bits than that.
+    is_spectral: bool = False
+    # The largest score that calibration saw, if it is an attention.
+    score_peak: float | None = None
+
+
+class IntegerBuilder(Builder):
+    precision = Precision()  # of the op being lowered
+
+    def __init__(self, profile: Profile, extensions: Collection[str] | None, graph: Graph) -> None:
         super().__init__()
+        self.profile, self.title, self.graph = profile, profile.name, graph
         self.has_int16 = extensions is None or "int16" in extensions
-        # Whether the op being lowered takes its operands in 16 bits.
-        self.is_wide = False
-        # Whether it works on a spectrum, whose quiet bins need more bits than that.
-        self.is_spectral = False
-        # How many bits the op's result is wanted in, and the largest score that calibration saw in an attention.
-        self.bits = 32
-        self.score_peak: float | None = None
         # The range and the bits of each tensor that has been rounded for storage, by its key.
         self.rounded: dict[str, tuple[tuple[float, float], int]] = {}
 
-    def multiplies_int16(self, kind: Primitive) -> bool:
-        return self.device is not None and self.has_int16 and kind not in self.device.int8_only
+    def takes_int16(self, kind: Primitive) -> bool:
+        return self.has_int16 and kind not in self.profile.int8_only
 
     def widen(self, x: Value, zero: int = 0) -> Value:
         """In int32, less its zero point."""
@@ -41,21 +51,6 @@ class IntegerBuilder(TosaBuilder):
     def shift_right(self, x: Value, bits: Value) -> Value:
         """Rounded whichever way the device does it."""
         return x >> bits
-
-    @handles(P.CONV)
-    def _conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Value:
-        x, geometry = self.without_padding(x, geometry)
-        return super()._conv(value, x, weight, bias, **geometry)
-
-    def without_padding(self, x: Value, geometry: Any) -> tuple[Value, Any]:
-        """Move a `pad` with zeros into the convolution that follows it."""
-        if x.kind != P.PAD or uniform(x.operands[1]) != geometry["zero_point"]:
-            return x, geometry
-        batch, *spatial, channels = x.attributes["pads"]
-        if any(batch + channels):
-            return x, geometry
-        pads = tuple((a + c, b + d) for (a, b), (c, d) in zip(spatial, geometry["pads"], strict=True))
-        return x.source, geometry | {"pads": pads}
 
     def scaled_product(self, x: Value, y: Value, shift: int) -> Value:
         """`x * y / 2**shift`, rounded from a 64-bit product."""
@@ -80,3 +75,16 @@ class IntegerBuilder(TosaBuilder):
         index = (x + 32768) >> TABLE_FRACTION_BITS
         base, slope = (self.take(self.literal(t), index, 0) for t in (entries << TABLE_FRACTION_BITS, entries.diff()))
         return base + slope * (x & (2**TABLE_FRACTION_BITS - 1))
+
+
+class Overridable(Generic[Arguments, Result]):
+    """Marks a step that several rules share, so that a device can name it in `Profile.rules` and do it its own way."""
+
+    def __init__(self, common: Callable[Concatenate[IntegerBuilder, Arguments], Result]) -> None:
+        functools.update_wrapper(self, common)
+        self.common = common
+
+    def __call__(self, b: IntegerBuilder, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        own: Any = b.profile.rules.get(self)
+        result = own(b, *args, **kwargs) if own else None
+        return self.common(b, *args, **kwargs) if result is None else result

@@ -10,8 +10,7 @@ from compiler.graph.op_sets import PER_CHANNEL
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.integer import fixed as real
-from compiler.lowering.integer import narrow
-from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.lowering.integer.builder import IntegerBuilder, Overridable
 from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, centered, multiply, number, rescaled, unmasked
 from compiler.lowering.integer.norms import with_mask
 from compiler.lowering.integer.tables import inverse_root, logarithm
@@ -30,10 +29,11 @@ def _scaled(b: IntegerBuilder, x: Any, factor: float) -> Any:
 
 
 @integer_rule(aten.add)
+@Overridable
 def add(b: IntegerBuilder, x: Any, y: Any, alpha: float = 1) -> Fixed:
-    if b.device and alpha == 1 and isinstance(x, Fixed) and as_fixed(b, y).masked is not None:
+    if alpha == 1 and isinstance(x, Fixed) and as_fixed(b, y).masked is not None:
         return with_mask(b, x, y)
-    return narrow.add(b, x, y, alpha) or real.add(b, x, _scaled(b, y, alpha))
+    return real.add(b, x, _scaled(b, y, alpha))
 
 
 @integer_rule(aten.sub)
@@ -58,7 +58,7 @@ def magnitude(b: IntegerBuilder, x: Fixed) -> Fixed:
 
 @integer_rule(aten.mul)
 def mul(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
-    return narrow.multiply(b, x, y) or multiply(b, x, y)
+    return multiply(b, x, y)
 
 
 def _inverse(b: IntegerBuilder, x: Any, degree: int) -> Fixed:
@@ -129,7 +129,7 @@ def clamp(b: IntegerBuilder, x: Fixed, low: Any = 0, high: Any = None) -> Fixed:
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
         ends = [(end / scale + zero).round().clamp(lowest(dtype), highest(dtype)).unique() for end in (low, high)]
-        if (dtype != torch.int8 and not (b.device and b.has_int16)) or any(len(end) > 1 for end in ends):
+        if (dtype != torch.int8 and not b.takes_int16(P.CLAMP)) or any(len(end) > 1 for end in ends):
             return None
         return b.clamp(rescaled(b, x, scale, zero, dtype), *map(int, ends))
 

@@ -53,7 +53,7 @@ class Fixed:
     narrowing: Narrowing | None = None
     # Of a table's result: how far the table is from its function, at most, over the calibrated range.
     error: float = 0.0
-    # For an NPU: how many bits the plan stores this tensor in, its key there, and whether that has been done.
+    # How many bits the plan stores this tensor in, its key there, and whether that has been done.
     bits: int = 32
     key: str = ""
     is_stored: bool = False
@@ -124,7 +124,7 @@ def union(ranges: Iterable[Range | None]) -> Range | None:
 
 
 def grid(observed: Range, bits: int) -> Grid:
-    """That on which an NPU stores a tensor of that range."""
+    """The scale, the zero point and the type in which a tensor of this range is stored between two ops."""
     if bits == 8:
         return *scale_and_zero_point(min(observed[0], 0), max(observed[1], 0)), torch.int8
     return (max(map(abs, observed)) or 1) * _STORED_HEADROOM / 32767, 0, torch.int16
@@ -254,3 +254,9 @@ def total(b: IntegerBuilder, x: Fixed, axes: Sequence[int]) -> Fixed:
     fits = x.scale.numel() == 1 and float(x.limit.max()) * count < 2**30
     x = per_tensor(b, x) if fits else fitted(b, x, min(2**30 / count, WIDE))
     return fixed(b.reduce("sum", centered(b, unmasked(x)), axes), x.scale, x.limit * count)
+
+
+def in_16_bits(b: IntegerBuilder, x: Fixed) -> Fixed:
+    if x.values.dtype == torch.int16:
+        return x
+    return fixed(b.requantize(x.values, number([128]), 0, torch.int16, x.zero), x.scale / 128)

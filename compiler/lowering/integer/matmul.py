@@ -19,10 +19,9 @@ from compiler.graph.torch_internals import aten
 from compiler.lowering.convolution import per_axis
 from compiler.lowering.indexing import take
 from compiler.lowering.integer import fixed as real
-from compiler.lowering.integer import narrow
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import Fixed, Tensor, add, as_fixed, fixed, multiply, rescaled, times, unmasked
-from compiler.lowering.integer.norms import weights_and_norm, with_mask
+from compiler.lowering.integer.norms import by_rows, weights_and_norm, with_mask
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.weights import as_int8
 from compiler.lowering.plan import Layer
@@ -61,7 +60,7 @@ def bytes_of(b: IntegerBuilder, x: Fixed, is_wide: bool, takes_int16: bool = Fal
     if is_wide:
         scale = float(x.scale) if x.is_stored else x.reach(real.HEADROOM[torch.int16]) / 32767
         parts = _words(b, x, real.number(scale), scale, takes_int16)
-        if not b.is_spectral or x.values.fixed or x.is_stored:
+        if not b.precision.is_spectral or x.values.fixed or x.is_stored:
             return parts
         rest = real.add(b, x, real.times(b, fixed(real.rescaled(b, x, scale, 0, torch.int16), scale), -1))
         return parts + _words(b, rest, real.number(scale / _REST_STEPS), scale / _REST_STEPS, takes_int16)
@@ -82,17 +81,17 @@ def layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[F
     """Smoothing costs nothing here: it is a scale for each channel in the `rescale` that makes the input."""
     x = unmasked(as_fixed(b, x))
     if not isinstance(weight, Planned):
-        return bytes_of(b, x, b.is_wide, b.multiplies_int16(P.CONV))
+        return bytes_of(b, x, b.precision.is_wide, b.takes_int16(P.CONV))
     layer, smoothing = weight.layer, weight.weight.smoothing
     is_wide = layer.activations == WIDENED
-    if b.device and smoothing is None and (x.is_int8 or (is_wide and x.is_stored)):
-        return bytes_of(b, x, is_wide, b.multiplies_int16(P.CONV))
+    if smoothing is None and (x.is_int8 or (is_wide and x.is_stored)):
+        return bytes_of(b, x, is_wide, b.takes_int16(P.CONV))
     steps = real.number(layer.scale) * (1 if smoothing is None else smoothing.double().reshape(-1, *[1] * trailing))
     dtype = torch.int16 if is_wide else torch.int8
-    if b.device and x.narrowing and x.narrowing(steps, layer.zero_point, dtype) is None:
+    if x.narrowing and x.narrowing(steps, layer.zero_point, dtype) is None:
         x = real.stored(b, x, 16)  # so that what lies between is not moved in 32 bits
     if is_wide:
-        return _words(b, x, steps, layer.scale, b.multiplies_int16(P.CONV))
+        return _words(b, x, steps, layer.scale, b.takes_int16(P.CONV))
     return [fixed(real.rescaled(b, x, steps, layer.zero_point, dtype), layer.scale, zero=layer.zero_point)]
 
 
@@ -177,11 +176,11 @@ def matmul(b: IntegerBuilder, x: Any, y: Any) -> Fixed:
         y = moved(b, y, lambda v: b.along(v, 0, 2))
     if x.values.shape[-1] == 1 and x.values.rank > 1:  # an outer product, as rotary angles are, needs every bit
         return multiply(b, x, y)
-    terms, takes_int16 = [], b.is_wide and b.multiplies_int16(P.MATMUL)
-    operands = [bytes_of(b, v, b.is_wide, takes_int16) for v in (x, y)]
+    terms, takes_int16 = [], b.precision.is_wide and b.takes_int16(P.MATMUL)
+    operands = [bytes_of(b, v, b.precision.is_wide, takes_int16) for v in (x, y)]
     for left, right in itertools.product(*operands):
         if left.values.dtype != right.values.dtype:
-            left, right = (narrow.in_16_bits(b, v) for v in (left, right))
+            left, right = (real.in_16_bits(b, v) for v in (left, right))
         limit = left.limit * right.limit * x.values.shape[-1]
         _require_room(float(limit), left)
         sums = b.offset_matmul(
@@ -211,13 +210,13 @@ def attention(
     query, key, value = (as_fixed(b, x) for x in (query, key, value))
     if enable_gqa:
         key, value = (moved(b, x, lambda v: _share_heads(b, v, query.values.shape[-3])) for x in (key, value))
-    if b.device and query.values.rank == 4 and b.out.shape[0] == 1:  # Vela copies a tensor that has two shapes
+    if query.values.rank == 4 and b.out.shape[0] == 1:  # TOSA's products have three axes, and a reshape may cost a copy
         query, key, value = (moved(b, x, lambda v: b.reshape(v, v.shape[-3:])) for x in (query, key, value))
         mask = _without_batch(b, mask)
     scores = matmul(b, query, moved(b, key, lambda v: b.move_axis(v, -1, -2)))
     scores = times(b, scores, query.values.shape[-1] ** -0.5 if scale is None else scale)
-    if b.device and b.score_peak is not None:
-        scores = replace(scores, observed=(-b.score_peak, b.score_peak), bits=16)
+    if (peak := b.precision.score_peak) is not None:
+        scores = replace(scores, observed=(-peak, peak), bits=max(b.profile.storage_bits, 16))
     if is_causal:
         mask = b.const(torch.ones(scores.values.shape[-2:], dtype=torch.bool).tril())
     if isinstance(mask, Value):
@@ -225,10 +224,10 @@ def attention(
     elif mask is not None:
         scores = with_mask(b, scores, mask)
     # Dividing by the sum afterwards lets every row's weights use the whole of int8.
-    weights, norm = weights_and_norm(b, scores, -1)
+    weights, norm = weights_and_norm(b, scores, -1, b.precision.is_wide)
     mixed = matmul(b, weights, value)
     # Rounding can double a small weight, so their mean of the values is within a few times the largest.
-    return narrow.by_rows(b, mixed, norm, bound=4 * mixed.bound / value.values.shape[-2])
+    return by_rows(b, mixed, norm, bound=4 * mixed.bound / value.values.shape[-2])
 
 
 def _without_batch(b: IntegerBuilder, mask: Any) -> Any:

@@ -9,8 +9,7 @@ import torch
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer import fixed as real
-from compiler.lowering.integer import narrow
-from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.lowering.integer.builder import IntegerBuilder, Overridable
 from compiler.lowering.integer.fixed import WIDE, Fixed, Tensor, fixed, multiply, number, total, unmasked, widened
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import exponential, inverse_root, logarithm
@@ -19,61 +18,48 @@ from compiler.primitives.builder import broadcast_shapes
 from compiler.primitives.primitive import P
 
 # The exponential of anything this far below a row's maximum is zero.
-_FAR = 16.0
-# The exponential of anything this far below it is less than half a step of 8 bits.
-_FAR_IN_8_BITS = 6.25
-# In a longer row, a value is too small a share of the sum for its square to keep any bits.
-_LONGEST_SUMMED_ROW = 2048
+FAR = 16.0
 
 
 def with_mask(b: IntegerBuilder, scores: Fixed, mask: Any) -> Fixed:
     """Their sum. A mask that is only zeros and minus infinities leaves the scores as they are."""
     addend = real.as_fixed(b, mask)
-    if b.device is None or addend.bound or scores.masked is not None or addend.masked is None:
+    if addend.bound or scores.masked is not None or addend.masked is None:
         return real.add(b, scores, mask)
     same_shape = broadcast_shapes(scores.values.shape, addend.values.shape) == scores.values.shape
     return replace(scores, masked=addend.masked) if same_shape else real.add(b, scores, mask)
 
 
-def _narrow_weights(b: IntegerBuilder, x: Fixed, dim: int) -> Fixed:
-    """For an NPU: scores in int16, and their distance from each row's largest as the index of one table."""
-    assert x.observed is not None
-    one, peak = torch.ones(1), max(map(abs, x.observed))
-    scale = (2 * peak + _FAR) / 32767
-    scores = real.rescaled(b, replace(x, masked=None), scale, 0, torch.int16)
-    if x.masked is not None:
-        lowered = b.requantize(b.select(x.masked, -32768, 0, torch.int16), 2 * one, 0, torch.int32)
-        scores = b.requantize(b.widen(scores) + lowered, one, 0, torch.int16)
-    below = fixed(b.widen(scores) - b.widen(b.reduce("max", scores, [dim])), scale, 65535)
-    if b.is_wide:
-        return exponential(b, below)
-    step = _FAR_IN_8_BITS / 255
-    table = (((torch.arange(256) - 255) * step).exp() * 255).round() - 128
-    index = real.rescaled(b, below, step, 127, torch.int8)
-    return fixed(b.lookup(index, table.to(torch.int8)), 1 / 255, 255, -128)
-
-
 def below_maximum(b: IntegerBuilder, x: Fixed, dim: int) -> Fixed:
-    if x.scale.numel() > 1 or x.bound + _FAR > WIDE * float(x.scale):
-        x = widened(b, x, (x.bound + _FAR) / WIDE)
-    values, lowest = real.centered(b, x), math.ceil(float(x.limit.max() + _FAR / x.scale))
+    if x.scale.numel() > 1 or x.bound + FAR > WIDE * float(x.scale):
+        x = widened(b, x, (x.bound + FAR) / WIDE)
+    values, lowest = real.centered(b, x), math.ceil(float(x.limit.max() + FAR / x.scale))
     if x.masked is not None:
         values = b.select(x.masked, -lowest, values)
     return fixed(values - b.reduce("max", values, [dim]), x.scale, 2 * lowest)
 
 
-def weights_and_norm(b: IntegerBuilder, x: Fixed, dim: int) -> tuple[Fixed, Fixed]:
+@Overridable
+def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> Fixed:
+    """Of each value's distance below the largest of its row. Unless `is_wide`, 8 bits of them are enough."""
+    return exponential(b, below_maximum(b, x, dim))
+
+
+def weights_and_norm(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> tuple[Fixed, Fixed]:
     """Softmax in two factors: weights of which the largest in each row is 1, and one over their sum."""
-    is_narrow = b.device is not None and x.observed is not None and x.bits <= 16
-    weights = _narrow_weights(b, x, dim) if is_narrow else exponential(b, below_maximum(b, x, dim))
-    weights = replace(weights, observed=(0.0, 1.0))
+    weights = replace(exponentials(b, x, dim, is_wide), observed=(0.0, 1.0))
     return weights, inverse_root(b, total(b, weights, [dim]), 1, 0.99)
+
+
+@Overridable
+def by_rows(b: IntegerBuilder, x: Fixed, factor: Fixed, bound: float) -> Fixed:
+    """`x * factor`, for a factor of many bits for each row. `bound` is a limit on the product."""
+    return multiply(b, x, factor, bound)
 
 
 @integer_rule(aten.softmax, aten._softmax, aten._safe_softmax)
 def softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
-    b.is_wide = max(x.bits, b.bits) > 8
-    return narrow.by_rows(b, *weights_and_norm(b, x, dim), bound=1.02)
+    return by_rows(b, *weights_and_norm(b, x, dim, max(x.bits, b.precision.bits) > 8), bound=1.02)
 
 
 @integer_rule(aten.log_softmax, aten._log_softmax)
@@ -83,12 +69,11 @@ def log_softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
     return real.add(b, shifted, multiply(b, log_sum, -1))
 
 
+@Overridable
 def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed:
+    """`x` over its root mean square along the axes, after its mean is taken off if it `centers`."""
     count = math.prod(x.values.shape[axis] for axis in axes)
     limit, floor = min(2**30 / count, WIDE) if centers else WIDE, math.sqrt(eps)
-    # Room for a sum would take from a wide tensor the bits that it was widened for, and only a mean needs that room.
-    if b.device and count <= _LONGEST_SUMMED_ROW and (centers or x.bits <= 16):
-        return _standardized_by_sums(b, real.unmasked(x), axes, eps, centers)
     x = real.fitted(b, unmasked(x), limit)
     if floor > limit * float(x.scale):
         x = widened(b, x, floor / limit)
@@ -108,41 +93,22 @@ def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, cente
     return multiply(b, fixed(values, 1, 2**30), factor, bound=math.sqrt(count) * 1.1)
 
 
-def _standardized_by_sums(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed:
-    """For an NPU, which sums along channels quickly and finds their largest slowly."""
-    count = math.prod(x.values.shape[axis] for axis in axes)
-    x, room = real.stored(b, x), WIDE / count
-    if not (x.is_int8 or x.is_stored):
-        x = real.fitted(b, x, room)
-    if math.sqrt(eps) > room * float(x.scale):
-        x = real.widened(b, x, math.sqrt(eps) / room)
-    values = real.centered(b, x)
-    if centers:
-        mean = b.requantize(b.reduce("sum", values, axes), real.number([1 / count]), x.zero, x.values.dtype)
-        values = values - b.widen(mean, x.zero)
-    # Each row is shifted until its absolute values sum to 30 bits, which bounds the sum of squares. eps goes with it.
-    floor = max(round(math.sqrt(eps * count) / float(x.scale)), 1)
-    shift = b.unary(P.CLZ, b.maximum(b.reduce("sum", b.abs(values), axes), floor)) - 2
-    values, epsilon = values << shift, b.scalar(floor, torch.int32) << shift
-    squares = b.reduce("sum", b.scaled_product(values, values, 31), axes) + b.scaled_product(epsilon, epsilon, 31)
-    factor = inverse_root(b, fixed(squares, 2**31 / count, 2**31 - 1), 2, 2**57 / count**2)
-    return narrow.by_rows(b, fixed(values, 1, 2**30), factor, math.sqrt(count) * 1.1)
-
-
-def _affine(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any) -> Fixed:
+@Overridable
+def affine(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any) -> Fixed:
+    """`x * weight + bias`, of which either may be None."""
     scaled = x if weight is None else multiply(b, x, weight)
-    return narrow.affine(b, x, weight, bias, scaled if bias is None else real.add(b, scaled, bias))
+    return scaled if bias is None else real.add(b, scaled, bias)
 
 
 @integer_rule(aten.layer_norm, aten.native_layer_norm)
 def layer_norm(b: IntegerBuilder, x: Any, shape: list[int], weight: Any, bias: Any, eps: float, *_: Any) -> Fixed:
-    return _affine(b, standardized(b, real.as_fixed(b, x), list(range(-len(shape), 0)), eps, True), weight, bias)
+    return affine(b, standardized(b, real.as_fixed(b, x), list(range(-len(shape), 0)), eps, True), weight, bias)
 
 
 @integer_rule(aten.rms_norm)
 def rms_norm(b: IntegerBuilder, x: Any, shape: list[int], weight: Any, eps: float | None) -> Fixed:
     eps = torch.finfo(torch.float32).eps if eps is None else eps
-    return _affine(b, standardized(b, real.as_fixed(b, x), list(range(-len(shape), 0)), eps, False), weight, None)
+    return affine(b, standardized(b, real.as_fixed(b, x), list(range(-len(shape), 0)), eps, False), weight, None)
 
 
 @integer_rule(aten.native_group_norm)
@@ -155,13 +121,13 @@ def group_norm(b: IntegerBuilder, x: Fixed, groups: int, weight: Any, bias: Any,
     shape = x.values.shape
     grouped = moved(b, x, lambda v: b.reshape(v, (shape[0], groups, math.prod(shape[1:]) // groups)))
     normal = moved(b, standardized(b, grouped, [2], eps, True), lambda v: b.reshape(v, shape))
-    return _affine(b, normal, *_per_channel(x, weight, bias))
+    return affine(b, normal, *_per_channel(x, weight, bias))
 
 
 @integer_rule(aten._native_batch_norm_legit)
 def instance_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, training: bool, _: float, eps: float) -> Fixed:
     normal = standardized(b, x, [0, *range(2, x.values.rank)], eps, True)
-    return _affine(b, normal, *_per_channel(x, weight, bias))
+    return affine(b, normal, *_per_channel(x, weight, bias))
 
 
 def _per_channel(x: Fixed, *vectors: Any) -> list[Tensor | None]:
@@ -177,4 +143,4 @@ def batch_norm(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, mean: Any, v
         raise Refusal("its statistics are not constants")
     scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
     shift = (0 if bias is None else bias) - mean * scale
-    return _affine(b, x, *_per_channel(x, scale, shift))
+    return affine(b, x, *_per_channel(x, scale, shift))

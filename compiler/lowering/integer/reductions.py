@@ -10,8 +10,7 @@ import torch
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer import fixed as real
-from compiler.lowering.integer import narrow
-from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.lowering.integer.builder import IntegerBuilder, Overridable
 from compiler.lowering.integer.elementwise import sqrt
 from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, fixed, multiply, rescaled, times, unmasked
 from compiler.lowering.integer.matmul import bytes_of
@@ -31,8 +30,12 @@ _MAX_POOLS = MAX_POOLS | {getattr(aten, f"max_pool{rank}d_with_indices"): rank f
 @integer_rule(aten.sum)
 def sum_of(b: IntegerBuilder, x: Any, dims: Any = None, *_: Any, **__: Any) -> Fixed:
     x = as_fixed(b, x)
-    axes = [x.values.axis(axis) for axis in axes_of(x.values, dims)]
-    return narrow.spatial_sum(b, x, axes) or real.total(b, real.stored(b, x), axes)
+    return sum_over(b, x, [x.values.axis(axis) for axis in axes_of(x.values, dims)])
+
+
+@Overridable
+def sum_over(b: IntegerBuilder, x: Fixed, axes: list[int]) -> Fixed:
+    return real.total(b, real.stored(b, x), axes)
 
 
 @integer_rule(aten.mean)

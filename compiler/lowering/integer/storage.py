@@ -1,4 +1,4 @@
-"""How an NPU keeps each tensor between ops: in how many bits, and in which layout."""
+"""How each tensor is kept between ops: in how many bits, and in which layout."""
 
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.torch_internals import aten

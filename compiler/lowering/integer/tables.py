@@ -68,9 +68,9 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
     if not len(points):
         raise Refusal("it is not finite on the values that calibration saw")
     spread = max(float(wanted.max() - wanted.min()), float(wanted.abs().max()) / 16, 1e-30)
-    errors, ceiling = [], (2 if b.device else 4) * float(wanted.abs().max())
+    errors, ceiling = [], (2 if b.profile.rounds_tables else 4) * float(wanted.abs().max())
     candidates = list(_candidates(curve, low, high, ceiling, x.observed is not None or x.is_int8))
-    if b.device and x.bits <= 16:  # going on as a straight line takes several ops in 32 bits
+    if x.bits <= 16:  # going on as a straight line takes several ops in 32 bits
         candidates.sort(key=lambda table: (any(table.slopes), table.radius > high - low))
     for table in candidates:
         errors.append((float((table(points) - wanted).square().mean().sqrt()) / spread, table))
@@ -88,8 +88,7 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
         return b.lookup(source.values, ((real / scale).round() + zero).clamp(-128, 127).to(dtype))
 
     result = _applied(b, x, best)
-    if b.device and not any(best.slopes):
-        # The device's table gives int16, and anything finer takes more ops.
+    if b.profile.rounds_tables and not any(best.slopes):
         result = fixed(rescaled(b, result, best.step, 0, torch.int16), best.step)
     return replace(result, narrowing=narrowing, error=float((best(points) - wanted).abs().max()))
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from compiler.formats.matrices import checksum
-from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, map_refs, numel
+from compiler.graph.ir import Kwargs, Node, Origin, Ref, map_refs
 from compiler.graph.layers import find_sites
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
@@ -17,7 +17,7 @@ from compiler.lowering.integer import (
     reductions,  # noqa: F401  (with its imports, this registers every rule)
     storage,
 )
-from compiler.lowering.integer.builder import IntegerBuilder
+from compiler.lowering.integer.builder import IntegerBuilder, Precision
 from compiler.lowering.integer.canonical import tensor_keys
 from compiler.lowering.integer.fixed import (
     Fixed,
@@ -30,7 +30,6 @@ from compiler.lowering.integer.fixed import (
     unmasked,
 )
 from compiler.lowering.integer.matmul import WIDENED, Planned
-from compiler.lowering.integer.npu_builder import NpuBuilder
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.integer.tables import tabulated
@@ -41,7 +40,6 @@ from compiler.lowering.walker import Walker
 from compiler.primitives.layout import inverse, permuted
 from compiler.primitives.simulation import NHWC
 from compiler.primitives.value import Value
-from compiler.spec.devices import DEVICES
 from compiler.spec.manifest import Annotation
 
 _VIEWS = (*shapes.COPIES, *shapes.RESHAPES, aten.permute.default, aten.transpose.int)
@@ -51,11 +49,10 @@ _TOO_LARGE = 1e30
 class IntegerWalker(Walker):
     b: IntegerBuilder
 
-    def __init__(self, graph: Graph, plan: Plan) -> None:
+    def __init__(self, b: IntegerBuilder, plan: Plan) -> None:
         assert plan.integer is not None
-        extensions, device = plan.integer.extensions, plan.integer.device
-        largest = max((numel(ref.shape) for node in graph.nodes for ref in node.results), default=0)
-        super().__init__(NpuBuilder(extensions, DEVICES[device], largest) if device else IntegerBuilder(extensions))
+        super().__init__(b)
+        graph = b.graph
         self.integer, self.keys = plan.integer, tensor_keys(graph)
         self.graph, self.plan, self.users = graph, plan, graph.users()
         self.sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}
@@ -80,12 +77,12 @@ class IntegerWalker(Walker):
         return x.values
 
     def _record(self, ref: Ref, x: Fixed) -> None:
-        # A masked tensor's range is of no use, but an NPU's softmax needs that of the scores under the mask.
-        observed = self.observed.get(ref, x.observed) if x.masked is None else x.observed if self.b.device else None
+        # A masked tensor's own range is of no use: a softmax needs that of the scores under the mask.
+        observed = self.observed.get(ref, x.observed) if x.masked is None else x.observed
         x = replace(x, observed=observed, bits=self._bits(ref), key=self.keys[ref])
         x = replace(x, narrowing=x.narrowing and partial(self._narrowed, x.narrowing, self.b.origin))
         # Otherwise each user would compute it anew, or all would read it in 32 bits.
-        self.reals[ref] = real.stored(self.b, x) if self.b.device and self._is_shared(ref) else x
+        self.reals[ref] = real.stored(self.b, x) if self._is_shared(ref) else x
 
     def _narrowed(self, narrowing: real.Narrowing, origin: Origin, *grid: Any) -> Value | None:
         """It runs when a user asks, and its ops still belong to the module that makes the tensor."""
@@ -94,7 +91,7 @@ class IntegerWalker(Walker):
         return result
 
     def _bits(self, ref: Ref) -> int:
-        return self.bits.get(ref, 32) if self.b.device else 32
+        return max(self.bits.get(ref, 32), self.b.profile.storage_bits)
 
     def _is_shared(self, ref: Ref) -> bool:
         users = self.users[ref]
@@ -125,24 +122,25 @@ class IntegerWalker(Walker):
             raise Refusal("the model does not quantize it at one scale, so that needs `calibration`")
         elif (peak := max(map(abs, observed or (0,))) or 1) > _TOO_LARGE:
             raise Refusal("it holds a mask's minus infinity; pass the mask as bools")
-        elif observed and self.b.device and self.bits[ref] == 8:
+        elif observed and self._bits(ref) == 8:
             scale, zero, dtype = real.grid(observed, 8)
             self.b.rounded[self.keys[ref]] = observed, 8
         else:  # a power of two keeps small whole numbers exact
             scale, zero, dtype = power_of_two_above(peak * 2 / 32767), 0, torch.int16
-        is_image = bool(self.b.device) and not source and storage.is_image(ref, self.users)
+        is_image = self.b.profile.takes_channels_last and not source and storage.is_image(ref, self.users)
         given = fixed(self.b.input(name, permuted(ref.shape, NHWC) if is_image else ref.shape, dtype), scale, zero=zero)
         x = replace(given, values=self.b.transpose(given.values, inverse(NHWC))) if is_image else given
         if dtype == torch.int16 and zero:
             x = fixed(self.b.widen(x.values) - zero, scale, x.limit)
-        self._record(ref, replace(x, is_stored=x.values.dtype == torch.int16 and self.b.device is not None))
+        self._record(ref, replace(x, is_stored=x.values.dtype == torch.int16))
         return self._described(name, given, "NHWC" if is_image else None)
 
     def _wanted_grids(self, ref: Ref) -> set[Grid | None]:
         """The grids that the tensor's users put it on, and None for any other use."""
         wanted: set[Grid | None] = {None} if ref in self.graph.outputs.values() else set()
         for node in self.users[ref]:
-            if node.op in _VIEWS or (self.b.device and node.op is aten.constant_pad_nd.default and not node.args[2]):
+            pads_with_zeros = node.op is aten.constant_pad_nd.default and not node.args[2]
+            if node.op in _VIEWS or (pads_with_zeros and self._bits(ref) <= 16):
                 wanted |= self._wanted_grids(node.results[0])
             elif node.op is quantized.quantize_per_tensor.default and node.args[4] - node.args[3] < 2**16:
                 _, scale, zero, _, high, dtype = node.args
@@ -174,8 +172,7 @@ class IntegerWalker(Walker):
     def visit(self, node: Node) -> None:
         if not any(ref.dtype.is_floating_point for ref in (*node.operands, *node.results)):
             return super().visit(node)
-        self.b.bits, self.b.is_spectral = self._bits(node.results[0]), node in self.spectral
-        self.b.score_peak = self.integer.score_peaks.get(self.keys.get(node.results[0], ""))
+        self.b.precision = self._precision(node)
         if curve := curves.extended(node, self.curve_of):
             self.curves[node.results[0]] = curve
         results = self._by_table_or_rule(node)
@@ -192,15 +189,24 @@ class IntegerWalker(Walker):
                 result = moved(self.b, result, lambda values, shape=ref.shape: self.b.reshape(values, shape))  # type: ignore[misc]
             self._record(ref, result)
 
+    def _precision(self, node: Node) -> Precision:
+        result, site = node.results[0], self.sites.get(node)
+        return Precision(
+            self._bits(result),
+            is_wide=site is None or self.plan.layers[site.key].activations == WIDENED,
+            is_spectral=node in self.spectral,
+            score_peak=self.integer.score_peaks.get(self.keys.get(result, "")),
+        )
+
     def curve_of(self, ref: Ref) -> tuple[Ref, curves.Curve] | None:
         return self.curves.get(ref, (ref, lambda x: x) if ref in self.reals else None)
 
     def _by_table_or_rule(self, node: Node) -> Any:
         """Once a chain of pointwise ops needs a table, one table can do the whole chain."""
-        result = node.results[0]
-        ways = [self._by_rule] if node.op.overloadpacket in INTEGER_RULES else []
+        result, family = node.results[0], node.op.overloadpacket
+        ways = [self._by_rule] if family in INTEGER_RULES or family in self.b.profile.rules else []
         if result in self.curves and result.dtype.is_floating_point:
-            # On an NPU, one lookup also beats arithmetic on two functions of the same int8 tensor.
+            # One lookup also beats arithmetic on two functions of the same int8 tensor.
             source = self.reals[self.curves[result][0]]
             is_cheaper = source.bits == 8 and len(set(node.operands) & self.reals.keys()) > 1
             ways.insert(0 if is_cheaper or self.tabulated.intersection(node.operands) else len(ways), self._by_table)
@@ -229,14 +235,17 @@ class IntegerWalker(Walker):
 
     def _by_rule(self, node: Node) -> Any:
         args, kwargs = self.arguments(node)
-        return INTEGER_RULES[node.op.overloadpacket](self.b, *args, **kwargs)
+        for rules in (self.b.profile.rules, INTEGER_RULES):
+            rule = rules.get(node.op.overloadpacket)
+            if rule and (result := rule(self.b, *args, **kwargs)) is not None:
+                return result
+        raise Refusal("it has no integer form")
 
     def arguments(self, node: Node) -> tuple[list[Any], Kwargs]:
-        """What the node's rule takes. This also tells the builder whether the rule is to work in 16 bits."""
+        """What the node's rule takes."""
         args, kwargs = map_refs(self._operand, (list(node.args), node.kwargs))
         site = self.sites.get(node)
         layer = self.plan.layers[site.key] if site else None
-        self.b.is_wide = layer is None or layer.activations == WIDENED
         if site and layer and layer.weight and site.weight_at is not None:
             weight = self.plan.weights[layer.weight]
             if weight.checksum == checksum(site.matrix):  # otherwise it is a constant that depends on the shape

@@ -19,13 +19,12 @@ from compiler.lowering.integer.fixed import grid
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.plan import Plan
 from compiler.quantize.calibration import real_rows
-from compiler.quantize.integer import rewrite
+from compiler.quantize.integer.rewrite import Stored, lowered, simulate
 from compiler.quantize.quality import Model
 from compiler.quantize.rewrite import with_plan
 from compiler.runtime.agreement import decibels, powers, reported
 
 Ranges = dict[Ref, tuple[float, float]]
-Stored = dict[Ref, tuple[tuple[float, float], int]]
 
 # Tables and 16-bit tensors, which the float graph does not imitate, may cost this much.
 _HIGHEST_FLOOR_DB = 30.0
@@ -33,14 +32,12 @@ _FEW_VALUES = 256
 _MARGIN_DB = {"many": 6.0, "few": 15.0}
 
 
-def rounding(graph: Graph, products: Collection[str], ranges: Ranges, stored: Stored | None = None) -> Model:
+def _rounding(graph: Graph, products: Collection[str], ranges: Ranges, stored: Stored) -> Model:
     """The graph, with int8 operands for these products of activations, and with the `stored` tensors rounded."""
     nodes = {site.node for site in find_sites(graph).values() if site.key in products}
 
     def kept(refs: Iterable[Ref], tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [
-            snapped(x, *stored[ref]) if stored and ref in stored else x for ref, x in zip(refs, tensors, strict=True)
-        ]
+        return [snapped(x, *stored[ref]) if ref in stored else x for ref, x in zip(refs, tensors, strict=True)]
 
     def execute(node: Node, args: tuple[Any, ...], kwargs: Any) -> Sequence[torch.Tensor]:
         return kept(
@@ -75,9 +72,9 @@ def require_near_float(graph: Graph, plan: Plan, batches: Sequence[Batch]) -> di
 
     Gives each float output's distance from the model, in dB.
     """
-    expected, integer = [run(graph, batch.inputs) for batch in batches], rewrite.with_plan(plan, graph)
-    found = _distances(expected, [rewrite.simulate(integer, batch.inputs) for batch in batches], batches)
-    for name, floor in _floors(graph, plan, expected, batches).items():
+    expected, (integer, stored) = [run(graph, batch.inputs) for batch in batches], lowered(plan, graph)
+    found = _distances(expected, [simulate(integer, batch.inputs) for batch in batches], batches)
+    for name, floor in _floors(graph, plan, stored, expected, batches).items():
         if name in found and found[name] < min(floor, _HIGHEST_FLOOR_DB):
             raise VerificationError(
                 f"the integer program's output {name} is {found[name]:.1f} dB from the model's, further than rounding "
@@ -87,15 +84,16 @@ def require_near_float(graph: Graph, plan: Plan, batches: Sequence[Batch]) -> di
     return {name: reported(distance) for name, distance in found.items()}
 
 
-def _floors(graph: Graph, plan: Plan, expected: list[Outputs], batches: Sequence[Batch]) -> dict[str, float]:
+def _floors(
+    graph: Graph, plan: Plan, stored: Stored, expected: list[Outputs], batches: Sequence[Batch]
+) -> dict[str, float]:
     if is_quantized(graph):
         return {}
     narrow = [key for key, layer in plan.layers.items() if layer.weight is None and layer.activations != WIDENED]
     layers = {key: layer for key, layer in plan.layers.items() if layer.weight is not None}
     assert plan.integer is not None
     ranges = {ref: plan.integer.ranges[key] for ref, key in tensor_keys(graph).items() if key in plan.integer.ranges}
-    stored = rewrite.stored_tensors(plan, graph) if plan.integer.device else None
-    rounded = rounding(with_plan(replace(plan, layers=layers), graph), narrow, ranges, stored)
+    rounded = _rounding(with_plan(replace(plan, layers=layers), graph), narrow, ranges, stored)
     distances = _distances(expected, [rounded(batch.inputs) for batch in batches], batches)
     sizes = {
         name: "few" if sum(each[name].numel() for each in expected) < _FEW_VALUES else "many" for name in distances

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import cast
 
 import torch
 
 from compiler.data.batches import Batch
+from compiler.devices.npus import profile_of
 from compiler.errors import InputError
-from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.layers import Site, without_kept
 from compiler.graph.op_sets import QUANTIZE
@@ -16,20 +17,24 @@ from compiler.graph.program import Outputs
 from compiler.lowering.integer.canonical import is_quantized, prepared, tensor_keys
 from compiler.lowering.integer.fixed import HEADROOM
 from compiler.lowering.integer.matmul import WIDENED
+from compiler.lowering.integer.profile import Costs
 from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.plan import IntegerPlan, Layer, Plan
 from compiler.quantize.drafting import Promotion
-from compiler.quantize.integer.float_distance import require_near_float, rounding
+from compiler.quantize.integer import widening
+from compiler.quantize.integer.float_distance import require_near_float
 from compiler.quantize.integer.observation import observe
-from compiler.quantize.integer.rewrite import simulate, with_plan
+from compiler.quantize.integer.rewrite import lowered, simulate, with_plan
+from compiler.quantize.integer.sensitivity import estimated_losses
+from compiler.quantize.integer.widening import Tensor, Widening
 from compiler.quantize.planner import Planner
 from compiler.quantize.search import Goal
 from compiler.spec.quantization import QuantizationReport
 
 _CHECKED_BATCHES = 4
-_RANKING_BATCHES = 2
-# A layer whose rounding is less than this share of the estimated loss is never widened.
-_LEAST_SHARE = 0.002
+_RANKING_BATCHES = 6
+# A step that saves less than this share of the loss that is left is never taken.
+_LEAST_SHARE = 0.0005
 
 
 class IntegerPlanner(Planner):
@@ -60,7 +65,9 @@ class IntegerPlanner(Planner):
         if not is_quantized(self.graph):
             self.require_real_calibration()
             spectral = spectral_nodes(self.graph)  # these have no layer's tolerance for rounding
-            return [site for site in self.all_sites.values() if site.kind != "bank" and site.node not in spectral]
+            sites = [site for site in self.all_sites.values() if site.kind != "bank" and site.node not in spectral]
+            widening.price_smoothing(self.graph, sites, self._costs)
+            return sites
         if self.variant.recipe.keep_float or any(_is_dynamic(node) for node in self.graph.nodes):
             raise InputError(
                 f"{self.recipe.name} takes a quantized model as it is, so its scales must be static, and `keep_float` "
@@ -69,7 +76,11 @@ class IntegerPlanner(Planner):
         return []
 
     def draft(self, raised: Sequence[Promotion]) -> Plan:
-        plan = replace(self.drafter.plan(), integer=self.integer)
+        bits = dict.fromkeys(self._kept_tensors, 16)
+        for step in raised:
+            if isinstance(step, Widening) and isinstance(tensor := step.sites[0], Tensor):
+                bits[tensor.key] = max(bits.get(tensor.key, 8), step.bits)
+        plan = replace(self.drafter.plan(), integer=replace(self.integer, bits=bits))
         widened = {*self.required, *(site.key for step in raised for site in step.sites)}
         for site in self.sites:
             if site.kind == "attention":
@@ -85,19 +96,34 @@ class IntegerPlanner(Planner):
 
     def steps(self) -> tuple[list[Promotion], float]:
         """Only activations are widened, so nothing saves the loss from the weights."""
-        steps = [*self.drafter.steps(), *self._attention_steps]
-        return [step for step in steps if step.part == "activations"], sum(step.gain for step in steps)
+        of_layers = self.drafter.steps()
+        widened = [widening.of_layer(step, self._costs) for step in of_layers if step.part == "activations"]
+        return [*self._widenings, *widened], sum(step.gain for step in (*of_layers, *self._widenings))
 
     def goals(self, budget: float) -> list[Goal]:
-        least = _LEAST_SHARE * self.steps()[1]
-        return [Goal(budget / 2, allows=lambda steps: steps[-1].gain > least and self.is_open(steps[-1]))]
+        """A few tensors can ruin the first measurement, which then says nothing of how much else to widen. So the
+        first goal takes only what the estimates themselves ask for."""
+        total = self.steps()[1]
 
-    def is_open(self, step: Promotion) -> bool:
+        def allows(enough: float, steps: Sequence[Promotion]) -> bool:
+            left = total - sum(step.gain for step in steps[:-1])
+            return left > enough and steps[-1].gain > _LEAST_SHARE * left and self._is_open(steps[-1])
+
+        def cycles(step: Promotion) -> float:
+            return cast(Widening, step).cycles + 1
+
+        # A search that is needed at all aims low, since the first steps cost almost no cycles.
+        # An estimate is a squared error, which is twice the loss.
+        return [Goal(budget / 4, cycles, partial(allows, enough)) for enough in (budget / 2, 0)]
+
+    def _is_open(self, step: Promotion) -> bool:
         """Whether the entry leaves it to the search. A wider attention would need a wider cache."""
         is_pinned = step.sites[0].kind == "attention" and self.variant.shapes.cache_dtype == "int8"
         return step.sites[0].key not in self.required and not is_pinned
 
     def precision(self, plan: Plan, key: str) -> str:
+        if plan.integer and key in plan.integer.bits:
+            return f"int{plan.integer.bits[key]}"
         is_wide = key in plan.layers and plan.layers[key].activations == WIDENED
         return "int16-activations" if is_wide else self.recipe.name
 
@@ -105,21 +131,35 @@ class IntegerPlanner(Planner):
         return "Give more `calibration` data like your real inputs, or use int8-static or a larger `max_loss`."
 
     def report(self, plan: Plan, raised: Sequence[Promotion]) -> QuantizationReport:
+        self.all_sites |= {site.key: site for step in raised for site in step.sites}
         distances = require_near_float(self.graph, plan, self.held_out[:_CHECKED_BATCHES])
         report = self.basic_report(plan, raised, list(self.all_sites.values()), {})
         report.calibration, report.sqnr_to_model_db = self.data.calibration_source if self.ranges else None, distances
         return report
 
     @cached_property
-    def _attention_steps(self) -> list[Promotion]:
-        """Calibration does not see products of activations, so what their rounding loses is measured."""
-        gains = {site: 0.0 for site in self.sites if site.kind == "attention" and self.searches}
-        for batch in self.held_out[:_RANKING_BATCHES] if gains else ():
-            expected = run(self.graph, batch.inputs)
-            for site in gains:
-                actual = rounding(self.graph, [site.key], self.ranges)(batch.inputs)
-                gains[site] += self.data.metric.divergence(expected, actual, batch)
-        return [Promotion("activations", (site,), gain) for site, gain in gains.items()]
+    def _costs(self) -> Costs:
+        return profile_of(self.variant.recipe.npu).costs
+
+    @cached_property
+    def _kept_tensors(self) -> list[str]:
+        """Those that the modules in `keep_float` make."""
+        sites = {site.key: site for site in widening.tensor_sites(self.graph).values()}
+        return sorted(sites.keys() - without_kept(self.all_sites | sites, self.variant.recipe.keep_float).keys())
+
+    @cached_property
+    def _widenings(self) -> list[Widening]:
+        """For tensors and products of activations, which the calibration of layers does not see."""
+        if not self.searches:
+            return []
+        _, stored = lowered(self.draft([]), self.graph)
+        products = {site.node: site for site in self.sites if site.kind == "attention"}
+        batches = self.fitting[:_RANKING_BATCHES] if stored or products else []
+        losses = estimated_losses(self.graph, batches, self.data.metric, stored, products, self.ranges)
+        return [
+            *widening.of_tensors(self.graph, stored, losses, self._costs),
+            *(widening.of_product(site, losses[node], self._costs) for node, site in products.items()),
+        ]
 
 
 def _is_dynamic(node: Node) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from compiler.devices.host import host_nodes
+from compiler.devices.npus import builder_for
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Ref
 from compiler.graph.program import Outputs
@@ -11,7 +13,9 @@ from compiler.lowering.integer.canonical import first_of_each, prepared
 from compiler.lowering.integer.walker import IntegerWalker
 from compiler.lowering.plan import Plan
 from compiler.primitives.simulation import as_graph, program_inputs, real_values
-from compiler.quantize.integer.host import host_nodes
+
+# The range and the bits of each tensor.
+Stored = dict[Ref, tuple[tuple[float, float], int]]
 
 
 def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
@@ -19,21 +23,19 @@ def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
 
 
 def with_plan(plan: Plan, graph: Graph) -> Graph:
-    walker = IntegerWalker(graph, plan)
+    return lowered(plan, graph)[0]
+
+
+def lowered(plan: Plan, graph: Graph) -> tuple[Graph, Stored]:
+    """The integer graph, and the tensors of `graph` that it rounds between two ops."""
+    b = builder_for(graph, plan)
+    walker = IntegerWalker(b, plan)
     integer = as_graph(walker.lower(graph))
     integer.annotations = dict(graph.annotations)
     for name, grid in walker.grids.items():
         integer.annotate(name, scale=grid.scale, zero_point=grid.zero_point, layout=grid.layout)
-    if walker.b.device:
-        host_nodes(integer, walker.b.device)  # raises for what neither the device nor the host can take
-    return integer
-
-
-def stored_tensors(plan: Plan, graph: Graph) -> dict[Ref, tuple[tuple[float, float], int]]:
-    """The range and the bits of each tensor that an NPU's program rounds between two ops."""
-    walker = IntegerWalker(graph, plan)
-    walker.lower(graph)
-    return {ref: walker.b.rounded[key] for ref, key in first_of_each(walker.keys).items() if key in walker.b.rounded}
+    host_nodes(integer, b.profile)  # raises for what neither the device nor the host can take
+    return integer, {ref: b.rounded[key] for ref, key in first_of_each(walker.keys).items() if key in b.rounded}
 
 
 def simulate(graph: Graph, inputs: Sequence[torch.Tensor]) -> Outputs:

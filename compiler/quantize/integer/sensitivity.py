@@ -10,7 +10,8 @@ from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node, Ref
 from compiler.graph.torch_internals import aten
 from compiler.quantize.calibration import noise_product
-from compiler.quantize.integer.float_distance import Ranges, Stored, int8_product, snapped
+from compiler.quantize.integer.float_distance import Ranges, int8_product, snapped
+from compiler.quantize.integer.rewrite import Stored
 
 # A stored tensor with the bits that it is rounded to, or the node of a product of activations in int8.
 Rounding = tuple[Ref, int] | Node

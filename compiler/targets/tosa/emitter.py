@@ -10,10 +10,10 @@ from compiler.graph.ir import numel
 from compiler.primitives.builder import Pads
 from compiler.primitives.dag import constant_data
 from compiler.primitives.primitive import P, handles
-from compiler.primitives.tosa.ranks import MAX_RANK
 from compiler.primitives.value import Function, Value
 from compiler.runtime.mlir import ir
 from compiler.targets.mlir import ELEMENT_TYPES, Emitter, as_words
+from compiler.targets.tosa.ranks import MAX_RANK
 
 _SAME_NAME = [P.ABS, P.CLZ, P.FLOOR, P.CEIL, P.EXP, P.LOG, P.RSQRT, P.RECIPROCAL, P.SIN, P.COS, P.TANH, P.SIGMOID]
 _SAME_NAME += [P.ERF, P.ADD, P.SUB, P.SELECT, P.CAST, P.GATHER, P.SCATTER, P.TABLE]
@@ -26,9 +26,9 @@ _MAX_TENSOR_BYTES = 2**31 - 1
 class TosaEmitter(Emitter):
     element_types = ELEMENT_TYPES | {torch.uint8: "i8"}
 
-    def __init__(self, function: Function, for_npu: bool = False) -> None:
+    def __init__(self, function: Function, is_integer_only: bool = False) -> None:
         super().__init__(function)
-        self.for_npu = for_npu
+        self.is_integer_only = is_integer_only
         # Each constant that is a resource, with its contents.
         self.resources: list[tuple[Any, Any]] = []
 
@@ -42,8 +42,8 @@ class TosaEmitter(Emitter):
         return result
 
     def _is_repeated(self, value: Value) -> bool:
-        """Vela folds a widening into the op that reads it only if no other op does, so each gets its own."""
-        return self.for_npu and value.kind == P.RESCALE and value.dtype == torch.int32 != value.source.dtype
+        """Each reader of a widening gets its own copy, since an NPU's compiler fuses only one that has one reader."""
+        return self.is_integer_only and value.kind == P.RESCALE and value.dtype == torch.int32 != value.source.dtype
 
     def naming(self, name: str) -> dict[str, Any]:
         # The prefix keeps a user's name apart from those that the serializer makes up, such as `layer_0`.

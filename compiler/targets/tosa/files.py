@@ -15,11 +15,10 @@ from compiler.errors import UnsupportedError, VerificationError
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Function, Value, in_order
 from compiler.runtime import mlir
-from compiler.spec.devices import DEVICES, HOST
 from compiler.spec.targets import TosaSection
 from compiler.spec.variant import Variant
 from compiler.targets.programs import ProgramFiles
-from compiler.targets.tosa import flatbuffer, vela
+from compiler.targets.tosa import flatbuffer
 from compiler.targets.tosa.emitter import TosaEmitter
 
 VERSION, LEVEL = "1.0", "8k"
@@ -51,7 +50,7 @@ def _extensions_of(value: Value) -> list[str]:
 
 
 def write(function: Function, name: str, folder: Path, section: TosaSection) -> ProgramFiles:
-    emitter = TosaEmitter(function, for_npu=section.npu is not None)
+    emitter = TosaEmitter(function, is_integer_only="pro_fp" not in section.profiles)
     module = emitter.module()
     mlir.write_text(module, folder / f"{name}.mlir")
     ops = mlir.count_ops(module)
@@ -61,10 +60,7 @@ def write(function: Function, name: str, folder: Path, section: TosaSection) -> 
         serialized = pool.submit(_serialize, skeleton, [words for _, words in emitter.resources], section)
         mlir.write_bytecode(module, folder / f"{name}.mlirbc")
         serialized.result()
-    files = ProgramFiles(file=f"{name}.tosa", mlir=f"{name}.mlirbc", ops=ops)
-    if section.npu is not None and name != HOST:
-        files["npu"] = vela.compile_for(DEVICES[section.npu], folder / files["file"], module, list(function.outputs))
-    return files
+    return ProgramFiles(file=f"{name}.tosa", mlir=f"{name}.mlirbc", ops=ops)
 
 
 def _write_skeleton(module: Any, weights: Sequence[Any], path: Path) -> None:

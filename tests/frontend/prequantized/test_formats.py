@@ -16,8 +16,8 @@ from compiler.frontend.prequantized.checkpoints import _view
 from compiler.graph.weights import is_lazy
 from compiler.hub import checkpoint_files
 from compiler.lowering.walker import Walker
-from compiler.primitives.tosa.builder import TosaBuilder
 from compiler.primitives.value import in_order
+from compiler.targets.tosa.builder import TosaBuilder
 from tests import tiny
 from tests.frontend.checkpoints import assert_computes, assert_converts, converted, edit_json, float_checkpoint, load
 from tests.support import TARGETS

@@ -1,25 +1,24 @@
-"""The builder for one NPU: the forms that Vela compiles well, and stand-ins for the ops that the device lacks.
+"""The builder for every Ethos-U, which gives the forms that Vela compiles well.
 
 Vela folds a `rescale` into the convolution or the elementwise op next to it, where it costs nothing. One that stands
 alone costs several times as much as an elementwise op.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from compiler.devices.generic import GenericBuilder
 from compiler.graph.ir import Size, numel
-from compiler.lowering.integer.builder import IntegerBuilder
-from compiler.primitives.builder import uniform
 from compiler.primitives.dag import constant_data
-from compiler.primitives.fixed_point import TABLE_FRACTION_BITS, multiplier_and_shift
+from compiler.primitives.fixed_point import multiplier_and_shift
 from compiler.primitives.layout import is_pending, replaced
 from compiler.primitives.primitive import P, handles
 from compiler.primitives.value import Value
-from compiler.spec.devices import Device
 
 _FUSED_WITH_RESCALE = {P.DENSE_CONV: P.SCALED_CONV, P.DEPTHWISE_CONV: P.SCALED_CONV, P.OFFSET_MATMUL: P.SCALED_MATMUL}
 # The device works on this many channels at once, so a convolution of fewer wastes the rest.
@@ -30,19 +29,13 @@ _BLOCK = 16
 _MAX_STRIDE = 3
 # Up to this length, the largest of a row is cheaper to find in one op than by halving the row.
 _SHORT_ROW = 8
-# Beyond this many slices, a lookup at constant indices is left a `gather`.
-_MAX_SLICES = 1024
 
 
-class NpuBuilder(IntegerBuilder):
-    device: Device
-
-    def __init__(self, extensions: Collection[str] | None, device: Device, largest: int) -> None:
-        """`largest` is the number of elements in the model's largest tensor."""
-        super().__init__(extensions)
-        self.device, self.title = device, device.name
-        self.largest = largest
-        self.wraps_integers = P.XOR in device.lacks  # it has nothing to wrap them with
+class EthosBuilder(GenericBuilder):
+    @cached_property
+    def _largest(self) -> int:
+        """The number of elements in the model's largest tensor."""
+        return max((numel(ref.shape) for node in self.graph.nodes for ref in node.results), default=0)
 
     def reshape(self, x: Value, shape: Sequence[Size]) -> Value:
         """Flattening the pixels of an image need not bring its channels to the front first."""
@@ -92,44 +85,8 @@ class NpuBuilder(IntegerBuilder):
         factors = self.const((scales.double() * 2.0 ** (30 - exponent)).round().int())
         return self.scaled_product(x, factors, min(30 - exponent, 62)), torch.ones(1)
 
-    def interpolate(self, x: Value, entries: torch.Tensor) -> Value:
-        if P.TABLE not in self.device.int8_only:
-            return super().interpolate(x, entries)
-        # Every second entry, and the slope to the next, from two int8 tables each.
-        one, knots = torch.ones(1), entries[::2].int()
-        index = self.requantize(self.widen(x) - 128, one / 256, 0, torch.int8)
-        offset = self.widen(x) - self.requantize(index, one * 256, 0, torch.int32)
-
-        def looked_up(words: torch.Tensor) -> Value:
-            high, low = (self.lookup(index, part.to(torch.int8)) for part in (words >> 8, (words & 255) - 128))
-            return self.requantize(high, one * 256, 0, torch.int32) + self.widen(low, -128)
-
-        slope = looked_up(knots.diff().clamp(-32768, 32767))
-        return looked_up(knots[:-1]) * 2**TABLE_FRACTION_BITS + self.scaled_product(slope, offset, 1)
-
     def shift_right(self, x: Value, bits: Value) -> Value:
         return self.elementwise(P.ROUNDED_SHR, [x, bits], x.dtype)
-
-    @handles(P.SHR)
-    def _shr(self, value: Value, x: Value, bits: Value) -> Value | None:
-        count = uniform(bits)
-        return self.shift_right(x - (1 << count - 1), bits) if P.SHR in self.device.lacks and count else None
-
-    @handles(P.AND)
-    def _and(self, value: Value, x: Value, mask: Value) -> Value | None:
-        bits = uniform(mask) if P.AND in self.device.lacks and x.dtype == torch.int32 else None
-        if bits and bits < 0 and (-bits).bit_count() == 1:
-            return (x >> (-bits).bit_length() - 1) * -bits
-        return x - (x & ~bits) if bits and bits > 0 and (bits + 1).bit_count() == 1 else None
-
-    @handles(P.CAST)
-    def _cast(self, value: Value, x: Value) -> Value | None:
-        if self.device.casts_down_from_int32 or x.dtype != torch.int32 or value.dtype not in (torch.int8, torch.int16):
-            return super()._cast(value, x)
-        spare = 32 - 8 * value.dtype.itemsize  # a cast wraps, where `rescale` would saturate
-        return self.requantize(
-            self.shift_right(x << spare, self.full([1] * x.rank, spare, x.dtype)), torch.ones(1), 0, value.dtype
-        )
 
     @handles(P.CONCAT)
     def _concat(self, value: Value, *parts: Value, axis: int) -> Value | None:
@@ -145,37 +102,21 @@ class NpuBuilder(IntegerBuilder):
         first, second = map(self.widen, padded)
         return self.requantize(first + second, torch.ones(1), 0, torch.int16)
 
-    @handles(P.TAKE)
-    def _take(self, value: Value, x: Value, indices: Value, axis: int) -> Value:
-        """At constant indices, as resizing and reflection have, a lookup is a few slices."""
-        data = constant_data(indices) if P.GATHER in self.device.lacks and not x.fixed else None
-        if data is None:
-            return super()._take(value, x, indices, axis)
-        places, length = data.flatten(), x.shape[axis]
-        copies = len(places) // length
-        if torch.equal(places, torch.arange(length, dtype=places.dtype).repeat_interleave(copies)):
-            rows = self.reshape(x, (numel(x.shape[: axis + 1]), 1, numel(x.shape[axis + 1 :])))
-            return self.reshape(self.broadcast(rows, replaced(rows.shape, 1, copies)), value.shape)
-        runs = places.tensor_split((places.diff() != 1).nonzero().flatten() + 1)
-        if len(runs) > _MAX_SLICES:
-            return super()._take(value, x, indices, axis)
-        return self.reshape(
-            self.concat([self.slice(x, axis, int(run[0]), len(run)) for run in runs], axis), value.shape
-        )
-
     @handles(P.REDUCE)
     def _reduce(self, value: Value, x: Value, combine: str, axes: tuple[int, ...]) -> Value | None:
-        """The device finds an extreme along the channels one element at a time, so halve the rows instead."""
-        if combine in ("max", "min") and len(axes) == 1 and x.dtype in (torch.int8, torch.int16, torch.int32):
-            (axis,), length = axes, x.shape[axes[0]]
-            is_lacking = x.dtype == torch.int32 and not self.device.reduces_int32_extremes
-            if is_lacking or (axis == x.rank - 1 and length > _SHORT_ROW):
-                half = (length + 1) // 2
-                halves = (self.widen(self.slice(x, axis, start, half)) for start in (0, length - half))
-                best = self.binary(P.MAX if combine == "max" else P.MIN, *halves)
-                best = best if x.dtype == torch.int32 else self.requantize(best, torch.ones(1), 0, x.dtype)
-                return self.reduce(combine, best, axes)
-        return super()._reduce(value, x, combine, axes)
+        is_extreme = combine in ("max", "min") and x.dtype in (torch.int8, torch.int16, torch.int32)
+        if not (is_extreme and len(axes) == 1 and self.halves_for_extreme(x, *axes)):
+            return super()._reduce(value, x, combine, axes)
+        (axis,), length = axes, x.shape[axes[0]]
+        half = (length + 1) // 2
+        halves = (self.widen(self.slice(x, axis, start, half)) for start in (0, length - half))
+        best = self.binary(P.MAX if combine == "max" else P.MIN, *halves)
+        best = best if x.dtype == torch.int32 else self.requantize(best, torch.ones(1), 0, x.dtype)
+        return self.reduce(combine, best, axes)
+
+    def halves_for_extreme(self, x: Value, axis: int) -> bool:
+        """The device finds an extreme along the channels one element at a time, so halving the rows is faster."""
+        return axis == x.rank - 1 and x.shape[axis] > _SHORT_ROW
 
     @handles(P.CONV)
     def _conv(self, value: Value, x: Value, weight: Value, bias: Value, **geometry: Any) -> Value:
@@ -200,7 +141,7 @@ class NpuBuilder(IntegerBuilder):
         if window.kind not in (P.DEPTHWISE_CONV, P.POOL2D) or window.source.shape[-1] != x.shape[-1] or not half:
             return x
         wide = _before_activation(window.source)
-        if wide.kind != P.DENSE_CONV or numel(wide.shape) < max(self.largest, 4 * numel(wide.source.shape)):
+        if wide.kind != P.DENSE_CONV or numel(wide.shape) < max(self._largest, 4 * numel(wide.source.shape)):
             return x
         return self.concat([self._channels(x, 0, half), self._channels(x, half, x.shape[-1] - half)], -1)
 

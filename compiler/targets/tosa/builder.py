@@ -12,9 +12,9 @@ from compiler.primitives.fixed_point import multiplier_and_shift
 from compiler.primitives.layout import is_pending, replaced
 from compiler.primitives.primitive import Attributes, P, handles
 from compiler.primitives.sorting import ComparingBuilder, are_distinct
-from compiler.primitives.tosa import windows
-from compiler.primitives.tosa.ranks import MAX_RANK, at_lower_rank
 from compiler.primitives.value import Value
+from compiler.targets.tosa import windows
+from compiler.targets.tosa.ranks import MAX_RANK, at_lower_rank
 
 _MAX_CONCAT = 64
 _HALVES = (torch.float16, torch.bfloat16)

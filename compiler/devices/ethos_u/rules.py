@@ -1,6 +1,6 @@
-"""For an NPU: ops on tensors that are stored in 8 or 16 bits, each in the one form that Vela makes a single op of.
+"""The rules that an Ethos-U overrides: ops on tensors of 8 or 16 bits, in the forms that Vela makes the fewest ops of.
 
-Each gives None where an operand is wider than that, and the op's general rule takes over.
+Each gives None where an operand is wider than that, and the common rule takes over.
 """
 
 import math
@@ -10,30 +10,41 @@ from typing import Any
 import torch
 
 from compiler.graph.passes.folding import without_repeats
+from compiler.graph.torch_internals import aten
+from compiler.lowering.integer import elementwise, norms, reductions
 from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import (
+    WIDE,
     Fixed,
     Tensor,
     as_fixed,
     centered,
     fixed,
+    in_16_bits,
     number,
     power_of_two_above,
     rescaled,
     stored,
 )
+from compiler.lowering.integer.tables import exponential, inverse_root
+from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 
 # A multiplier this large can be rounded to a whole number, which an Ethos-U55 needs in order to fuse it.
 _ROUNDABLE = 256
 # The limits on a kernel that every device shares.
 _MAX_KERNEL_HEIGHT, _MAX_KERNEL = 64, 4096
+# The exponential of anything this far below a row's maximum is less than half a step of 8 bits.
+_FAR_IN_8_BITS = 6.25
+SCORE_STEP = _FAR_IN_8_BITS / 255
+# In a longer row, a value is too small a share of the sum for its square to keep any bits.
+_LONGEST_SUMMED_ROW = 2048
 
 
 def _pair(b: IntegerBuilder, x: Any, y: Any) -> tuple[Fixed, Fixed] | None:
     """Both in one type, as the device's elementwise ops take them."""
-    if b.bits > 16 or not all(isinstance(v, Fixed) or (isinstance(v, Tensor) and v.dim()) for v in (x, y)):
+    if b.precision.bits > 16 or not all(isinstance(v, Fixed) or (isinstance(v, Tensor) and v.dim()) for v in (x, y)):
         return None
     parts = [as_fixed(b, v) for v in (x, y)]
     if any(part.masked is not None or not (part.observed or part.is_int8) for part in parts):
@@ -50,12 +61,6 @@ def _pair(b: IntegerBuilder, x: Any, y: Any) -> tuple[Fixed, Fixed] | None:
 def _words(b: IntegerBuilder, constant: Tensor) -> Fixed:
     scale = float(constant.abs().max()) / 32767 or 1.0
     return fixed(b.const((without_repeats(constant) / scale).round().short().expand(constant.shape)), scale)
-
-
-def in_16_bits(b: IntegerBuilder, x: Fixed) -> Fixed:
-    if x.values.dtype == torch.int16:
-        return x
-    return fixed(b.requantize(x.values, number([128]), 0, torch.int16, x.zero), x.scale / 128)
 
 
 def add(b: IntegerBuilder, x: Any, y: Any, alpha: float = 1) -> Fixed | None:
@@ -78,13 +83,13 @@ def multiply(b: IntegerBuilder, x: Any, y: Any) -> Fixed | None:
     return fixed(centered(b, x) * centered(b, y), x.scale * y.scale, x.limit * y.limit)
 
 
-def affine(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, general: Fixed) -> Fixed:
-    """`general`, which is `x * weight + bias`. Its user's scales go into the constants, so smoothing costs nothing."""
+def affine(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any) -> Fixed | None:
+    """The user's scales go into the constants, so smoothing costs nothing."""
     is_bounded = not x.key  # the result of a norm, which has a range without calibration
-    if b.device is None or (b.bits if is_bounded else x.bits) > 16 or Fixed in (type(weight), type(bias)):
-        return general
+    if (b.precision.bits if is_bounded else x.bits) > 16 or Fixed in (type(weight), type(bias)):
+        return None
     if not is_bounded and x.observed is None:
-        return general
+        return None
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
         step = float(x.scale) * power_of_two_above(float(x.limit) / 32767) if is_bounded else None
@@ -103,12 +108,11 @@ def affine(b: IntegerBuilder, x: Fixed, weight: Any, bias: Any, general: Fixed) 
         total = b.widen(product) + b.widen(b.const(offsets.round().short()))
         return b.requantize(total, number([1 / finer]), zero, dtype)
 
-    return replace(general, narrowing=narrowing)
+    return replace(norms.affine.common(b, x, weight, bias), narrowing=narrowing)
 
 
 def by_rows(b: IntegerBuilder, x: Fixed, factor: Fixed, bound: float) -> Fixed:
-    """`x * factor`, for a factor of many bits for each row. Its user's scale goes into the factor, and costs no op."""
-    general = real.multiply(b, x, factor, bound)
+    """The user's scale goes into the factor, and costs no op."""
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
         if scale.numel() > 1 or x.scale.numel() > 1:
@@ -119,13 +123,13 @@ def by_rows(b: IntegerBuilder, x: Fixed, factor: Fixed, bound: float) -> Fixed:
         scaled = b.scaled_product(factor.values, b.scalar(round(mantissa * 2**30), torch.int32), 30)
         return b.requantize(b.scaled_product(centered(b, x), scaled, -exponent), torch.ones(1), zero, dtype)
 
-    return replace(general, narrowing=narrowing) if b.device else general
+    return replace(norms.by_rows.common(b, x, factor, bound), narrowing=narrowing)
 
 
 def spatial_sum(b: IntegerBuilder, x: Fixed, axes: list[int]) -> Fixed | None:
     """Over every axis but the batch and the channels, as a depthwise convolution: the device sums only channels."""
     kept = [axis for axis in range(1, x.values.rank) if axis not in axes]
-    if b.device is None or 0 in axes or len(kept) != 1 or x.bits > 8 or not (x := stored(b, x)).is_int8:
+    if 0 in axes or len(kept) != 1 or x.bits > 8 or not (x := stored(b, x)).is_int8:
         return None
     image = b.move_axis(x.values, kept[0], -1)
     height, width, channels = math.prod(image.shape[1:-2]), *image.shape[-2:]
@@ -135,3 +139,56 @@ def spatial_sum(b: IntegerBuilder, x: Fixed, axes: list[int]) -> Fixed | None:
     sums = b.conv(image, b.literal(ones.to(torch.int8)), None, (1, 1), [(0, 0)] * 2, (1, 1), channels, x.zero)
     shape = [1 if axis in axes else size for axis, size in enumerate(x.values.shape)]
     return fixed(b.reshape(sums, shape), x.scale, x.limit * height * width)
+
+
+def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> Fixed | None:
+    """Scores in int16, and their distance from each row's largest as the index of one table."""
+    if x.observed is None or x.bits > 16:
+        return None
+    one, peak = torch.ones(1), max(map(abs, x.observed))
+    scale = (2 * peak + norms.FAR) / 32767
+    scores = real.rescaled(b, replace(x, masked=None), scale, 0, torch.int16)
+    if x.masked is not None:
+        lowered = b.requantize(b.select(x.masked, -32768, 0, torch.int16), 2 * one, 0, torch.int32)
+        scores = b.requantize(b.widen(scores) + lowered, one, 0, torch.int16)
+    below = fixed(b.widen(scores) - b.widen(b.reduce("max", scores, [dim])), scale, 65535)
+    if is_wide:
+        return exponential(b, below)
+    table = (((torch.arange(256) - 255) * SCORE_STEP).exp() * 255).round() - 128
+    index = real.rescaled(b, below, SCORE_STEP, 127, torch.int8)
+    return fixed(b.lookup(index, table.to(torch.int8)), 1 / 255, 255, -128)
+
+
+def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed | None:
+    """The device sums along channels quickly and finds their largest slowly."""
+    count = math.prod(x.values.shape[axis] for axis in axes)
+    # Room for a sum would take from a wide tensor the bits that it was widened for, and only a mean needs that room.
+    if count > _LONGEST_SUMMED_ROW or (x.bits > 16 and not centers):
+        return None
+    x, room = stored(b, real.unmasked(x)), WIDE / count
+    if not (x.is_int8 or x.is_stored):
+        x = real.fitted(b, x, room)
+    if math.sqrt(eps) > room * float(x.scale):
+        x = real.widened(b, x, math.sqrt(eps) / room)
+    values = real.centered(b, x)
+    if centers:
+        mean = b.requantize(b.reduce("sum", values, axes), real.number([1 / count]), x.zero, x.values.dtype)
+        values = values - b.widen(mean, x.zero)
+    # Each row is shifted until its absolute values sum to 30 bits, which bounds the sum of squares. eps goes with it.
+    floor = max(round(math.sqrt(eps * count) / float(x.scale)), 1)
+    shift = b.unary(P.CLZ, b.maximum(b.reduce("sum", b.abs(values), axes), floor)) - 2
+    values, epsilon = values << shift, b.scalar(floor, torch.int32) << shift
+    squares = b.reduce("sum", b.scaled_product(values, values, 31), axes) + b.scaled_product(epsilon, epsilon, 31)
+    factor = inverse_root(b, fixed(squares, 2**31 / count, 2**31 - 1), 2, 2**57 / count**2)
+    return by_rows(b, fixed(values, 1, 2**30), factor, math.sqrt(count) * 1.1)
+
+
+RULES = {
+    aten.mul: multiply,
+    elementwise.add: add,
+    reductions.sum_over: spatial_sum,
+    norms.affine: affine,
+    norms.by_rows: by_rows,
+    norms.exponentials: exponentials,
+    norms.standardized: standardized,
+}

@@ -14,9 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from compiler.errors import InputError, UnsupportedError, install_command
-from compiler.runtime.mlir import ir
-from compiler.spec.devices import MEMORY_MODE, Device, ModuleCycles, NpuProgram
+from compiler.runtime import mlir
+from compiler.spec.devices import ModuleCycles, NpuProgram
+from compiler.spec.manifest import Lowered, ProgramSpec
+from compiler.spec.variant import Variant
 
+# The system in Vela's `Arm/vela.ini` that each family's cycles are estimated for.
+_SYSTEMS = {"u55": "Ethos_U55_High_End_Embedded", "u65": "Ethos_U65_High_End", "u85": "Ethos_U85_SYS_DRAM_Mid"}
+MEMORY_MODE = "Shared_Sram"
 _LISTED_MODULES = 10
 _PRODUCT_OPS = ("tosa.conv2d", "tosa.conv3d", "tosa.depthwise_conv2d", "tosa.matmul")
 _PRODUCT_LAYERS = ("Conv2D", "Conv3D", "DepthwiseConv2D", "FullyConnected", "MatMul")
@@ -24,13 +29,15 @@ _COMPLAINT = re.compile("error|warning|unsupported|constraint", re.IGNORECASE)
 _READ_ONLY_MEMORIES = ("dram", "on_chip_flash", "off_chip_flash")
 
 
-def compile_for(device: Device, program: Path, module: Any, outputs: Sequence[str]) -> NpuProgram:
-    """Writes Vela's output beside the program. `module` is its MLIR, whose locations name the model's modules."""
+def compile_program(spec: ProgramSpec, lowered: Lowered, variant: Variant, folder: Path) -> NpuProgram:
+    """Writes Vela's output beside the program."""
     if find_spec("ethosu") is None:
         raise InputError(f"`npu` needs Vela, Arm's compiler for Ethos-U. Run {install_command('npu')}.")
-    modules, product_modules = _modules_by_tensor(module, outputs)
+    device, program = str(variant.recipe.npu), folder / spec.file
+    system, module = _SYSTEMS[device.split("-")[1]], mlir.read(folder / spec.mlir, lowered)
+    modules, product_modules = _modules_by_tensor(module, [output.name for output in spec.outputs])
     with tempfile.TemporaryDirectory() as scratch:
-        options = ["--accelerator-config", device.name, "--system-config", device.system, "--memory-mode", MEMORY_MODE]
+        options = ["--accelerator-config", device, "--system-config", system, "--memory-mode", MEMORY_MODE]
         options += ["--config", "Arm/vela.ini", "--output-dir", scratch, "--verbose-performance"]
         command = [sys.executable, "-m", "ethosu.vela", str(program.resolve()), *options]
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace", check=False)
@@ -39,17 +46,17 @@ def compile_for(device: Device, program: Path, module: Any, outputs: Sequence[st
             reason = " ".join(dict.fromkeys(lines))[-600:] or f"it ended with status {done.returncode}"
             places = {modules[name] or "(top)" for name in re.findall(r"\w+", reason) if name in modules}
             raise UnsupportedError(
-                f"Vela cannot compile {program.name} for {device.name}{''.join(f', in {place}' for place in places)}: "
+                f"Vela cannot compile {program.name} for {device}{''.join(f', in {place}' for place in places)}: "
                 f"{reason}\nRewrite that op in the model, or choose another `npu`."
             )
         (summary,), layers = _rows(Path(scratch), "*_summary_*.csv"), _rows(Path(scratch), "*_per-layer.csv")
         file = Path(shutil.move(Path(scratch, f"{program.stem}_vela.tflite"), program.parent))
     if on_cpu := sorted({layer["Original Operator"] for layer in layers if layer["Target"] != "NPU"}):
-        raise UnsupportedError(f"Vela leaves {', '.join(on_cpu)} to the CPU on {device.name}. Choose another `npu`.")
+        raise UnsupportedError(f"Vela leaves {', '.join(on_cpu)} to the CPU on {device}. Choose another `npu`.")
     return NpuProgram(
         file.name,
-        device.name,
-        device.system,
+        device,
+        system,
         MEMORY_MODE,
         cycles=round(float(summary["cycles_total"])),
         milliseconds=round(float(summary["inference_time"]) * 1000, 4),
@@ -72,7 +79,7 @@ def _modules_by_tensor(module: Any, outputs: Sequence[str]) -> tuple[dict[str, s
     for index, op in enumerate(ops):
         # The serializer numbers the results in order, and gives outputs their own names.
         name = names[op.results[0]] = names.get(op.results[0]) or f"layer_{next(numbers)}"
-        modules[name] = op.location.name_str if isinstance(op.location, ir.NameLoc) else ""
+        modules[name] = op.location.name_str if isinstance(op.location, mlir.ir.NameLoc) else ""
         earlier = max((products.get(operand, (0, "")) for operand in op.operands), default=(0, ""))
         products[op.results[0]] = (index, modules[name]) if op.operation.name in _PRODUCT_OPS else earlier
     return modules, {names[result]: product for result, (_, product) in products.items()}

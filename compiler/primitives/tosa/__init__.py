@@ -1,1 +1,0 @@
-"""The primitives that TOSA has. Integer recipes are planned and simulated in these, before any file is written."""
