@@ -58,7 +58,7 @@ def _label_in_name(root: Path, file: Path) -> str | None:
 
 def _listed_labels(files: list[Path], settings: DataFiles) -> tuple[dict[Path, tuple[str, str | None]], list[str]]:
     """The labels in the metadata tables among `files`, and a warning for each table that cannot be read."""
-    labels, warnings = {}, []
+    labels, warnings = dict[Path, tuple[str, str | None]](), []
     for table in (file for file in files if file.name.lower() in _METADATA):
         try:
             labels |= {table.parent / name: each for name, each in labels_by_file(table, settings, MAX_FILES).items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 
 import luigi
@@ -73,7 +74,7 @@ class Batch(Task):
             if not isinstance(self.prepared, list):
                 raise self.prepared
             if self.changes_nothing:
-                dry_run.show([task.job for task in self.prepared])
+                dry_run.show([replace(task.job, run=self.context) for task in self.prepared])
             else:
                 conclude(self, [(task.job.variant, task.outcome()) for task in self.prepared], self.listed())
 
