@@ -1,17 +1,17 @@
 """`compiler.Bundle` and `compiler.load_bundle`."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from compiler.errors import InputError
-from compiler.runtime.buckets import run_bucketed
+from compiler.runtime.forward import run_forward
 from compiler.runtime.generation import Generator
 from compiler.runtime.manifests import checked_manifest, read_json
+from compiler.runtime.prediction import Predictions, Predictor
 from compiler.runtime.programs import Programs
 from compiler.runtime.runners import Runner
 from compiler.runtime.session import Session
@@ -37,15 +37,21 @@ class Bundle(Programs):
 
     def run(self, /, **inputs: Any) -> dict[str, np.ndarray]:
         """The outputs by name. Of several shape buckets, the smallest that fits is used, with padding."""
-        forward = self.with_role("forward")
-        if hosts := self.with_role("host"):
-            return self._session.call_after_host(hosts[0], forward[0], inputs)
-        if len(self.specs) == 1:
-            return self._session.call(self.spec.programs[0].name, inputs)
-        if not forward or self.spec.model.buckets is None:
-            remedy = "`generate`, or `program(name)`" if self.with_role("decode") else "`program(name)`"
-            raise InputError(f"this bundle has the programs {', '.join(self.specs)}. Use {remedy}.")
-        return run_bucketed(self._session, self.spec.model.buckets, inputs)
+        return run_forward(self._session, inputs)
+
+    def predict(
+        self, inputs: Iterable[Any], *, prompt_name: str | None = None, sampling_rate: int | None = None
+    ) -> Predictions:
+        """Each output's value for each of these texts, pairs, pictures or clips, in their order.
+
+        `prompt_name` chooses one of a sentence-transformers checkpoint's prompts. `sampling_rate` is that of clips
+        that are arrays, where it is not the model's.
+        """
+        return self._predictor.predict(inputs, prompt_name, sampling_rate)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(self)
 
     def program(self, name: str) -> Callable[..., dict[str, np.ndarray]]:
         """One program, as a function of its inputs by name. It shares its state with `run` and the other programs."""

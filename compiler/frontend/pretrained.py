@@ -15,9 +15,9 @@ from compiler.frontend.checkpoints import components
 from compiler.frontend.checkpoints.checkpoint import Checkpoint, save_labels
 from compiler.frontend.checkpoints.feed import Feed, TaskModule, candidate_feeds
 from compiler.frontend.checkpoints.padding_token import choose_pad_token
+from compiler.frontend.checkpoints.padding_trials import clip_rules, text_rules
 from compiler.frontend.checkpoints.positions import longest_text, model_positions
 from compiler.frontend.checkpoints.restoring import restore_after_each_call
-from compiler.frontend.checkpoints.text_rules import with_padding
 from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.noise import Draws, with_noise_inputs
@@ -90,11 +90,14 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
 
     if "text" in feed.sources and not feed.decoder and variant.shapes.kv_cache is None:
         stated = checkpoint.sentence_parts.rules if checkpoint.sentence_parts else TextRules()
-        facts.text = with_padding(stated, module, feed, pad_id, shape[SEQUENCE])
+        facts.text = text_rules(stated, module, feed, pad_id, shape[SEQUENCE])
         if stated.max_tokens:
             lengths = variant.shapes.lengths
             _limit_texts(checkpoint, stated.max_tokens, longest if lengths == "dynamic" else max(lengths))
             facts.max_tokens = longest_text(checkpoint)
+
+    if isinstance(audio := feed.sources.get("audio"), AudioSource) and not feed.token_names:
+        facts.clips = clip_rules(module, feed, audio)
 
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)

@@ -64,3 +64,9 @@ def select_experts(config: Any, implementation: str) -> None:
 
 def apply_gate(experts: Any, gate_and_up: torch.Tensor) -> torch.Tensor:
     return experts._apply_gate(gate_and_up)
+
+
+def frame_counts(model: Any, steps: torch.Tensor) -> torch.Tensor:
+    """How many frames a speech encoder makes of inputs of these lengths. One for each step, unless it says."""
+    count = getattr(model, "_get_feat_extract_output_lengths", None)
+    return steps if count is None else count(steps)

@@ -1,6 +1,6 @@
 """A clip's features, in the fixed shapes of a program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,14 @@ def clip_features(extractor: Any, wave: np.ndarray, shapes: Mapping[str, Sequenc
 
     An extractor normalizes over all that it is given, so it gets the clip alone, and its features are then padded.
     """
-    mask = next((name for name in shapes if name.endswith("mask") and name not in extractor.model_input_names), None)
-    options = {"return_attention_mask": True} if mask or "attention_mask" in shapes else {}
+    features = unpadded_features(extractor, wave, shapes)
+    return {name: padded_features(name, features[name], shape, extractor) for name, shape in shapes.items()}
+
+
+def unpadded_features(extractor: Any, wave: np.ndarray, names: Collection[str]) -> dict[str, np.ndarray]:
+    """One row of each of these inputs, as the extractor makes it of the clip alone."""
+    mask = next((name for name in names if name.endswith("mask") and name not in extractor.model_input_names), None)
+    options = {"return_attention_mask": True} if mask or "attention_mask" in names else {}
     too_short = f"a clip of {len(wave)} samples is too short for this model's feature extractor. Give a longer one."
     try:
         features = dict(extractor(wave, sampling_rate=extractor.sampling_rate, return_tensors="np", **options))
@@ -22,9 +28,9 @@ def clip_features(extractor: Any, wave: np.ndarray, shapes: Mapping[str, Sequenc
         raise InputError(too_short) from error
     if mask and mask not in features:
         features[mask] = features["attention_mask"]
-    if not all(features[name].size for name in shapes):
+    if not all(features[name].size for name in names):
         raise InputError(too_short)
-    return {name: padded_features(name, features[name][0], shape, extractor) for name, shape in shapes.items()}
+    return {name: features[name][0] for name in names}
 
 
 def padded_features(name: str, row: np.ndarray, shape: Sequence[int], extractor: Any) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InputError
+from compiler.files import read_object
 from compiler.runtime.arguments import to_array
 from compiler.runtime.chat import EXAMPLE, Message, checked_messages, is_conversation, parts_of
 from compiler.runtime.clips import clip_features
@@ -48,7 +49,13 @@ class Prompts:
             return self.tokenizer.of_transformers()
 
     @cached_property
-    def _processor(self) -> Any:
+    def processor(self) -> Any:
+        with self.programs.reading_settings():
+            timm_settings = read_object(self.folder / "config.json").get("pretrained_cfg")
+        if timm_settings:
+            from compiler.runtime.timm_transform import TimmTransform  # Pillow is optional for text
+
+            return TimmTransform(timm_settings)
         if not any(self.folder.glob("*processor_config.json")):
             raise InputError("this bundle has no processor: pass a dict of inputs")
         try:
@@ -93,7 +100,7 @@ class Prompts:
         if pictures and not self.takes_images:
             raise InputError("this bundle takes no images. Remove them, or convert a vision-language model.")
         if not self.tokenizer.templates and pictures:  # a base model, which continues what it is shown
-            image = self._processor.image_token
+            image = self.processor.image_token
             text = "".join(image if part.get("type") == "image" else part.get("text", "") for part in parts)
         elif not _needs_transformers({**self.tokenizer.config, **variables}):
             text = self.tokenizer.render(messages, variables)
@@ -109,7 +116,7 @@ class Prompts:
             return Prompt(self.tokenizer.encode(text, add_special_tokens))
         options = {"add_special_tokens": add_special_tokens, "return_tensors": "np"}
         try:
-            return _processed(self._processor(text=[text], images=[pictures], **options))
+            return _processed(self.processor(text=[text], images=[pictures], **options))
         except ValueError as error:
             raise InputError(f"the model's processor refuses this conversation: {error}") from error
 
@@ -138,7 +145,7 @@ class Prompts:
         elif "input_features" in shapes or "input_values" in shapes:
             row = self._audio_row(prompt, rate, shapes)
         else:
-            row = self._image_row(prompt)
+            row = self.picture_inputs(prompt)
         for name, shape in shapes.items():
             if name not in row or list(np.shape(row[name])) not in (shape, [1, *shape]):
                 raise InputError(f"the prompt must give {name} with the shape {shape}")
@@ -157,32 +164,37 @@ class Prompts:
             "token_type_ids": np.zeros(length, np.int32),
         }
 
-    def _audio_row(self, prompt: Any, rate: int | None, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+    def waveform(self, clip: Any, rate: int | None) -> np.ndarray:
+        """A file or an array of samples at `rate`, in mono at the model's own rate."""
         from compiler.runtime import media  # Pillow is optional for text
 
-        own_rate, seconds = self._processor.sampling_rate, self.facts.audio_seconds or 0
-        if isinstance(prompt, str | Path):
-            wave = media.read_audio(Path(prompt), own_rate)
-        else:
-            wave = np.asarray(prompt)
-            if wave.dtype.kind != "f" or wave.ndim not in (1, 2) or not wave.size or not np.isfinite(wave).all():
-                raise InputError("this model generates from an audio file, or an array of floats between -1 and 1")
-            mono = wave if wave.ndim == 1 else wave.mean(int(np.argmin(wave.shape)))
-            wave = media.resampled(mono, own_rate if rate is None else rate, own_rate)
+        own_rate = self.processor.sampling_rate
+        if isinstance(clip, str | Path):
+            return media.read_audio(Path(clip), own_rate)
+        wave = to_array("the clip", clip)
+        if wave.dtype.kind != "f" or wave.ndim not in (1, 2) or not wave.size or not np.isfinite(wave).all():
+            raise InputError("this model takes an audio file, or an array of floats between -1 and 1")
+        mono = wave if wave.ndim == 1 else wave.mean(int(np.argmin(wave.shape)))
+        return media.resampled(mono, own_rate if rate is None else rate, own_rate)
+
+    def _audio_row(self, prompt: Any, rate: int | None, shapes: Mapping[str, Sequence[int]]) -> Arrays:
+        wave = self.waveform(prompt, rate)
+        own_rate, seconds = self.processor.sampling_rate, self.facts.audio_seconds or 0
         if len(wave) > round(seconds * own_rate):
             raise InputError(
                 f"the audio lasts {len(wave) / own_rate:.1f} s, but the encoder takes {seconds:g} s. Convert with a "
                 "larger audio_seconds, or split it. For Whisper, `pipeline()` takes any length."
             )
-        return clip_features(self._processor, wave, shapes)
+        return clip_features(self.processor, wave, shapes)
 
-    def _image_row(self, prompt: Any) -> Arrays:
+    def picture_inputs(self, picture: Any, channels: int = 3) -> Arrays:
+        """What the processor makes of a file or a PIL image, as a batch of one."""
         from compiler.runtime import media  # Pillow is optional for text
 
-        image = media.as_image(prompt)
-        if self.facts.image_size and not getattr(self._processor, "do_resize", True):
+        image = media.as_image(picture)
+        if self.facts.image_size and not getattr(self.processor, "do_resize", True):
             image = image.resize((self.facts.image_size[1], self.facts.image_size[0]))
-        return self._processor(images=image, return_tensors="np")
+        return self.processor(images=image.convert("L") if channels == 1 else image, return_tensors="np")
 
 
 def _processed(inputs: Mapping[str, Any]) -> Prompt:

@@ -49,6 +49,14 @@ class Tokenizer:
             raise InputError("the prompt is not valid Unicode. Decode it with its own encoding.") from error
         return encoded.ids if self.is_whole else encoded
 
+    def encode_with_types(self, text: str, second: str | None = None) -> tuple[list[int], list[int]]:
+        """The tokens of a text or a pair, and for each one the part that it belongs to."""
+        if self.is_whole:
+            encoded = self.backend.encode(text, second)
+            return encoded.ids, encoded.type_ids
+        encoded = self.backend(text, second, return_token_type_ids=True)
+        return encoded["input_ids"], encoded["token_type_ids"]
+
     def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         if self.has_byte_tokens:
             kept = (self.backend.id_to_token(at) for at in ids if not (skip_special_tokens and at in self._special_ids))

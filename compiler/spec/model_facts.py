@@ -35,6 +35,19 @@ class TextRules(Struct, frozen=True, omit_defaults=True):
     pools_prompt: bool = True
 
 
+class ClipRules(Struct, frozen=True):
+    """Of a model whose mask hides the padding after a short clip."""
+
+    # For each output that has a value for every frame, the axes that follow the frames.
+    frame_axes: dict[str, list[int]]
+    # An input of n steps gives (n + offset) // stride frames.
+    stride: int
+    offset: int
+
+    def frames(self, steps: int) -> int:
+        return (steps + self.offset) // self.stride
+
+
 class ModelFacts(Struct, kw_only=True, omit_defaults=True):
     """A plain PyTorch module has none of the facts of a checkpoint, and its manifest leaves them out."""
 
@@ -52,5 +65,6 @@ class ModelFacts(Struct, kw_only=True, omit_defaults=True):
     sampling_rate: int | None = None
     audio_seconds: float | None = None
     text: TextRules | None = None
+    clips: ClipRules | None = None
     generation: GenerationRules | None = None
     buckets: Buckets | None = None

@@ -43,3 +43,12 @@ TASKS = {
     "text-to-speech": Task(("TextToSpectrogram", "TextToWaveform"), ("text-to-audio",)),
 }
 ALIASES = {alias: name for name, task in TASKS.items() for alias in task.aliases}
+# The inputs that raw data becomes, by the names that transformers' models give them.
+INPUT_MEDIA = {
+    "input_ids": "text",
+    "pixel_values": "image",
+    "flattened_patches": "image",
+    "pixel_values_videos": "image",
+    "input_values": "audio",
+    "input_features": "audio",
+}

@@ -17,20 +17,12 @@ from compiler.frontend.checkpoints.padding_token import scores_padding, with_las
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import flat_outputs
 from compiler.graph.program import Inputs, Outputs
-from compiler.spec.tasks import TASKS
+from compiler.spec.tasks import INPUT_MEDIA, TASKS
 from compiler.spec.variant import Variant
 
 DECODER_INPUT = "decoder_input_ids"
 GENERATING_TASKS = tuple(name for name, task in TASKS.items() if task.generates and name != "text-generation")
 
-_KINDS = {
-    "input_ids": "text",
-    "pixel_values": "image",
-    "flattened_patches": "image",
-    modalities.VIDEO: "image",
-    "input_values": "audio",
-    "input_features": "audio",
-}
 # What a model may call the mask that its feature extractor calls attention_mask.
 _AUDIO_MASKS = ("input_features_mask", "feature_attention_mask", "input_values_mask", "padding_mask")
 _SHORT_TEXTS = ("It rained all day.", "Nobody came.", "What a good idea!", "The train is late again.")
@@ -138,9 +130,9 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
         return TextSource(preprocessors.tokenizer, text_config, vocabulary, pad_id, pad_right)
 
     def sources_for(name: str) -> Sequence[Source]:
-        if _KINDS[name] == "image":
+        if INPUT_MEDIA[name] == "image":
             return modalities.image_sources(config, preprocessors.images, name, variant)
-        if _KINDS[name] == "audio":
+        if INPUT_MEDIA[name] == "audio":
             mask = next((each for each in _AUDIO_MASKS if each in parameters), None)
             return modalities.audio_sources(config, preprocessors.audio, name, variant, mask)
         return [text_source(decoder=False)]
@@ -150,24 +142,24 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
     start = decoder_start(model, pad_id) if teacher_forced else 0
     for names in _input_sets(model, task, parameters):
         for chosen in itertools.product(*map(sources_for, names)):
-            sources = {_KINDS[name]: source for name, source in zip(names, chosen, strict=True)}
+            sources = {INPUT_MEDIA[name]: source for name, source in zip(names, chosen, strict=True)}
             feed = Feed(sources, parameters, decoder, start)
             yield feed, TaskModule(checkpoint, feed.names, _flags(config, feed, variant), variant, pad_id)
 
 
 def _input_sets(model: Any, task: str, parameters: list[str]) -> list[list[str]]:
     """The main input alone, then with one input of each other kind, for models such as image-text encoders."""
-    known = [name for name in parameters if name in _KINDS]
+    known = [name for name in parameters if name in INPUT_MEDIA]
     if not known:
         raise UnsupportedError(
             f"{type(model).__name__} takes {', '.join(parameters[:4])}, and none of these is text, an image or audio. "
             "Give it example inputs through a `factory`."
         )
     wanted = TASKS[task].medium
-    if wanted and not any(_KINDS[name] == wanted for name in known):
+    if wanted and not any(INPUT_MEDIA[name] == wanted for name in known):
         raise InputError(f"the task is {task}, but {type(model).__name__} takes no {wanted}")
-    known.sort(key=lambda name: (_KINDS[name] != wanted, name != model.main_input_name, name == modalities.VIDEO))
-    one_of_each = list({_KINDS[name]: name for name in reversed(known)}.values())
+    known.sort(key=lambda name: (INPUT_MEDIA[name] != wanted, name != model.main_input_name, name == modalities.VIDEO))
+    one_of_each = list({INPUT_MEDIA[name]: name for name in reversed(known)}.values())
     one_of_each.sort(key=known.index)
     if task == "image-to-text" and DECODER_INPUT not in parameters:
         return [one_of_each]
