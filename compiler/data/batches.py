@@ -45,3 +45,5 @@ class Data:
     calibration_source: DataSource
     evaluation_source: DataSource
     files: list[DataFile] = field(default_factory=list)
+    # A module's example, which is the user's own even where the other samples are made from it.
+    example: Sequence[Batch] = ()

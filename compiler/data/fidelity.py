@@ -21,16 +21,21 @@ _SLICE_SHARE = 0.1
 _CONSTANT = 1e-9
 
 
-def unexplained_variance(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray]) -> np.ndarray:
+def unexplained_variance(expected: Sequence[np.ndarray], actual: Sequence[np.ndarray], least: int = 0) -> np.ndarray:
     """A row for each sample: its count of observations, then each slice's squared error over that slice's variance.
 
-    A sample is an array of observations, which are its tokens or else the one whole sample.
+    A sample is an array of observations, which are its tokens or else the one whole sample. Fewer than `least`
+    observations do not show how an element varies, so a slice is then judged against how its elements differ.
     """
     count = sum(map(len, expected))
     mean = np.asarray(sum(sample.sum(0, dtype=np.float64) for sample in expected)) / count
     variance = np.asarray(sum(np.square(sample - mean).sum(0) for sample in expected)) / max(count - 1, 1)
     masks = slices(mean, variance)
-    spreads = np.array([_spread(mean[mask], variance[mask]) for mask in masks])
+    if count < least:
+        masks = [np.ones(mean.shape, bool), *(mask for mask in masks if mask.sum() >= least)]
+        spreads = np.array([_pooled_spread(mean[mask], variance[mask], least) for mask in masks])
+    else:
+        spreads = np.array([_spread(mean[mask], variance[mask]) for mask in masks])
     table = []
     for want, got in zip(expected, actual, strict=True):
         error = np.square(want.astype(np.float64) - got).sum(0)
@@ -42,6 +47,12 @@ def _spread(mean: np.ndarray, variance: np.ndarray) -> float:
     power = float((variance + mean**2).mean())
     spread = max(float(variance.mean()), _SLICE_SHARE * float(variance.mean() + mean.var()))
     return spread if spread > _CONSTANT * power else power or 1.0
+
+
+def _pooled_spread(mean: np.ndarray, variance: np.ndarray, least: int) -> float:
+    """The variance of all the slice's values together, or their power where they are few or all alike."""
+    power, spread = float((variance + mean**2).mean()), float(variance.mean() + mean.var())
+    return spread if mean.size >= least and spread > _CONSTANT * power else power or 1.0
 
 
 def slices(mean: np.ndarray, variance: np.ndarray) -> list[np.ndarray]:

@@ -329,6 +329,7 @@ class EveryOutput:
     """`task` on the outputs that it reads as choices between classes, and each other output against float's."""
 
     task: Metric | None = None
+    least_observations: int = 0  # see `unexplained_variance`
 
     def class_axis_of(self, output: str) -> int | None:
         return self.task.class_axis_of(output) if self.task else None
@@ -344,7 +345,8 @@ class EveryOutput:
         sides = original, quantized
         parts = [self.task.compare(*([own for own, _ in side] for side in sides))] if self.task else []
         for name in original[0][1]:
-            parts += _against_float(name, *(_joined([others[name] for _, others in side]) for side in sides))
+            expected, actual = (_joined([others[name] for _, others in side]) for side in sides)
+            parts += _against_float(name, expected, actual, self.least_observations)
         return _worst(parts)
 
     def divergence(self, original: Outputs, quantized: Outputs, batch: Batch) -> float:
@@ -365,7 +367,7 @@ def _observations(output: torch.Tensor, batch: Batch) -> list[np.ndarray]:
     return [sample for sample in samples if len(sample)]
 
 
-def _against_float(name: str, expected: list[np.ndarray], actual: list[np.ndarray]) -> list[Quality]:
+def _against_float(name: str, expected: list[np.ndarray], actual: list[np.ndarray], least: int) -> list[Quality]:
     """Each loss is half a squared relative error, as one less a cosine is, so that one budget suits them all."""
 
     def judged(metric: str, table: np.ndarray, value: Callable[[float], float]) -> Quality:
@@ -382,7 +384,7 @@ def _against_float(name: str, expected: list[np.ndarray], actual: list[np.ndarra
     real = [np.abs(want) < MASK_MAGNITUDE for want in expected]
     expected, actual = ([np.where(*pair, 0) for pair in zip(real, side, strict=True)] for side in (expected, actual))
     with np.errstate(invalid="ignore", over="ignore"):
-        table = unexplained_variance(expected, actual)
+        table = unexplained_variance(expected, actual, least)
         table[:, 1:] /= 2
         parts = [judged("explained variance", table, lambda loss: 1 - 2 * loss)]
         if name.endswith("boxes") and expected[0].shape[-1] == 4 and (overlaps := box_overlaps(expected, actual)):

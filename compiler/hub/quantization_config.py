@@ -14,6 +14,7 @@ from compiler.spec.recipes import MXFP4, Dtype, Granularity, Scheme
 
 _INTEGERS = {4: Dtype.INT4, 8: Dtype.INT8}
 _FLOATS = {4: Dtype.FP4, 8: Dtype.FP8}
+_FP8_NAMES = {"fp8": Dtype.FP8, "e4m3": Dtype.FP8, "e4m3fn": Dtype.FP8, "e5m2": Dtype.FP8_E5M2}
 _STRATEGIES = {
     "tensor": Granularity.TENSOR,
     "channel": Granularity.CHANNEL,
@@ -46,6 +47,7 @@ class QuantizationConfig:
     # A regular expression for the start of a layer's name, and its schemes or None for float. The first match counts.
     layers: list[tuple[str, LayerSchemes | None]] = field(default_factory=list)
     zeros_less_one: bool = False  # as GPTQ's first version stores them
+    scales_divide: bool = False  # a real value is the stored one over its scale
     warnings: tuple[str, ...] = ()
 
     def schemes_of(self, layer: str) -> LayerSchemes | None:
@@ -230,24 +232,36 @@ def _compressed_tensors(settings: JsonObject) -> QuantizationConfig | None:
 
 class _Fp8(Struct):
     weight_block_size: tuple[int, int] | None = None
-    fmt: str = "e4m3"
+    fmt: str | None = None
+    # GPTQModel's settings.
+    format: str | None = None
+    weight_scale_method: str | None = None
+    weight_scale_semantics: str | None = None
 
 
 def _fp8(settings: JsonObject) -> QuantizationConfig:
     fp8 = converted(settings, _Fp8, "the quantization_config")
-    if fp8.fmt != "e4m3":
-        raise _Unsupported(f"FP8 in the {fp8.fmt} format")
-    schemes = LayerSchemes(Scheme(Dtype.FP8, Granularity.TENSOR))
+    _refuse_set("FP8", settings, "dynamic", "rotation", "adapter")
+    if settings.get("expert_dtype", "fp8") != "fp8":
+        raise _Unsupported(f"FP8 with experts in {settings['expert_dtype']}")
+    name = (fp8.fmt or fp8.format or "e4m3").lower()
+    if (dtype := _FP8_NAMES.get(name.removeprefix("float8_"))) is None:
+        raise _Unsupported(f"FP8 in the {name} format")
+    # GPTQModel has given `weight_scale_inv` both meanings, so its checkpoints must say which.
+    semantics = (fp8.weight_scale_semantics or ("unstated" if fp8.weight_scale_method else "multiplier")).lower()
+    if semantics not in ("inverse", "multiplier"):
+        raise _Unsupported(f"FP8 whose weight_scale_semantics is {semantics}")
+    scheme = Scheme(dtype, Granularity.CHANNEL if fp8.weight_scale_method == "row" else Granularity.TENSOR)
     if fp8.weight_block_size:
         rows, columns = fp8.weight_block_size
         if min(rows, columns) <= 0:
             raise InputError(f"the quantization_config has the weight_block_size {[rows, columns]}; repair it")
-        schemes = LayerSchemes(Scheme(Dtype.FP8, Granularity.BLOCK, columns, block_rows=rows))
+        scheme = Scheme(dtype, Granularity.BLOCK, columns, block_rows=rows)
     warning = (
         "The weights are FP8, and the activations stay float32, as in transformers on a CPU. "
-        "FP8 kernels also round the activations, so their results differ slightly."
+        "FP8 kernels also round the activations, and perhaps the KV cache, so their results differ slightly."
     )
-    return QuantizationConfig("fp8", [("", schemes)], warnings=(warning,))
+    return QuantizationConfig("fp8", [("", LayerSchemes(scheme))], scales_divide=semantics == "inverse", warnings=(warning,))
 
 
 def _mxfp4(settings: JsonObject) -> QuantizationConfig:

@@ -12,7 +12,7 @@ calibration that was killed goes on.
 import hashlib
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,14 +22,15 @@ import torch
 from compiler import progress
 from compiler.data.batches import Batch, Metric
 from compiler.formats import gptq
-from compiler.formats.matrices import checksum, require_supported
+from compiler.formats.matrices import require_supported
 from compiler.graph import blocks
 from compiler.graph.interpreter import call, run, run_each
 from compiler.graph.ir import Graph, Kwargs, Node, Ref
 from compiler.graph.layers import Site, sharing_weights
 from compiler.graph.program import Outputs
 from compiler.graph.storage import is_intact, load_value, save_value
-from compiler.graph.weights import content_id, loaded
+from compiler.graph.weights import before_cast, content_id, identity, loaded
+from compiler.graph.trees import map_leaves
 from compiler.quantize import histogram
 from compiler.quantize.fitting import Fit, fit_family, is_compensated
 from compiler.quantize.smoothing import families
@@ -90,9 +91,7 @@ class _Calibrator:
                 self.after_a_layer.update(
                     ref for ref in node.results if ref.dtype.is_floating_point or ref.dtype.is_complex
                 )
-        layers = [(site.key, checksum(site.matrix)) for site in sites]
-        subject = recipe, len(graph.nodes), layers, [content_id(x) for batch in batches for x in batch.inputs]
-        self.folder = folder / hashlib.sha256(repr(subject).encode()).hexdigest()[:16]  # never another model's work
+        self.folder = folder / _fingerprint(graph, sites, batches, metric, recipe)  # never another model's work
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def run(self) -> Calibration:
@@ -216,6 +215,28 @@ class _Calibrator:
         if missed := [site.name for site in self.sites.values() if fits[site.key].missed_gptq]:
             warnings.append(f"GPTQ failed on the inputs of {_some(missed)}, whose weights were rounded to nearest")
         return warnings
+
+
+def _fingerprint(graph: Graph, sites: Sequence[Site], batches: Sequence[Batch], metric: Metric, recipe: Recipe) -> str:
+    """A digest of all that a calibration's result depends on: each op and constant, the data, and what is asked."""
+    numbers, contents = dict[Ref, int](), dict[Hashable, str]()
+
+    def described(leaf: object) -> object:
+        if isinstance(leaf, Graph):  # such as a loop's body
+            nodes = [(str(node.op), node.args, node.kwargs, node.results) for node in leaf.nodes]
+            return map_leaves(described, (leaf.inputs, nodes, leaf.outputs))
+        if isinstance(leaf, Ref):
+            return numbers.setdefault(leaf, len(numbers)), leaf.shape, leaf.dtype, described(leaf.data)
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        if (key := identity(leaf)) not in contents:  # by its values, since a file can change under the same name
+            contents[key] = content_id(loaded(before_cast(leaf)))
+        return contents[key]
+
+    layers = [(site.key, site.smoothing_gain) for site in sites]
+    class_axes = [metric.class_axis_of(name) for name in graph.outputs]
+    subject = recipe, layers, class_axes, _BLOCK_BYTES, map_leaves(described, (graph, [vars(b) for b in batches]))
+    return hashlib.sha256(repr(subject).encode()).hexdigest()[:16]
 
 
 def _some(names: Sequence[str]) -> str:

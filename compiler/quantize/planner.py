@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +12,7 @@ from msgspec import structs
 
 from compiler import progress
 from compiler.data.batches import Batch, Data
+from compiler.data.metrics import EveryOutput
 from compiler.errors import InputError
 from compiler.formats.base import format_of
 from compiler.formats.matrices import require_supported
@@ -41,6 +43,8 @@ _MAX_SEARCH_BATCHES = 32
 _LEAST_BATCHES, _LEAST_GPTQ_BATCHES = 6, 16
 # Tokens or pixels, in every layer, that are enough to fit its scales, and to see that no search is needed.
 _CALIBRATION_ROWS, _FIRST_LOOK_ROWS = 1000, 350
+# Rows of an example that are enough to show how each output varies.
+_LEAST_OBSERVATIONS = 8
 
 
 class Planner:
@@ -66,7 +70,7 @@ class Planner:
         plan.report = self.report(plan, promoted)
         plan.warnings += [warning for file in self.data.files for warning in file.warnings]
         plan.warnings += self._calibration.warnings if self.drafter.fits else []
-        if self.data.evaluation_source == "synthetic":
+        if self.data.evaluation_source == "synthetic" and plan.report.verdict == "unjudged":
             plan.warnings.append(
                 "quality was not measured on real data: give `calibration` or `evaluation` to judge it"
             )
@@ -164,7 +168,7 @@ class Planner:
         sensitivities = {key: round(share, 5) for key, share in shares.items()}
         return QuantizationReport(
             recipe=plan.recipe,
-            **structs.asdict(self._judge(plan)),
+            **structs.asdict(self._judge_only_sample(plan) or self._judge(plan)),
             calibration=self.data.calibration_source if self.drafter.fits else None,
             data=tuple(self.data.files),
             raised=tuple(
@@ -192,6 +196,20 @@ class Planner:
             if judgement.verdict != "over" or len(batches) == len(self.data.evaluation):
                 break
         return judgement
+
+    def _judge_only_sample(self, plan: Plan) -> Judgement | None:
+        """Without evaluation data, the user's one batch or example cannot clear a plan, but can find it too lossy."""
+        is_given = self.data.calibration_source == "user"
+        batches = self.data.calibration if is_given else self.data.example
+        if self.data.evaluation_source != "synthetic" or self.budget is None or not batches:
+            return None
+        data = replace(self.data, evaluation_source="user")
+        if isinstance(data.metric, EveryOutput):
+            data.metric = replace(data.metric, least_observations=_LEAST_OBSERVATIONS)
+        measured = quality.measure(self._references(batches), self.outputs(plan, batches), batches, data)
+        advice = f"That is on {'the only calibration sample' if is_given else 'the example'}. {self.advice()}"
+        judgement = quality.judge(measured, data, self.budget, advice)
+        return judgement if judgement.verdict == "over" else None
 
     def _references(self, batches: Sequence[Batch]) -> Iterable[Outputs]:
         return run_each(self.graph, [batch.inputs for batch in batches])

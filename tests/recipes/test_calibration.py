@@ -102,6 +102,26 @@ def test_a_killed_calibration_goes_on_from_its_last_block(tied, monkeypatch, tmp
         plan_of(tied, "int8-static", tmp_path)
 
 
+@pytest.mark.parametrize("change", ["bias", "norm", "one weight", "activation", "eps"])
+def test_a_calibration_does_not_take_over_the_work_for_another_model(change, tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16), nn.ReLU(), nn.Linear(16, 16))
+    calls = [(torch.randn(8, 16),) for _ in range(6)]
+
+    def input_scale(folder):
+        subject = subject_from_module(model, calls[0], None, Variant(), calls)
+        plan = plan_of((conversion.capture_program(subject.probe), subject), "int8-static", folder)
+        return plan.layers["3:linear:0"].scale
+
+    before = input_scale(tmp_path)
+    model[0].bias.data[1] += 9 * (change == "bias")
+    model[1].weight.data *= 1 + (change == "norm")
+    model[0].weight.data[1, 1] += 9 * (change == "one weight")
+    model[1].eps += change == "eps"
+    model[2] = nn.Tanh() if change == "activation" else model[2]
+    assert input_scale(tmp_path) == input_scale(None) != before
+
+
 def test_quality_is_that_of_the_graph_that_ships(tied, monkeypatch):
     good = plan_of(tied, "int8-weight").report.quality.loss
     monkeypatch.setattr(rewrite, "absorb_factors", lambda graph, _: _without_first_residual(graph))

@@ -7,6 +7,10 @@ import torch
 from torch import nn
 
 import compiler
+from compiler import conversion
+from compiler.frontend.modules.wrapping import subject_from_module
+from compiler.spec.recipes import RECIPES
+from compiler.spec.variant import Variant
 from compiler.data.batches import Data
 from compiler.quantize.quality import judge
 from compiler.spec.quality import Judgement, Quality
@@ -52,3 +56,37 @@ def test_a_ruined_output_far_from_zero_is_not_verified(tmp_path):
     keys = {"quantize": "int8-dynamic", "evaluation": tmp_path / "rows.npz"}
     bundle = compiler.convert(model, (rows[:1],), target="tosa", out_dir=tmp_path / "bundle", **keys)
     assert (bundle.status, bundle.manifest["quantization"]["verdict"]) == ("degraded", "over")
+
+
+def with_an_income(rows):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8)), torch.randn(rows, 32)
+    x[:, 0] = 1e4 * (1 + torch.rand(rows))
+    model[0].weight.data[:, 0] *= 1e-5
+    return model, x
+
+
+def report_of(model, example, calibration=None, recipe="int8-dynamic", **keys):
+    variant = Variant.of(quantize=recipe, **{"max_loss": RECIPES[recipe].max_loss} | keys)
+    return conversion.quantize(subject_from_module(model, (example,), None, variant, calibration), variant).report
+
+
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_loss_on_the_example_is_over_the_budget(rows):
+    report = report_of(*with_an_income(rows))
+    assert (report.verdict, report.quality.data) == ("over", "user") and "on the example" in report.message
+    assert report_of(*with_an_income(rows), max_loss=None).verdict == "unjudged"
+
+
+def test_a_loss_on_the_only_batch_is_over_the_budget():
+    model, x = with_an_income(16)
+    report = report_of(model, torch.zeros_like(x), [(x,)], max_loss=1e-12)
+    assert report.verdict == "over" and "the only calibration sample" in report.message
+
+
+@pytest.mark.parametrize("recipe", ["int8-dynamic", "int4-weight"])
+def test_a_small_example_neither_clears_a_sound_model_nor_condemns_it_for_an_output_near_zero(recipe):
+    torch.manual_seed(0)
+    model, x = nn.Linear(64, 5), torch.randn(1, 64)
+    model.bias.data[0] -= model(x)[0, 0].detach()
+    assert report_of(model, x, recipe=recipe).verdict == "unjudged"

@@ -23,6 +23,8 @@ from compiler.hub.quantization_config import QuantizationConfig
 Tensor = torch.Tensor
 
 _QUANTIZER_PART = re.compile(r".*[._](scales?|scale_inv|zero_point|qweight|qzeros|qdata|packed|g_idx|absmax|SCB)")
+# For the kernels that hold a KV cache in FP8. transformers leaves these unread too.
+_CACHE_SCALE = re.compile(r".*\.((k|v|kv|q|prob)_scale|[kv]_proj\.output_scale)")
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +66,7 @@ def _quantized_weights(
             yield name, torchao_tensors.from_file(layer, name, metadata), False
         return
     layout = LAYOUTS[config.method]
+    layout.rename(tensors)
     markers = {match[1]: name for name in tensors if (match := re.fullmatch(layout.marker, name))}
     for prefix, marker in markers.items():
         layer = StoredLayer(prefix, tensors, config)
@@ -100,7 +103,8 @@ def install_weights(
     for name in sorted(filter(_QUANTIZER_PART.fullmatch, unused)):
         path, _, part = name.rpartition(".")
         path = path if path in modules else path.removeprefix(f"{model.base_model_prefix}.")
-        if path not in modules:  # a part that the task leaves out
+        is_for_cache = config.method == "fp8" and _CACHE_SCALE.fullmatch(name)
+        if is_for_cache or path not in modules:  # or a part that the task leaves out
             continue
         if not (config.method == "awq" and part == "scales" and name in tensors and tensors[name].dim() == 1):
             raise UnsupportedError(

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from compiler.errors import InputError
 from compiler.formats.base import nibble_table
+from compiler.formats.fp4 import powers_of_two
 from compiler.formats.fp8 import FLOAT8_TYPES
 from compiler.frontend.prequantized.weights import (
     CodebookWeight,
@@ -30,6 +31,7 @@ _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _FLOAT8 = tuple(FLOAT8_TYPES.values())
 _WORDS = (torch.int32,)
 _BYTES = (torch.uint8,)
+_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 _ANY_MATRIX = (None, None)
 _BITS: dict[str, int] = {Dtype.INT4: 4, Dtype.INT8: 8}
 
@@ -46,7 +48,7 @@ class StoredLayer:
         return self.prefix + part in self.tensors
 
     def take(self, part: str, dtypes: Sequence[torch.dtype], shape: Sequence[int | None] | None = None) -> Tensor:
-        """None stands for any size, or any shape. A lone number may have any rank."""
+        """None stands for any size, or any shape. A lone number may have any rank, and a column may be a vector."""
         if not self.has(part):
             raise self.disagreement(part, "is missing")
         tensor = self.tensors.pop(self.prefix + part)
@@ -57,6 +59,8 @@ class StoredLayer:
             return tensor
         if tensor.numel() == 1 and all(size == 1 for size in shape):
             return tensor.reshape([1] * len(shape))
+        if list(shape) == [*tensor.shape, 1]:
+            return tensor[..., None]
         if tensor.dim() != len(shape) or any(n not in (None, m) for n, m in zip(shape, tensor.shape, strict=True)):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
             raise self.disagreement(part, f"has the shape {list(tensor.shape)} where [{wanted}] is expected")
@@ -184,17 +188,30 @@ def _float8(layer: StoredLayer, schemes: LayerSchemes, part: str, scale_part: st
     values = layer.take(part, _FLOAT8)
     if values.dim() < 2:
         raise layer.disagreement(part, "is not a matrix")
-    scales = layer.take(scale_part, (*_FLOATS, torch.float8_e8m0fnu), _scale_shape(schemes.weights, values.shape))
-    scales = scales if scales.dtype in _FLOATS else loaded(scales).float()
+    scales = layer.take(scale_part, (*_FLOATS, *_EXPONENTS), _scale_shape(schemes.weights, values.shape))
+    if scales.dtype in _EXPONENTS:
+        scales = powers_of_two(loaded(scales).view(torch.uint8))
+    if layer.config.scales_divide:
+        if not (scales := loaded(scales).float()).all():
+            raise layer.disagreement(scale_part, "holds a zero to divide by")
+        scales = 1 / scales
     return FormattedWeight(schemes.weights, values.shape, values, scales)
 
 
 def _fp8(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
     """The prefix is the weight's whole name, since experts' weights are not called "weight"."""
     owner = layer.prefix.removesuffix("weight") if layer.prefix.endswith(".weight") else f"{layer.prefix}_"
-    for unused in ("input_scale", "activation_scale"):  # the config's warning says that activations stay float
+    for unused in ("input_scale", "activation_scale", "qscale_act"):  # the config's warning says so
         layer.tensors.pop(owner + unused, None)
     return _float8(layer, schemes, "", "_scale" if layer.has("_scale") else "_scale_inv")
+
+
+def _rename_fp8_scales(tensors: dict[str, Tensor]) -> None:
+    """A norm may have a `scale` of its own, so that name counts only beside a float8 weight."""
+    for name in [name for name in tensors if name.endswith((".scale", ".qscale_weight"))]:
+        weight = f"{name.rpartition('.')[0]}.weight"
+        if weight in tensors and tensors[weight].dtype in _FLOAT8 and f"{weight}_scale_inv" not in tensors:
+            tensors[f"{weight}_scale_inv"] = tensors.pop(name)
 
 
 def _mxfp4(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
@@ -246,6 +263,8 @@ class Layout:
     weight: str = "weight"
     # The model holds the weight with its last two axes swapped.
     transposed: bool = False
+    # Gives tensors their usual names, where writers differ.
+    rename: Callable[[dict[str, Tensor]], None] = lambda tensors: None
 
 
 # By `quant_method`.
@@ -253,7 +272,7 @@ LAYOUTS = {
     "gptq": Layout(_gptq, r"(.*\.)(qweight|qzeros)"),
     "awq": Layout(_awq, r"(.*\.)(qweight|qzeros)"),
     "compressed-tensors": Layout(_compressed_tensors, r"(.*\.)weight_(packed|scale)"),
-    "fp8": Layout(_fp8, r"(.*(?=_scale_inv)|.*\.weight)_scale(_inv)?", weight=""),
+    "fp8": Layout(_fp8, r"(.*(?=_scale_inv)|.*\.weight)_scale(_inv)?", weight="", rename=_rename_fp8_scales),
     "mxfp4": Layout(_mxfp4, r"(.*)_blocks", weight="", transposed=True),
     "bitsandbytes": Layout(_bitsandbytes, r"(.*\.)weight\.(absmax|quant_map)"),
 }
