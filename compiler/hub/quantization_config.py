@@ -261,7 +261,9 @@ def _fp8(settings: JsonObject) -> QuantizationConfig:
         "The weights are FP8, and the activations stay float32, as in transformers on a CPU. "
         "FP8 kernels also round the activations, and perhaps the KV cache, so their results differ slightly."
     )
-    return QuantizationConfig("fp8", [("", LayerSchemes(scheme))], scales_divide=semantics == "inverse", warnings=(warning,))
+    return QuantizationConfig(
+        "fp8", [("", LayerSchemes(scheme))], scales_divide=semantics == "inverse", warnings=(warning,)
+    )
 
 
 def _mxfp4(settings: JsonObject) -> QuantizationConfig:

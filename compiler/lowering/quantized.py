@@ -147,6 +147,8 @@ def symmetric_scale(b: Builder, x: Value, low: int, high: int, eps: float, dtype
 
 @rule(aten._int_mm.default, moves=True)
 def int8_matmul(b: Builder, x: Value, y: Value) -> Value:
+    if (x.dtype, y.dtype) == (torch.uint8, torch.int8):
+        return b.matmul(signed(b, x), y) + b.reshape(b.weight_sums(y, [0]), (1, y.shape[1])) * UNSIGNED_OFFSET
     return b.matmul(*(b.cast(z, torch.int8 if x.dtype == y.dtype == torch.int8 else torch.int32) for z in (x, y)))
 
 

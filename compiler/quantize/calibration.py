@@ -29,8 +29,8 @@ from compiler.graph.ir import Graph, Kwargs, Node, Ref
 from compiler.graph.layers import Site, sharing_weights
 from compiler.graph.program import Outputs
 from compiler.graph.storage import is_intact, load_value, save_value
-from compiler.graph.weights import before_cast, content_id, identity, loaded
 from compiler.graph.trees import map_leaves
+from compiler.graph.weights import before_cast, content_id, identity, loaded
 from compiler.quantize import histogram
 from compiler.quantize.fitting import Fit, fit_family, is_compensated
 from compiler.quantize.smoothing import families

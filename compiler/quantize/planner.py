@@ -26,11 +26,12 @@ from compiler.quantize import quality
 from compiler.quantize.calibration import Calibration, calibrate
 from compiler.quantize.drafting import Drafter, Promotion
 from compiler.quantize.layer_agreement import layer_agreement
+from compiler.quantize.overflow import overflowing_layers
 from compiler.quantize.rewrite import shipped, with_plan
 from compiler.quantize.search import Goal, search, within_shares
 from compiler.spec.quality import Judgement, Quality
 from compiler.spec.quantization import LayerReport, QuantizationReport, QuantizedShare, RaisedLayer
-from compiler.spec.recipes import RECIPES
+from compiler.spec.recipes import FP16, RECIPES
 from compiler.spec.variant import Variant
 
 # Limits in multiplications. BERT-base takes 1.4e10 for 128 tokens.
@@ -65,6 +66,8 @@ class Planner:
         self.fitting, self.held_out = self._split_calibration()
 
     def plan(self) -> Plan:
+        if FP16 in (self.recipe.weights, self.recipe.activations):
+            self._keep_overflowing_layers_in_float()
         promoted = self._search(self.budget) if self.searches and self.budget is not None else []
         plan = self.draft(promoted)
         plan.report = self.report(plan, promoted)
@@ -184,6 +187,13 @@ class Planner:
     @cached_property
     def _calibration(self) -> Calibration:
         return self._calibrated_on(self._fitting_sample())
+
+    def _keep_overflowing_layers_in_float(self) -> None:
+        is_given = self.data.calibration_source == "user"
+        made_up = [*self.data.example, *quality.affordable(self.fitting, self.sites, _QUICK_WORK, 2)]
+        self.required |= overflowing_layers(self.graph, self.sites, self._fitting_sample() if is_given else made_up)
+        self.sites = [site for site in self.sites if site.key not in self.required]
+        self.searches &= bool(self.sites)
 
     def _calibrated_on(self, batches: Sequence[Batch]) -> Calibration:
         return calibrate(self.graph, self.sites, batches, self.data.metric, self.recipe, self.folder)

@@ -115,3 +115,17 @@ def test_torchao_reads_the_mxfp4_that_a_recipe_writes():
     stored = quantize_matrix(torch.randn(8, 64) * torch.logspace(-6, 3, 8)[:, None], MXFP4)
     scales = stored.scales.view(torch.float8_e8m0fnu)
     assert torch.equal(to_dtype(stored.values, scales, torch.float4_e2m1fn_x2, 32, torch.float32), restored(stored))
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_layers_that_would_overflow_float16_stay_in_float32(given, tmp_path):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(3, 8, 1), nn.Conv2d(8, 8, 3), nn.Conv2d(8, 8, 1), nn.GroupNorm(2, 8), nn.Conv2d(8, 3, 1)
+    model, calls = nn.Sequential(*layers), [(torch.randn(1, 3, 6, 6),) for _ in range(8)]
+    model[0].weight.data *= 1000
+    model[1].weight.data *= 1000
+    keys = {"quantize": "fp16", "calibration": calls if given else None}
+    bundle = compiler.convert(model, calls[0], target="tosa", out_dir=tmp_path, **keys)
+    kept = {layer["name"]: layer["reason"].split()[1] for layer in bundle.manifest["quantization"]["raised"]}
+    assert bundle.status == "verified" and kept == {"1": "output", "2": "input"}
+    assert_matches(bundle, model, (torch.randn(1, 3, 6, 6),), 50)

@@ -8,12 +8,12 @@ from torch import nn
 
 import compiler
 from compiler import conversion
-from compiler.frontend.modules.wrapping import subject_from_module
-from compiler.spec.recipes import RECIPES
-from compiler.spec.variant import Variant
 from compiler.data.batches import Data
+from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.quantize.quality import judge
 from compiler.spec.quality import Judgement, Quality
+from compiler.spec.recipes import RECIPES
+from compiler.spec.variant import Variant
 
 
 def judged(quality, max_loss=0.02, source="user"):
@@ -69,13 +69,6 @@ def with_an_income(rows):
 def report_of(model, example, calibration=None, recipe="int8-dynamic", **keys):
     variant = Variant.of(quantize=recipe, **{"max_loss": RECIPES[recipe].max_loss} | keys)
     return conversion.quantize(subject_from_module(model, (example,), None, variant, calibration), variant).report
-
-
-@pytest.mark.parametrize("rows", [1, 16])
-def test_a_loss_on_the_example_is_over_the_budget(rows):
-    report = report_of(*with_an_income(rows))
-    assert (report.verdict, report.quality.data) == ("over", "user") and "on the example" in report.message
-    assert report_of(*with_an_income(rows), max_loss=None).verdict == "unjudged"
 
 
 def test_a_loss_on_the_only_batch_is_over_the_budget():

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from compiler.errors import UnsupportedError
+from compiler.frontend.prequantized.exported import recognize_dequantization
 from compiler.frontend.prequantized.fake_quantize import REPLACED, normalize
 from compiler.frontend.prequantized.float_layers import keep_stored_types
 from compiler.frontend.prequantized.traceable import traceable
@@ -17,6 +18,7 @@ def capture_as_given(program: Program, lowered: Collection[Op]) -> Graph:
     """`capture`, for a model that may be quantized already. The program's own module stays the reference."""
     graph = capture(traceable(program), {*lowered, *REPLACED})
     normalize(graph)
+    recognize_dequantization(graph)
     if quantized_count(program.module):
         keep_stored_types(graph)
     for name, ref in (graph.inputs | graph.outputs).items():

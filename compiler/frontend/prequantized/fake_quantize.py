@@ -10,9 +10,17 @@ from compiler.graph.passes import folding
 from compiler.graph.refusals import Problem, unsupported
 from compiler.graph.torch_internals import aten, quantized
 
-_PER_CHANNEL = (aten.fake_quantize_per_channel_affine.default, aten.fake_quantize_per_channel_affine_cachemask.default)
+_LEARNABLE = (
+    aten._fake_quantize_learnable_per_tensor_affine.default, aten._fake_quantize_learnable_per_channel_affine.default,
+)  # fmt: skip
+_PER_CHANNEL = (
+    _LEARNABLE[1],
+    aten.fake_quantize_per_channel_affine.default,
+    aten.fake_quantize_per_channel_affine_cachemask.default,
+)
 REPLACED = (
-    *_PER_CHANNEL, aten.fake_quantize_per_tensor_affine.default, aten.fake_quantize_per_tensor_affine.tensor_qparams,
+    *_PER_CHANNEL, _LEARNABLE[0],
+    aten.fake_quantize_per_tensor_affine.default, aten.fake_quantize_per_tensor_affine.tensor_qparams,
     aten.fake_quantize_per_tensor_affine_cachemask.default,
     aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default,
 )  # fmt: skip
@@ -34,7 +42,9 @@ def normalize(graph: Graph) -> None:
 
 def _expanded(node: Node) -> list[Node]:
     x, scale, zero_point = node.args[:3]
-    low, high = node.args[-2:]
+    low, high = node.args[-3:-1] if node.op in _LEARNABLE else node.args[-2:]
+    if node.op in _LEARNABLE and zero_point.data is not None:
+        zero_point = Ref.constant(zero_point.data.round().clamp(low, high))
     if isinstance(zero_point, Ref) and zero_point.dtype.is_floating_point:
         if zero_point.data is None or not torch.equal(zero_point.data, zero_point.data.round()):
             problem = Problem(str(node.op), node.origin, "its zero points are not integers")
@@ -43,15 +53,15 @@ def _expanded(node: Node) -> list[Node]:
     dtype = next(dtype for dtype in _STORAGE if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max)
     if node.op in _PER_CHANNEL:
         ops = quantized.quantize_per_channel.default, quantized.dequantize_per_channel.default
-        grid: tuple[Any, ...] = (scale, zero_point, node.args[3], low, high, dtype)
+        parameters: tuple[Any, ...] = (scale, zero_point, node.args[3], low, high, dtype)
     else:
         overload = "tensor" if isinstance(scale, Ref) else "default"
         ops = getattr(quantized.quantize_per_tensor, overload), getattr(quantized.dequantize_per_tensor, overload)
-        grid = (scale, zero_point, low, high, dtype)
+        parameters = (scale, zero_point, low, high, dtype)
     integers = Ref(x.shape, dtype)
     return [
-        Node(ops[0], (x, *grid), {}, [integers], node.origin),
-        Node(ops[1], (integers, *grid), {"out_dtype": x.dtype}, node.results[:1], node.origin),
+        Node(ops[0], (x, *parameters), {}, [integers], node.origin),
+        Node(ops[1], (integers, *parameters), {"out_dtype": x.dtype}, node.results[:1], node.origin),
     ]
 
 

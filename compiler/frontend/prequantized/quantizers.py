@@ -23,14 +23,19 @@ def is_fake_quantize(module: torch.nn.Module) -> bool:
 
 def freeze_observers(modules: Mapping[str, Any]) -> None:
     """An observer that is on moves its scale with every call, which a program cannot do."""
-    observing = {path: module for path, module in modules.items() if module.observer_enabled.any()}
+    observing = {path: module for path, module in modules.items() if _observes(module).any()}
     for path, module in observing.items():
         lowest = getattr(module.activation_post_process, "min_val", torch.zeros(1))
         if module.fake_quant_enabled.any() and not (lowest.numel() and lowest.isfinite().all()):
             raise InputError(f"the quantizer {path} has seen no data, so it has no scale. Run the model on samples.")
-        module.observer_enabled.zero_()
+        _observes(module).zero_()
     if observing:
         log.warning("%d quantizers still have their observers on; their present scales are used", len(observing))
+
+
+def _observes(module: Any) -> Tensor:
+    """The flag that lets the observer set the scale. A quantizer that can learn its scale has one of its own."""
+    return getattr(module, "static_enabled", module.observer_enabled)
 
 
 def fake_quantize_forward(module: Any) -> Forward:
@@ -39,6 +44,12 @@ def fake_quantize_forward(module: Any) -> Forward:
     observer = module.activation_post_process
     axis = module.ch_axis if module.scale.numel() > 1 else None
     scale, zero_point = module.scale.detach(), module.zero_point.detach()
+    if hasattr(module, "static_enabled"):  # its forward tidies what training left
+        is_symmetric = module.qscheme in (torch.per_tensor_symmetric, torch.per_channel_symmetric)
+        zero_point = (zero_point * (not is_symmetric)).round().clamp(module.quant_min, module.quant_max).int()
+        return partial(
+            _fake_quantize, scale.clamp(min=module.eps), zero_point, axis, module.quant_min, module.quant_max
+        )
     return partial(_fake_quantize, scale, zero_point, axis, observer.quant_min, observer.quant_max)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from compiler.errors import UnsupportedError
-from compiler.frontend.prequantized import packed, quantizers, torchao_tensors
+from compiler.frontend.prequantized import exported, packed, quantizers, torchao_tensors
 from compiler.frontend.prequantized.emulation import Emulation
 from compiler.frontend.prequantized.weights import install
 from compiler.frontend.replica import eval_replica
@@ -24,13 +24,16 @@ def traceable(program: Program) -> Program:
     fakes = {module_path(path): module for path, module in modules.items() if quantizers.is_fake_quantize(module)}
     eager = any(map(packed.is_eager_quantized, modules.values()))
     subclassed = any(map(torchao_tensors.is_torchao_tensor, program.module.parameters()))
-    if not (fakes or eager or subclassed or any(map(quantizers.has_amax, modules.values()))):
+    graphs = [path for path, module in modules.items() if exported.has_exported_quantization(module)]
+    if not (fakes or eager or subclassed or graphs or any(map(quantizers.has_amax, modules.values()))):
         return program
     if any(tensor.is_quantized for tensor in program.example):
         raise UnsupportedError("an input is a quantized tensor. Begin the model with a QuantStub, and pass floats.")
     quantizers.freeze_observers(fakes)
     copy = eval_replica(program.module)
     _replace_quantizers(copy, program.example)
+    for path in graphs:
+        _adapt_exported(copy.get_submodule(path))
     _replace_subclasses(copy)
     if eager:
         _unpack(copy)
@@ -38,10 +41,19 @@ def traceable(program: Program) -> Program:
     return replace(program, module=copy)
 
 
+def _adapt_exported(graph: Module) -> None:
+    exported.open_subclasses(graph)
+    forward = graph.forward
+
+    @functools.wraps(forward)
+    def adapted(*args: Any, **kwargs: Any) -> Any:
+        with exported.ExportedOps():
+            return forward(*args, **kwargs)
+
+    graph.forward = adapted
+
+
 def _replace_subclasses(model: Module) -> None:
-    graphs = [module for module in model.modules() if isinstance(module, torch.fx.GraphModule)]
-    if any(torchao_tensors.is_torchao_tensor(parameter) for graph in graphs for parameter in graph.parameters()):
-        raise UnsupportedError("the model was exported after torchao's quantize_. Convert the module itself instead.")
     for path, module in list(model.named_modules()):
         for name, parameter in list(module.named_parameters(recurse=False)):
             if torchao_tensors.is_torchao_tensor(parameter):

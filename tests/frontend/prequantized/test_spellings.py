@@ -3,7 +3,6 @@
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from compiler.errors import UnsupportedError
 from tests.frontend.checkpoints import assert_computes, float_checkpoint, load
@@ -29,7 +28,12 @@ def test_other_names_of_fp8_scales_and_the_scales_of_a_cache(tmp_path, scale, se
 
 @pytest.mark.parametrize(
     ("method", "semantics", "dtype"),
-    [("block", "inverse", "e4m3fn"), ("row", "inverse", "e5m2"), ("tensor", "inverse", "e4m3fn"), ("row", "multiplier", "e4m3fn")],
+    [
+        ("block", "inverse", "e4m3fn"),
+        ("row", "inverse", "e5m2"),
+        ("tensor", "inverse", "e4m3fn"),
+        ("row", "multiplier", "e4m3fn"),
+    ],
 )
 def test_fp8_scales_divide_where_the_config_says_so(tmp_path, method, semantics, dtype):
     folder = float_checkpoint(tmp_path)

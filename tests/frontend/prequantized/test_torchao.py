@@ -64,14 +64,6 @@ def test_a_quantized_embedding_in_a_bfloat16_model(tmp_path):
     assert_matches(bundle, model, (ids,), floor=40)
 
 
-def test_an_exported_program_points_to_its_module(tmp_path):
-    model = net()
-    ao.quantize_(model, ao.Int8WeightOnlyConfig())
-    exported = torch.export.export(model, (torch.randn(1, 256),))
-    with pytest.raises(compiler.UnsupportedError, match="Convert the module itself"):
-        compiler.convert(exported, (), target="stablehlo", out_dir=tmp_path / "bundle")
-
-
 def test_another_subclass_is_refused_by_name(tmp_path):
     from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import to_nf4
 
