@@ -15,11 +15,19 @@ ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 # These only say how the adapter was trained, or which layers have tensors, which the tensors show.
 _HARMLESS = (
     "peft_type", "peft_version", "inference_mode", "lora_dropout", "target_modules", "exclude_modules",
-    "layers_to_transform", "layers_pattern", "bias", "lora_bias", "fan_in_fan_out",
-    "init_lora_weights", "eva_config", "megatron_core", "qalora_group_size", "runtime_config", "merge_weights",
+    "layers_to_transform", "layers_pattern", "bias", "lora_bias", "fan_in_fan_out", "ensure_weight_tying",
+    "modules_to_tie", "target_modules_to_tie", "velora_config", "monteclora_config", "megatron_core",
+    "qalora_group_size", "runtime_config", "merge_weights",
+    # Each of these counts only under its own `init_lora_weights`.
+    "eva_config", "loftq_config", "corda_config", "astra_config", "lora_ga_config",
 )  # fmt: skip
-# Every other way to initialize an adapter also rewrites the base's weights.
-_PLAIN_INITIALIZATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
+# PiSSA and OLoRA take a part out of the base's weights, which the weights alone decide. The other initializations
+# that rewrite the base depend on data or on random numbers, which the adapter does not hold.
+_INITIALIZATIONS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora", "pissa", "olora")
+
+
+class BlockDiagonal(Struct, frozen=True):
+    nblocks: int = 1
 
 
 class AdapterConfig(Struct, frozen=True):
@@ -29,11 +37,26 @@ class AdapterConfig(Struct, frozen=True):
     alpha_pattern: dict[str, float] | None = None
     use_rslora: bool = False
     use_dora: bool = False
+    use_bdlora: BlockDiagonal | None = None
+    init_lora_weights: bool | str | None = True
     modules_to_save: list[str] | None = None
+    target_parameters: list[str] | None = None
+    trainable_token_indices: list[int] | dict[str, list[int]] | None = None
     task_type: str | None = None
     auto_mapping: JsonObject | None = None
     base_model_name_or_path: str | None = None
     revision: str | None = None
+
+    @property
+    def initialization(self) -> str:
+        return str(self.init_lora_weights).lower()
+
+    def adapts_parameter(self, name: str) -> bool:
+        return any(f".{name}".endswith(f".{target}") for target in self.target_parameters or ())
+
+    def trained_tokens(self, module: str) -> list[int]:
+        tokens = self.trainable_token_indices or []
+        return next((tokens[key] for key in tokens if module.endswith(key)), []) if isinstance(tokens, dict) else tokens
 
     def rank(self, module: str) -> int:
         return int(_for_module(self.rank_pattern, module, self.r))
@@ -57,7 +80,7 @@ def read_adapter_config(folder: Path, label: str = "the checkpoint") -> AdapterC
     refused = [
         key for key, value in settings.items() if value and key not in (*AdapterConfig.__annotations__, *_HARMLESS)
     ]
-    if settings.get("init_lora_weights") not in _PLAIN_INITIALIZATIONS:
+    if str(settings.get("init_lora_weights")).lower() not in _INITIALIZATIONS:
         refused.insert(0, f"init_lora_weights: {settings['init_lora_weights']}")
     if refused:
         raise UnsupportedError(f"{label} is a LoRA adapter with {', '.join(refused)}, which is not supported; {remedy}")

@@ -1,10 +1,13 @@
 """Pinning a revision on the Hub and downloading its files into the standard Hugging Face cache."""
 
+import errno
 import logging
+import os
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import httpx2
 from huggingface_hub import HfApi, constants, errors, get_token, hf_hub_download
@@ -22,10 +25,20 @@ log = logging.getLogger("compiler")
 
 RETRY_DELAYS = (0.0, 1.0, 2.0, 4.0)
 MAX_WAIT = 310.0  # the Hub counts requests over five minutes
+# How the errors of hf_xet start. Their types are built-in ones.
+_XET_ERROR = re.compile(r"(Task|Network|Authentication|Data processing|Data integrity|I/O|Internal) error: |Timeout: ")
 
 
 class HubUnavailableError(ConversionError):
     """The Hub gave no answer about a model, as opposed to a refusal."""
+
+
+class _Setback(NamedTuple):
+    """A failed request that is worth repeating."""
+
+    symptom: str  # completes "the Hub ..."
+    has_answered: bool = False
+    wait: float = 0  # the seconds that the Hub asks for
 
 
 class Pin(Struct):
@@ -154,24 +167,48 @@ def _asking(
         except errors.HFValidationError:
             raise InputError(f"{model_id!r} is neither a Hub id nor a folder; start a folder's path with ./") from None
         except (httpx2.HTTPError, errors.LocalEntryNotFoundError, ValueError) as error:
-            cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
-            if isinstance(cause, errors.HfHubHTTPError):
-                status = cause.response.status_code
-                if status not in (408, 429) and status < 500:
-                    raise InputError(_refusal(cause, model_id, revision)) from None
-                wait = _asked_wait(cause.response)
-                symptom = f"kept answering HTTP {status}"
-            else:
-                connection_retries -= 1
-                wait = 0
-                symptom = "timed out" if isinstance(cause, httpx2.TimeoutException) else f"is unreachable ({cause})"
-            if not delays or connection_retries < 0:
-                raise HubUnavailableError(
-                    f"the Hub {symptom} when asked for {model_id}; check the network, or try again later"
-                ) from None
-            if wait > max(RETRY_DELAYS):
-                on_wait(f"the Hub limits requests, so {model_id} waits for {wait:.0f} s")
-            time.sleep(max(wait, delays.pop(0)))
+            setback = _http_setback(error, model_id, revision)
+        except (RuntimeError, OSError) as error:
+            if not _XET_ERROR.match(str(error)):
+                raise
+            setback = _xet_setback(str(error), model_id)
+        connection_retries -= not setback.has_answered
+        if not delays or connection_retries < 0:
+            raise HubUnavailableError(
+                f"the Hub {setback.symptom} when asked for {model_id}; check the network, or try again later"
+            )
+        if setback.wait > max(RETRY_DELAYS):
+            on_wait(f"the Hub limits requests, so {model_id} waits for {setback.wait:.0f} s")
+        time.sleep(max(setback.wait, delays.pop(0)))
+
+
+def _may_pass(status: int) -> bool:
+    return status in (408, 429) or status >= 500
+
+
+def _http_setback(error: Exception, model_id: str, revision: str) -> _Setback:
+    """Raises for a refusal, which asking again would not change."""
+    cause = error if isinstance(error, httpx2.HTTPError) else error.__cause__ or error
+    if not isinstance(cause, errors.HfHubHTTPError):
+        return _Setback("timed out" if isinstance(cause, httpx2.TimeoutException) else f"is unreachable ({cause})")
+    if not _may_pass(cause.response.status_code):
+        raise InputError(_refusal(cause, model_id, revision)) from None
+    return _Setback(f"kept answering HTTP {cause.response.status_code}", True, _asked_wait(cause.response))
+
+
+def _xet_setback(text: str, model_id: str) -> _Setback:
+    """Xet tells the cause only in its text. That is not repeated, since it may hold a signed address."""
+    for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS):  # of this machine's disk
+        if f"(os error {code})" in text:
+            raise OSError(code, os.strerror(code)) from None
+    if not (found := re.search(r"HTTP status [a-z ]+\((\d{3})\b", text)):
+        return _Setback("broke off the download from its Xet storage")
+    if not _may_pass(status := int(found[1])):
+        raise InputError(
+            f"the Hub's Xet storage refused a file of {model_id} with HTTP {status}; check HF_TOKEN and any proxy, or "
+            "set HF_HUB_DISABLE_XET=1 to download over plain HTTP"
+        ) from None
+    return _Setback(f"kept answering HTTP {status}", has_answered=True)
 
 
 def _asked_wait(response: httpx2.Response) -> float:

@@ -1,5 +1,6 @@
 """LoRA adapters that peft wrote, against what peft computes."""
 
+import dataclasses
 import shutil
 
 import peft
@@ -9,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.hub import checkpoint_files
+from compiler.hub import adapter_config, checkpoint_files
 from compiler.spec.variant import Source
 from tests import tiny
 from tests.frontend.checkpoints import assert_computes, edit_json, float_checkpoint, load
@@ -52,8 +53,19 @@ def adapter(tmp_path, base):
         {"target_modules": ["lm_head"]},
         {"modules_to_save": ["lm_head", "norm"]},
         {"bias": "all", "lora_bias": True},
+        *({"init_lora_weights": name} for name in ("gaussian", "orthogonal", "mica", "nora", "pissa", "olora")),
+        {"init_lora_weights": "pissa", "use_dora": True},
+        {"ensure_weight_tying": True, "modules_to_save": ["embed_tokens"]},
+        {"ensure_weight_tying": True, "target_modules": ["embed_tokens"]},
+        {"trainable_token_indices": list(range(5, 40, 2))},
+        {"trainable_token_indices": {"embed_tokens": [1, 9, 7], "lm_head": [2, 9]}},
+        {"trainable_token_indices": {"lm_head": list(range(40))}},
+        {"target_parameters": ["q_proj.weight"], "target_modules": ["k_proj"]},
+        {"use_bdlora": peft.BdLoraConfig(target_modules_bd_a=["q_proj"], target_modules_bd_b=["v_proj"], nblocks=2)},
+        {"velora_config": peft.VeloraConfig()},
+        {"monteclora_config": peft.MontecloraConfig()},
     ],
-    ids=lambda settings: "-".join(settings),
+    ids=lambda settings: "-".join(f"{key}={value}"[:32] for key, value in settings.items()),
 )
 def test_it_is_merged_as_peft_computes_it(tmp_path, base, settings):
     adapted = trained(tmp_path, causal(base), **settings)
@@ -66,6 +78,52 @@ def test_gpt2s_transposed_layers_and_a_larger_vocabulary(tmp_path):
     model.resize_token_embeddings(tiny.VOCABULARY + 3, mean_resizing=False)
     adapted = trained(tmp_path, model, target_modules=["c_attn", "c_proj"], fan_in_fan_out=True)
     assert_computes(tmp_path / "adapter", adapted)
+
+
+def test_olora_on_gpt2_and_tokens_that_were_added_and_trained(tmp_path):
+    model = causal(float_checkpoint(tmp_path, "gpt2"))
+    model.resize_token_embeddings(tiny.VOCABULARY + 2, mean_resizing=False)
+    settings = {"init_lora_weights": "olora", "trainable_token_indices": [tiny.VOCABULARY, tiny.VOCABULARY + 1]}
+    assert_computes(tmp_path / "adapter", trained(tmp_path, model, fan_in_fan_out=True, **settings))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("mixtral", {"target_parameters": ["experts.down_proj", "gate_up_proj"], "rank_pattern": {"down_proj": 2}}),
+        ("mixtral", {"target_modules": ["q_proj", "gate", "w1", "w2", "w3"]}),
+        ("gpt_oss", {"target_parameters": ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"], "target_modules": []}),
+    ],
+)
+def test_experts_are_adapted_in_either_layout(tmp_path, model_type, settings):
+    sizes = {"num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 64, "num_hidden_layers": 1}
+    adapted = trained(tmp_path, causal(float_checkpoint(tmp_path, model_type, **sizes)), **settings)
+    assert_computes(tmp_path / "adapter", adapted, captured=True)
+
+
+def test_only_layers_that_the_model_lacks_are_left_out(adapter, base):
+    file, tensors = adapter / "adapter_model.safetensors", load_file(adapter / "adapter_model.safetensors")
+    save_file(
+        {name.replace("layers.0.self_attn.v_proj", "layers.9.v_proj"): x.clone() for name, x in tensors.items()}, file
+    )
+    assert "left out" in load(adapter, task="text-generation").warnings[0]
+    save_file({name.replace("v_proj", "experts.0.w1"): x.clone() for name, x in tensors.items()}, adapter / "other")
+    (adapter / "other").replace(file)
+    with pytest.raises(UnsupportedError, match=r"experts\.0\.w1\.lora_A, which that layer"):
+        load(adapter, task="text-generation")
+
+
+def test_every_field_of_pefts_config_is_followed_harmless_or_refused_on_purpose():
+    refused = {
+        "layer_replication",
+        "alora_invocation_tokens",
+        "use_qalora",
+        "arrow_config",
+        "kasa_config",
+        "megatron_config",
+    }
+    known = {*adapter_config.AdapterConfig.__annotations__, *adapter_config._HARMLESS}
+    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} - known == refused
 
 
 def test_convolutions(tmp_path):
@@ -117,9 +175,9 @@ def test_an_uploaded_adapter_never_names_a_local_folder(adapter, base):
     ("settings", "named"),
     [
         ({"peft_type": "IA3"}, "kind IA3"),
-        ({"init_lora_weights": "pissa"}, "init_lora_weights: pissa"),
+        *(({"init_lora_weights": name}, name) for name in ("pissa_niter_4", "corda", "astra", "loftq", "lora_ga")),
         ({"layer_replication": [[0, 1], [0, 1]]}, "layer_replication"),
-        ({"trainable_token_indices": [1]}, "trainable_token_indices"),
+        ({"alora_invocation_tokens": [1]}, "alora_invocation_tokens"),
         ({"a_later_invention": True}, "a_later_invention"),
     ],
 )

@@ -28,6 +28,8 @@ class LocalHub(ThreadingHTTPServer):
         self.mishaps = {"api": [], "GET": []}
         self.limited_until, self.turned_away = 0, 0
         self.downloaded = []
+        # Statuses, or "drop", with which Xet's storage answers. While any is left, weights are said to be kept there.
+        self.xet_mishaps = []
         self.closing = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -45,6 +47,12 @@ class LocalHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, parts = self.server, urlsplit(self.path).path.strip("/").split("/")
+        if parts[0] == "xet-token":
+            grant = {"X-Xet-Access-Token": "granted", "X-Xet-Token-Expiration": str(int(time.time()) + 3600)}
+            return self.answer(200, {"X-Xet-Cas-Url": hub.endpoint, **grant})
+        if "reconstructions" in parts:
+            mishap = hub.xet_mishaps.pop(0)
+            return self.connection.close() if mishap == "drop" else self.answer(mishap, {})
         is_api = parts[:2] == ["api", "models"]
         parts = parts[2:] if is_api else parts
         model, revision, name = "/".join(parts[:2]), (parts[3:] or ["main"])[0], "/".join(parts[4:])
@@ -73,7 +81,10 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             hub.downloaded.append(name)
         etag = hashlib.sha256(name.encode() + files[name]).hexdigest()
-        self.answer(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, files[name])
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}
+        if hub.xet_mishaps and name.endswith(".safetensors"):
+            headers |= {"X-Xet-Hash": etag, "X-Xet-Refresh-Route": f"{hub.endpoint}/xet-token"}
+        self.answer(200, headers, files[name])
 
     do_HEAD = do_GET
 

@@ -98,6 +98,21 @@ def test_rate_limits_server_errors_and_a_silent_hub_are_retried(hub, luigi):
     assert sorted(hub.downloaded) == sorted(FILES)
 
 
+@pytest.mark.parametrize(
+    ("mishaps", "told"),
+    [
+        ([503, "drop", 429], "the files are there"),
+        ([403], "Xet storage refused a file of acme/net with HTTP 403"),
+        (["drop", "drop"], "the Hub broke off the download"),
+    ],
+)
+def test_a_download_through_xet_is_retried_and_explained_like_any_other(hub, luigi, mishaps, told):
+    hub.xet_mishaps = list(mishaps)
+    through_xet = {"HF_HUB_DISABLE_XET": "0", "HF_XET_CLIENT_RETRY_MAX_ATTEMPTS": "0"}
+    assert told in luigi("Download", "--model", "acme/net", expect=int("there" not in told), **through_xet)
+    assert hub.xet_mishaps == []
+
+
 def test_a_used_up_rate_limit_is_waited_out_and_every_chat_template_is_fetched(hub, luigi):
     files = {**FILES, "chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
     hub.push("acme/net", files)

@@ -27,8 +27,12 @@ _TASKS = {
     "FEATURE_EXTRACTION": "feature-extraction",
 }
 _LORA_PART = re.compile(r"(.*)\.lora_(?:embedding_)?(A|B|B\.bias|magnitude_vector)(?:\.weight)?")
+# What a variant of LoRA saves only to go on training.
+_TRAINING_PART = re.compile(r".*\.lora_(velora_embed|monteclora_sampler)\b.*")
+_TRAINED_TOKENS = ".token_adapter.trainable_tokens_delta"
+_WRAPPED = ".base_layer"
 _CLASSIFIER = re.compile(r"(classifier|score|classification_head)(\.out_proj)?\.weight")
-_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
+_LAYERS = (torch.nn.Linear, torch.nn.Embedding, Conv1D, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.Conv3d)
 
 
 @dataclass
@@ -45,7 +49,8 @@ class Adapter:
         if safe.is_file():
             safetensors_header(safe)
         stored = mapped_weights(safe) if safe.is_file() else torch.load(pickled, map_location="cpu", weights_only=True)
-        return cls(folder, config, {name.removeprefix("base_model.model."): x.float() for name, x in stored.items()})
+        needed = {name: x for name, x in stored.items() if not _TRAINING_PART.fullmatch(name)}
+        return cls(folder, config, {name.removeprefix("base_model.model."): x.float() for name, x in needed.items()})
 
     @property
     def task(self) -> str | None:
@@ -69,53 +74,105 @@ class Adapter:
         return {} if count in (None, config.num_labels) else {"num_labels": count}
 
     def merge_into(self, model: Any) -> tuple[set[str], list[str]]:
-        """Gives the names of the weights that it replaced whole, and of its tensors that have no place in the model."""
-        modules = dict(model.named_modules(remove_duplicate=False))
+        """Gives the names of the weights that it replaced whole, and of its tensors for parts that the model lacks."""
         pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        whole = {}
+        whole, tokens = {}, {}
         for name, tensor in self.tensors.items():
             if found := _LORA_PART.fullmatch(name):
                 pairs[found[1]][found[2]] = tensor
+            elif name.endswith(_TRAINED_TOKENS):
+                tokens[name.removesuffix(_TRAINED_TOKENS)] = tensor
             else:
-                whole[name.replace(".base_layer.", ".")] = tensor
-        renamed = present_names(model, [*whole, *(f"{path}.weight" for path in pairs)])
-
-        def place(name: str) -> tuple[str, str] | None:
-            # The adapter may have been trained with a head or without one.
-            prefix = f"{model.base_model_prefix}."
-            for spelling in (name, renamed[name]):
-                for full in (spelling, prefix + spelling, spelling.removeprefix(prefix)):
-                    path, _, attribute = full.rpartition(".")
-                    if path in modules and hasattr(modules[path], attribute):
-                        return path, attribute
-            return None
+                whole[name.replace(".token_adapter.", ".").replace(f"{_WRAPPED}.", ".")] = tensor
+        layout = _Layout(model, [*whole, *(f"{path.replace(_WRAPPED, '')}.weight" for path in (*pairs, *tokens))])
 
         replaced, unplaced = set(), []
         for name, tensor in whole.items():
-            if (target := place(name)) is None:
-                unplaced.append(name)
-            else:
+            path, _, attribute = name.rpartition(".")
+            if (place := layout.place(path, attribute)) and hasattr(layout.modules[place[0]], place[1]):
                 # peft trains a copy of each module to save, and loads anything else into the tensor itself.
                 is_copy = any(f".{saved}." in f".{name}" for saved in self.config.modules_to_save or ())
-                _replace(model, modules[target[0]], target[1], tensor, name, stays_tied=not is_copy)
-                replaced.add(".".join(target).lstrip("."))
-        for path, parts in pairs.items():
-            if (target := place(f"{path}.weight")) is None:
-                unplaced.append(f"{path}.lora_A")
+                _replace(model, layout.modules[place[0]], place[1], tensor, name, stays_tied=not is_copy)
+                replaced.add(".".join(place).lstrip("."))
             else:
-                self._merge(modules[target[0]], path, parts)
+                unplaced.append(name)
+        places = {path: layout.place(path.replace(_WRAPPED, ""), "weight") for path in (*pairs, *tokens)}
+        modules = {path: layout.modules[place[0]] for path, place in places.items() if place}
+        self._set_tokens(model, [(modules[path], path, rows) for path, rows in tokens.items() if path in modules])
+        unplaced += [path + _TRAINED_TOKENS for path in tokens if path not in modules]
+        for path, parts in pairs.items():
+            for part in {"A", "B", *["magnitude_vector"] * self.config.use_dora} - parts.keys():
+                raise InputError(f"the adapter lacks the tensor {path}.lora_{part}. Copy or download it again.")
+            if path not in modules:
+                unplaced.append(f"{path}.lora_A")
+            elif parameter := self._targeted_parameter(modules[path], path):
+                self._merge_into_parameter(modules[path], parameter, path.replace(_WRAPPED, ""), parts)
+            else:
+                self._merge_into_layer(modules[path], path, parts)
+        for name in filter(layout.has_block_of, unplaced):
+            raise UnsupportedError(
+                f"the adapter changes {name}, which that layer of {type(model).__name__} does not have. Check `base`. "
+                "If transformers has laid the model out anew since, load and save the adapter again with peft."
+            )
         return replaced, unplaced
 
-    def _merge(self, module: Any, path: str, parts: dict[str, Tensor]) -> None:
-        for part in {"A", "B", *["magnitude_vector"] * self.config.use_dora} - parts.keys():
-            raise InputError(f"the adapter lacks the tensor {path}.lora_{part}. Copy or download it again.")
-        is_transposed = isinstance(module, Conv1D | torch.nn.Embedding)
-        if not (is_transposed or isinstance(module, (torch.nn.Linear, *_CONVOLUTIONS))):
+    def _set_tokens(self, model: Any, trained: list[tuple[Any, str, Tensor]]) -> None:
+        """A layer that is tied to a trained embedding gets its rows too, unless it has trained rows of its own."""
+        own = [module for module, _, _ in trained]
+        for module, path, rows, old in [(*each, getattr(each[0], "weight", None)) for each in trained]:
+            indices = torch.tensor(self.config.trained_tokens(path), dtype=torch.long)
+            if old is None or rows.shape != (len(indices), old.shape[1]) or indices.max() >= len(old):
+                raise InputError(
+                    f"the adapter's trainable_token_indices do not fit {path} of its base. "
+                    "Give the float checkpoint that it was trained on, with the same vocabulary, as `base`."
+                )
+            new = torch.nn.Parameter(deferred(aten.index_put.default, old.detach(), [indices], rows))
+            is_embedding = module is model.get_input_embeddings()
+            tied = [each for each in model.modules() if is_embedding and getattr(each, "weight", None) is old]
+            for each in (module, *(each for each in tied if each not in own)):
+                each.weight = new
+
+    def _targeted_parameter(self, module: Any, path: str) -> str | None:
+        """peft wraps a module once for each of its `target_parameters`, with the first one innermost."""
+        bare, depth = path.replace(_WRAPPED, ""), path.count(_WRAPPED)
+        own = [name for name, _ in module.named_parameters(recurse=False)]
+        targeted = [name for name in own if self.config.adapts_parameter(f"{bare}.{name}")]
+        if depth < len(targeted):
+            return targeted[-1 - depth]
+        if depth or not isinstance(module, _LAYERS):
             raise UnsupportedError(
-                f"the adapter changes {path}, and LoRA on a {type(module).__name__} is not supported"
+                f"the adapter changes {bare}, and LoRA on this {type(module).__name__} is not supported. "
+                "If its weights are quantized, give the float model as `base`."
             )
+        return None
+
+    def _merge_into_parameter(self, module: Any, name: str, path: str, parts: dict[str, Tensor]) -> None:
+        """A matrix, or a stack of experts' matrices, which each have factors of their own."""
+        weight, full_name = getattr(module, name).detach(), f"{path}.{name}"
+        stack, rank = weight if weight.ndim == 3 else weight[None], self.config.rank(full_name)
+        is_transposed = weight.ndim == 3 and getattr(module, "is_transposed", False)
+        experts, outputs, inputs = (stack.transpose(1, 2) if is_transposed else stack).shape
+        if (parts["A"].shape, parts["B"].shape) != ((experts * rank, inputs), (outputs, experts * rank)):
+            raise InputError(
+                f"the adapter's factors for {full_name}, {list(parts['B'].shape)} and {list(parts['A'].shape)}, do not "
+                f"fit its base's {list(weight.shape)} at rank {rank}. Give the checkpoint that it was trained on as "
+                "`base`."
+            )
+        down = parts["A"].reshape(experts, rank, inputs)
+        up = parts["B"].reshape(outputs, rank, experts).permute(2, 0, 1)
+        factors = (down.transpose(1, 2), up.transpose(1, 2)) if is_transposed else (up, down)
+        merged = deferred(aten.baddbmm.default, stack, *factors, alpha=self.config.scaling(full_name))
+        setattr(module, name, torch.nn.Parameter(merged.reshape(weight.shape)))
+
+    def _merge_into_layer(self, module: Any, path: str, parts: dict[str, Tensor]) -> None:
+        is_transposed = isinstance(module, Conv1D | torch.nn.Embedding)
         packed = getattr(module, HOLDER, None)
         shape, down, up = (packed or module.weight).shape, parts["A"].flatten(1), parts["B"].flatten(1)
+        if blocks := self.config.use_bdlora:  # a factor may be stored as the blocks on its diagonal, one under another
+            if up.shape[1] < len(down):
+                up = torch.block_diag(*loaded(up).chunk(blocks.nblocks))
+            elif down.shape[1] < shape[0 if is_transposed else 1]:
+                down = torch.block_diag(*loaded(down).chunk(blocks.nblocks))
         if not len(down) == up.shape[1] == self.config.rank(path):
             raise InputError(
                 f"the tensor {path}.lora_A has rank {len(down)}, but its config says {self.config.rank(path)}. "
@@ -131,12 +188,17 @@ class Adapter:
         if "B.bias" in parts:
             bias = loaded(parts["B.bias"]) * scaling + (0 if module.bias is None else loaded(module.bias))
             module.bias = torch.nn.Parameter(bias.detach())
-        if packed is not None and self.config.use_dora:
-            raise UnsupportedError("use_dora on a quantized base is not supported. Give the float model as `base`.")
+        takes_part = self.config.initialization in ("pissa", "olora") and isinstance(module, torch.nn.Linear | Conv1D)
+        if packed is not None and (self.config.use_dora or takes_part):
+            setting = "use_dora" if self.config.use_dora else self.config.initialization
+            raise UnsupportedError(f"{setting} on a quantized base is not supported. Give the float model as `base`.")
         if packed is not None:
             setattr(module, HOLDER, AdaptedWeight(packed, left * scaling, right))
             return
-        merged: Tensor = deferred(aten.addmm.default, module.weight.detach().flatten(1), left, right, alpha=scaling)
+        base = module.weight.detach().flatten(1)
+        if takes_part:
+            base = self._residual(base.t(), path).t() if is_transposed else self._residual(base, path)
+        merged: Tensor = deferred(aten.addmm.default, base, left, right, alpha=scaling)
         if self.config.use_dora:  # each output channel has its own length
             lengths = merged.norm(dim=0 if is_transposed else 1, keepdim=True)
             merged = deferred(
@@ -144,6 +206,40 @@ class Adapter:
             )
         # A new parameter, so that a weight that was tied to this one stays as it is.
         module.weight = torch.nn.Parameter(merged.reshape(shape))
+
+    def _residual(self, weight: Tensor, path: str) -> Tensor:
+        """An [out, in] matrix without the part that PiSSA or OLoRA moved into the adapter before training."""
+        rank = self.config.rank(path)
+        if self.config.initialization == "pissa":
+            left, singular_values, right = torch.linalg.svd(loaded(weight), full_matrices=False)
+            left = left * singular_values
+        else:
+            left, right = torch.linalg.qr(loaded(weight))
+            left = left * self.config.scaling(path)
+        return deferred(aten.addmm.default, weight, left[:, :rank], right[:rank], alpha=-1)
+
+
+class _Layout:
+    """Finds an adapter's tensors in a model, which may have another head, or newer names, than it was trained with."""
+
+    def __init__(self, model: Any, names: list[str]) -> None:
+        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self._prefix, self._renamed = f"{model.base_model_prefix}.", present_names(model, names)
+
+    def place(self, path: str, attribute: str) -> tuple[str, str] | None:
+        """The path of the module in the model, and the attribute's name there."""
+        name = f"{path}.{attribute}".lstrip(".")
+        places = [full.rpartition(".")[::2] for each in (name, self._renamed[name]) for full in self._spellings(each)]
+        found = [(path, attribute) for path, attribute in places if path in self.modules]
+        return next((each for each in found if hasattr(self.modules[each[0]], each[1])), found[0] if found else None)
+
+    def has_block_of(self, name: str) -> bool:
+        """Whether the model has the numbered layer that a tensor belongs to. Only other tensors can be done without."""
+        block = re.match(r".*?\.\d+(?=\.)", name)
+        return block is not None and any(path in self.modules for path in self._spellings(block[0]))
+
+    def _spellings(self, name: str) -> tuple[str, ...]:
+        return name, self._prefix + name, name.removeprefix(self._prefix)
 
 
 def _replace(model: Any, module: Any, attribute: str, tensor: Tensor, name: str, stays_tied: bool) -> None:
