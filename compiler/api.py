@@ -48,6 +48,8 @@ def convert(
             exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=verify)
             lowered = conversion.lower(exported, variant, folder)
             verified = conversion.verify(exported, lowered, folder, variant, reproducer) if verify else None
+            for device in variant.target.deploy:
+                lowered = conversion.deploy(exported, lowered, folder, variant, device, folder)
             complete_bundle(folder, exported, lowered, verified, variant, Source(class_name=type(model).__name__))
     except ConversionError:
         raise

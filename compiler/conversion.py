@@ -25,6 +25,7 @@ from compiler.verify import references
 from compiler.verify.duration import multiplications
 from compiler.verify.exported import Exported, Sample
 from compiler.verify.integer_rules import check_rules
+from compiler.verify.programs import deploy as deploy
 from compiler.verify.programs import verify as verify
 
 

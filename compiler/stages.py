@@ -5,6 +5,7 @@ fingerprint of what it got, under which the caller may keep the stage's result.
 """
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,11 +73,30 @@ def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproduce
     (out / _VERIFIED).write_bytes(json.encode(verified))
 
 
-def bundle(exported: Path, lowered: Path, verified: Path, variant: Variant, source: Source, out: Path) -> None:
+def deploy(exported: Path, lowered: Path, variant: Variant, device: str, out: Path) -> None:
+    """`device` is a value of the key `deploy`."""
+    described = conversion.deploy(Exported.load(exported), _described(lowered), lowered, variant, device, out)
+    (out / _LOWERED).write_bytes(json.encode(described))
+
+
+def bundle(
+    exported: Path,
+    lowered: Path,
+    verified: Path,
+    variant: Variant,
+    source: Source,
+    out: Path,
+    deployed: Sequence[Path] = (),
+) -> None:
     described = _described(lowered)
     files = ((p.file, p.mlir, f"{p.name}.mlir", (p.weights or p).file, (p.npu or p).file) for p in described.programs)
     for name in set().union(*files):
         link_or_copy(lowered / name, out / name)
+    for folder in deployed:
+        for program, own in zip(described.programs, _described(folder).programs, strict=True):
+            program.deployed.update(own.deployed)
+            for name in (name for name in own.deployed_files if not (out / name).exists()):
+                link_or_copy(folder / name, out / name)
     result = json.decode((verified / _VERIFIED).read_bytes(), type=Verified | None)
     complete_bundle(out, Exported.load(exported), described, result, variant, source)
 

@@ -77,7 +77,14 @@ def _faults_of_roles(manifest: Manifest) -> Iterator[str]:
 
 def _faults_of_program(program: ProgramSpec, all_outputs: set[str]) -> Iterator[str]:
     tensors = [*program.inputs, *program.outputs]
-    for path in (program.name, program.mlir, *program.needed_files, *program.samples, *(x.name for x in tensors)):
+    for path in (
+        program.name,
+        program.mlir,
+        *program.needed_files,
+        *program.deployed_files,
+        *program.samples,
+        *(x.name for x in tensors),
+    ):
         if "\0" in path or PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
             yield f"{path!r} leads outside the bundle"
     if len({x.name for x in tensors}) < len(tensors) or not program.outputs:

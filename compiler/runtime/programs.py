@@ -7,17 +7,20 @@ from pathlib import Path
 
 from compiler.errors import InputError
 from compiler.files import read_object, sha256
-from compiler.runtime.runners import Buffer, OpenProgram, Runner, open_program, runner_of
+from compiler.runtime.runners import Buffer, OpenProgram, open_program, runner_of
 from compiler.spec.manifest import MANIFEST, Manifest, ProgramSpec, Role
 
 _SETTINGS = (".json", ".jinja", ".txt", ".model", ".spm")
 
 
 class Programs:
-    """Each program is opened when it is first asked for, on `runner` or else on its target's own runtime."""
+    """Each program is opened when it is first asked for, on its target's own runtime or as its file for `device`."""
 
-    def __init__(self, path: Path, spec: Manifest, runner: Runner | None = None) -> None:
-        self.path, self.spec, self.runner = path, spec, runner or runner_of(spec.target)
+    def __init__(self, path: Path, spec: Manifest, device: str | None = None) -> None:
+        if device and device not in (deployed := spec.programs[0].deployed):
+            has = f"only {', '.join(deployed)}" if deployed else "nor any other"
+            raise InputError(f"{path} has no file for {device!r}, {has}. Convert it with the key `deploy`.")
+        self.path, self.spec, self.device, self.runner = path, spec, device, runner_of(device or spec.target)
         self.specs = {program.name: program for program in spec.programs}
         self._runtimes: dict[str, OpenProgram] = {}
         self._weights: dict[str, Buffer] = {}
@@ -32,8 +35,9 @@ class Programs:
             raise InputError(f"this bundle has no program {name!r}, only {', '.join(self.specs)}")
         with self._opening:
             if name not in self._runtimes:
-                with self.reading(self.specs[name].needed_files):
-                    opened = open_program(self.path, self.spec, self.specs[name], self.runner, self._weights)
+                program = self.specs[name]
+                with self.reading(program.deployed[self.device].files if self.device else program.needed_files):
+                    opened = open_program(self.path, self.spec, program, self.runner, self._weights)
                 self._runtimes[name] = opened
             return self._runtimes[name]
 

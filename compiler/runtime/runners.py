@@ -12,6 +12,7 @@ import numpy as np
 from compiler.errors import InputError, VerificationError, install_command
 from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_to
 from compiler.runtime.weights import external_weights, numpy_type
+from compiler.spec.deployments import DEPLOYMENTS
 from compiler.spec.manifest import Lowered, ProgramSpec, Tensor
 from compiler.spec.targets import TARGETS
 
@@ -42,8 +43,9 @@ class Runner:
     holds_weights: bool = False
 
 
-def runner_of(target: str) -> Runner:
-    return pkgutil.resolve_name(TARGETS[target].runner)
+def runner_of(name: str) -> Runner:
+    """A target's own runner, or that of the files of one value of `deploy`."""
+    return pkgutil.resolve_name(str((TARGETS.get(name) or DEPLOYMENTS[name]).runner))
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,34 @@
 """The values of the key `deploy`, and what a manifest says of a file that a device loads."""
 
+from dataclasses import replace
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from compiler.spec.devices import Device, register_deployment
+from compiler.spec.devices import Device
 from compiler.spec.verification import LayerAgreement
 
+DEPLOYMENTS: dict[str, Device] = {}
 
-def _built_in(name: str, folder: str, entry: str, targets: tuple[str, ...], packages: tuple[str, ...]) -> None:
+
+def register_deployment(device: Device) -> None:
+    DEPLOYMENTS[device.name] = device
+
+
+def _device(name: str, folder: str, entry: str, targets: tuple[str, ...], packages: tuple[str, ...]) -> Device:
     code = f"compiler.devices.{folder}"
-    register_deployment(Device(name, targets, f"{code}.compiling:{entry}", f"{code}.runner:{entry.upper()}", packages))
+    return Device(name, targets, f"{code}.compiling:{entry}", f"{code}.runner:{entry.upper()}", packages)
 
 
 _ARM_SDK = ("model_converter", "vgf_library", "scenario_runner")
 _VULKAN = (*(f"ai_ml_sdk_{part}" for part in _ARM_SDK), "ai_ml_emulation_layer_for_vulkan")
 _IREE = ("stablehlo", "tosa", "linalg"), ("iree_base_compiler", "iree_base_runtime")
-_built_in("litert", "litert", "litert", ("stablehlo",), ("ai_edge_litert",))
-_built_in("vgf", "vulkan", "vgf", ("tosa",), _VULKAN)
-_built_in("iree", "iree", "this_machine", *_IREE)
-_built_in("iree-aarch64", "iree", "aarch64", *_IREE)
-_built_in("iree-riscv64", "iree", "riscv64", *_IREE)
+_LITERT = _device("litert", "litert", "litert", ("stablehlo",), ("ai_edge_litert",))
+register_deployment(replace(_LITERT, quantizes_outputs=True))
+register_deployment(_device("vgf", "vulkan", "vgf", ("tosa",), _VULKAN))
+register_deployment(_device("iree", "iree", "this_machine", *_IREE))
+register_deployment(_device("iree-aarch64", "iree", "aarch64", *_IREE))
+register_deployment(_device("iree-riscv64", "iree", "riscv64", *_IREE))
 
 
 class Deployed(Struct, frozen=True, omit_defaults=True):

@@ -21,6 +21,8 @@ class Device:
     runner: str | None = None
     # The distributions that its compiler and runner use. Their versions are part of the cache's keys.
     packages: tuple[str, ...] = ()
+    # Whether its int8 kernels give only int8. A static recipe then quantizes each layer's output too.
+    quantizes_outputs: bool = False
     # For integer-only programs: the function that gives its `Profile` from its name, and its `IntegerBuilder`.
     profile: str = "compiler.devices.generic:profile"
     builder: str = "compiler.devices.generic:GenericBuilder"
@@ -30,8 +32,6 @@ class Device:
 GENERIC = Device("generic")
 # The values of the key `npu`.
 NPUS: dict[str, Device] = {}
-# The values of the key `deploy`.
-DEPLOYMENTS: dict[str, Device] = {}
 
 
 def register_npu(device: Device) -> None:
@@ -40,10 +40,6 @@ def register_npu(device: Device) -> None:
 
 def npu_named(name: str | None) -> Device:
     return GENERIC if name is None else NPUS[name]
-
-
-def register_deployment(device: Device) -> None:
-    DEPLOYMENTS[device.name] = device
 
 
 _ETHOS = "compiler.devices.ethos_u"

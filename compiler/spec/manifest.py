@@ -110,6 +110,10 @@ class ProgramSpec(_Part, frozen=True, kw_only=True):
     samples: list[str]
 
     @property
+    def deployed_files(self) -> list[str]:
+        return [name for each in self.deployed.values() for name in each.files]
+
+    @property
     def needed_files(self) -> list[str]:
         """Those that a run reads."""
         initial = [x.initial for x in self.inputs if x.initial]

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 
 from compiler.spec import origins, readers, values
+from compiler.spec.deployments import DEPLOYMENTS
 from compiler.spec.devices import NPUS
 from compiler.spec.keys import Key, count, key, mapping, one_of, one_or_more, several
 from compiler.spec.manifest import Json
@@ -130,6 +131,12 @@ class TargetChoice:
     name: str = _choices_key("One bundle for each target", TARGETS, "target", "stablehlo", "targets")
     weights: str | None = _word_key("Where the weights go; by default their size decides", ("embedded", "external"))
     verify: bool = key("Run the programs and compare with PyTorch", values.flag, bool, True)
+    deploy: tuple[str, ...] = key(
+        "The files to write for devices",
+        partial(readers.choices, valid=DEPLOYMENTS, kind="device"),
+        one_or_more(one_of(DEPLOYMENTS)),
+        (),
+    )
     stablehlo_version: str | None = key("The oldest that must read it", readers.version, written="stablehlo.version")
     quantized_types: bool = key("Use !quant.uniform", values.flag, bool, False, written="stablehlo.quantized_types")
     composites: bool = key(
@@ -184,7 +191,15 @@ class Variant:
     def without_target(self) -> Self:
         """What all targets of a recipe share. The integer recipe plans for the device's extensions."""
         extensions = self.target.tosa_extensions if RECIPES[self.recipe.name].integer_only else None
-        return replace(self, target=TargetChoice(tosa_extensions=extensions))
+        deploy = self.target.deploy if self.quantizes_outputs else ()
+        planned_for = tuple(name for name in deploy if DEPLOYMENTS[name].quantizes_outputs)
+        return replace(self, target=TargetChoice(tosa_extensions=extensions, deploy=planned_for))
+
+    @property
+    def quantizes_outputs(self) -> bool:
+        """Whether a static recipe must quantize its layers' outputs too, for the kernels of a device."""
+        asked = any(DEPLOYMENTS[name].quantizes_outputs for name in self.target.deploy)
+        return asked and RECIPES[self.recipe.name].needs_calibration
 
     def without_recipe(self) -> Self:
         return replace(self, recipe=RecipeChoice(), target=TargetChoice())

@@ -16,13 +16,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from compiler.devices.deploying import Compilation, with_deployed
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, fixed_refs
 from compiler.graph.program import Outputs
 from compiler.graph.torch_internals import aten
 from compiler.runtime.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
-from compiler.runtime.runners import open_program
+from compiler.runtime.runners import open_program, runner_of
 from compiler.runtime.samples import Arrays, replay
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
@@ -70,12 +71,14 @@ class Tapped:
         return wide
 
     @contextmanager
-    def opened(self, variant: Variant) -> Iterator[tuple[Path, Callable[[Outputs], Arrays]]]:
-        """Lower `graph`. Gives the folder of its files, and a function that runs them on a sample's inputs."""
+    def opened(self, variant: Variant, device: str | None = None) -> Iterator[tuple[Path, Callable[[Outputs], Arrays]]]:
+        """Lower `graph`, and deploy it if asked. Gives its folder, and a function that runs it on some inputs."""
         with tempfile.TemporaryDirectory(prefix="hf2mlir-") as scratch:
             lowered = write_programs({"main": self.graph}, variant, Path(scratch))
             (program,) = lowered.programs
-            runtime = cache(lambda: open_program(Path(scratch), lowered, program))
+            if device:
+                program = with_deployed(device, Compilation(Path(scratch), lowered, program, Path(scratch), self.graph))
+            runtime = cache(lambda: open_program(Path(scratch), lowered, program, runner_of(device or lowered.target)))
 
             def run_program(inputs: Outputs) -> Arrays:
                 (replayed,) = replay(runtime(), program, [Sample(inputs, {}).arrays()])

@@ -3,17 +3,20 @@
 import filecmp
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from compiler.devices.deploying import Compilation, NoRuntime, with_deployed
 from compiler.errors import VerificationError
 from compiler.runtime.agreement import reported
 from compiler.runtime.runners import Buffer, Runtime, open_program, runner_of
-from compiler.spec.manifest import Lowered, ProgramSpec
+from compiler.spec.manifest import Json, Lowered, ProgramSpec
 from compiler.spec.variant import Variant
-from compiler.spec.verification import LayerAgreement, Verification, Verified
+from compiler.spec.verification import LayerAgreement, OutputAgreement, Verification, Verified
 from compiler.targets.programs import backend_of, write_programs
 from compiler.verify.divergence import locate
 from compiler.verify.duration import readable_duration
@@ -58,6 +61,34 @@ def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant,
     return Verified(verification, warnings)
 
 
+def deploy(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, device: str, out: Path) -> Lowered:
+    """Writes each program's file for the device in `out`, and checks it as the program was. Any miss raises."""
+    lowered = exported.described(lowered)
+    jobs = (Compilation(folder, lowered, program, out, exported.graphs[program.name]) for program in lowered.programs)
+    lowered = lowered.but(programs=[with_deployed(device, job) for job in jobs])
+    verifier = _Verifier(exported, lowered, out, variant, None, device)
+    try:
+        if not variant.target.verify:
+            return _with_outcomes(lowered, device, lambda program: {"reason": "the entry has `verify: false`"})
+        return _with_outcomes(lowered, device, partial(verifier.deployed_outcome, verifier.check_outputs()))
+    except NoRuntime as error:
+        log.warning("the files for %s are unverified: %s", device, reason := str(error))
+        return _with_outcomes(lowered, device, lambda program: {"reason": reason})
+    except VerificationError as error:
+        raise VerificationError(f"the program is right, but its file for {device} is not: {error}") from None
+
+
+def _with_outcomes(lowered: Lowered, device: str, outcome: Callable[[ProgramSpec], Json]) -> Lowered:
+    def completed(program: ProgramSpec) -> ProgramSpec:
+        return program.but(deployed=program.deployed | {device: replace(program.deployed[device], **outcome(program))})
+
+    return lowered.but(programs=list(map(completed, lowered.programs)))
+
+
+def _least(outputs: Iterable[OutputAgreement]) -> float | None:
+    return min((each.sqnr_db for each in outputs if each.sqnr_db is not None), default=None)
+
+
 def _announce_duration(exported: Exported, lowered: Lowered) -> None:
     seconds = 0.0
     for name, samples in exported.samples.items():
@@ -78,19 +109,22 @@ class _Verifier:
     lowered: Lowered
     folder: Path
     variant: Variant
-    reproducer: Path
+    reproducer: Path | None
+    # The value of `deploy` whose files are run, in place of the programs themselves.
+    device: str | None = None
     # Of the outputs that each shipped program gave on each sample.
     digests: dict[str, list[bytes]] = field(default_factory=dict)
 
     def check_outputs(self) -> Verification:
-        exported, title = self.exported, runner_of(self.lowered.target).title
+        runner = runner_of(self.device or self.lowered.target)
+        exported, title = self.exported, runner.title
         programs = {program.name: program for program in self.lowered.programs}
         generates, placed = exported.model.generation is not None, dict[str, Buffer]()
 
         # Generation needs its programs together. Any other is dropped after use, since each holds the weights.
         @lru_cache(maxsize=None if generates else 0)
         def runtime(name: str) -> Runtime:
-            return open_program(self.folder, self.lowered, programs[name], placed=placed if generates else None)
+            return open_program(self.folder, self.lowered, programs[name], runner, placed if generates else None)
 
         figures = {}
         for name, program in programs.items():
@@ -99,8 +133,7 @@ class _Verifier:
             figures[name] = check_program(
                 program, recorded(runtime(name), digests), exported.samples[name], exported.tolerances[name]
             )
-        found = (each.sqnr_db for outputs in figures.values() for each in outputs.values() if each.sqnr_db is not None)
-        verification = Verification(title, min(found, default=None), figures)
+        verification = Verification(title, _least(y for each in figures.values() for y in each.values()), figures)
         if generates:
             (decode,) = (each.name for each in programs.values() if each.role == "decode")
             *_, first = (each.name for each in programs.values() if each.role in ("prefill", "encode"))
@@ -118,7 +151,7 @@ class _Verifier:
             followed, is_same = zip(*self._followed(program.name, tapped, range(count)), strict=True)
         except Mismatch as miss:
             raise VerificationError(str(miss)) from None
-        if not all(is_same) and not self._is_as_lowered:
+        if not (all(is_same) or self.device or self._is_as_lowered):
             raise VerificationError(
                 f"{program.name} gives other outputs than its graph when that is lowered again. {_CHANGED}"
             )
@@ -130,7 +163,17 @@ class _Verifier:
             same_outputs=all(is_same),
         )
 
+    def deployed_outcome(self, verification: Verification, program: ProgramSpec) -> Json:
+        tapped = Tapped(self.exported.graphs[program.name])
+        return {
+            "status": "verified",
+            "runtime": verification.runtime,
+            "min_sqnr_db": _least(verification.programs[program.name].values()),
+            "layers": self.check_layers(program, tapped) if tapped.roundings.nodes else None,
+        }
+
     def explain(self, miss: Mismatch) -> str:
+        assert self.reproducer
         log.info("looking for the op that diverges")
         graph, sample = self.exported.graphs[miss.program], self.exported.samples[miss.program][miss.sample]
         if not (tapped := Tapped(graph)).roundings.nodes:
@@ -148,13 +191,15 @@ class _Verifier:
 
     def _followed(self, name: str, tapped: Tapped, indices: Sequence[int]) -> Iterator[tuple[Followed, bool]]:
         """For each of these samples, also whether the tapped program's own outputs are those of the shipped one."""
-        with tapped.opened(self.variant) as (_, run):
+        with tapped.opened(self.variant, self.device) as (_, run):
             for index in indices:
                 sample = self.exported.samples[name][index]
                 observed = run(sample.inputs)
                 try:
                     followed = tapped.follow(list(sample.inputs.values()), observed)
                 except Divergence as found:
+                    if self.reproducer is None:
+                        raise Mismatch(str(found), name, index) from None
                     place = locate(tapped.original, sample, self.variant, self.reproducer, found.nodes)
                     raise Mismatch(f"{found}.\n{place}", name, index) from None
                 yield followed, digest([observed[output] for output in sample.expected]) == self.digests[name][index]

@@ -40,7 +40,7 @@ def _check_files(folder: Path, manifest: Manifest) -> None:
 
 def _files_of(program: ProgramSpec) -> list[str]:
     samples = [f"{place}/{x.name}.npy" for place in program.samples for x in (*program.inputs, *program.outputs)]
-    return [program.mlir, *program.needed_files, *samples]
+    return [program.mlir, *program.needed_files, *program.deployed_files, *samples]
 
 
 def _check_signature(folder: Path, manifest: Manifest, program: ProgramSpec) -> None:

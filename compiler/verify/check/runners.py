@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from compiler.devices.deploying import compiling_runner
 from compiler.errors import InputError, VerificationError
 from compiler.runtime import runners
 from compiler.runtime.manifests import read_json
@@ -18,7 +19,13 @@ from compiler.spec.manifest import Lowered, Output, ProgramSpec
 
 # Each target's own runtime, on which its bundles were verified.
 REFERENCE = "reference"
-_BUILT_IN = {"iree": runners.IREE, "xla": runners.XLA, "tosa-reference": runners.REFERENCE_MODEL}
+_BUILT_IN = {
+    "iree": runners.IREE,
+    "xla": runners.XLA,
+    "tosa-reference": runners.REFERENCE_MODEL,
+    "litert": compiling_runner("litert"),
+    "vulkan": compiling_runner("vgf"),
+}
 
 
 def chosen_runner(name: str, target: str) -> Runner:

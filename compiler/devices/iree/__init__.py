@@ -1,0 +1,1 @@
+"""IREE: a .vmfb for this machine or for a board."""

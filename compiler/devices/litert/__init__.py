@@ -1,0 +1,1 @@
+"""LiteRT: a .tflite of builtin ops, written straight from the primitives."""

@@ -1,0 +1,81 @@
+"""The ATen ops that LiteRT has a fused kernel for, or a better form than the common rule gives."""
+
+import math
+from typing import Any
+
+import torch
+
+from compiler.devices.litert.builder import LitertBuilder
+from compiler.devices.litert.builtin import Builtin
+from compiler.graph.torch_internals import aten, quantized
+from compiler.lowering import matmul
+from compiler.lowering.dtypes import promoted
+from compiler.lowering.quantized import quantize, quantize_per_channel
+from compiler.lowering.quantized_values import dequantized, integers_of, requantized
+from compiler.lowering.registry import Rule
+from compiler.primitives.builder import narrowest_type, uniform
+from compiler.primitives.layout import replaced
+from compiler.primitives.value import Integers, Value
+
+
+def _gelu(b: LitertBuilder, x: Value, approximate: str = "none") -> Value:
+    return b.on_each(Builtin("GELU", (("approximate", approximate == "tanh"),)), x)
+
+
+def _softmax(b: LitertBuilder, x: Value, dim: int, *_: Any) -> Value:
+    (x,) = promoted(b, x)
+    return b.softmax(b.with_rank(x, max(x.rank, 1)), dim)
+
+
+def _attention(
+    b: LitertBuilder, query: Value, key: Value, value: Value, mask: Value | None, *rest: Any, **options: Any
+) -> Value:
+    """In ops that XNNPACK takes: a mask is added, and what depends on it alone is shared by all layers."""
+    dropout, is_causal = rest
+    if dropout or narrowest_type(value) in matmul.HALVES:
+        return matmul.attention(b, query, key, value, mask, *rest, **options)
+    if options.get("enable_gqa"):
+        key, value = (matmul.share_heads(b, x, query.shape[-3]) for x in (key, value))
+    scale = query.shape[-1] ** -0.5 if options.get("scale") is None else options["scale"]
+    scores = matmul.float_product(b, query * scale, b.move_axis(key, -1, -2))
+    if is_causal:
+        scores += b.select(b.iota(scores.shape[-2], 0, 2) >= b.iota(scores.shape[-1], 1, 2), 0, -math.inf, scores.dtype)
+    if mask is None:
+        return matmul.float_product(b, b.softmax(scores, -1), value)
+    mask = b.with_rank(mask.source if mask.kind == "broadcast" else mask, scores.rank)
+    mask = b.select(mask, 0, -math.inf, scores.dtype) if mask.dtype == torch.bool else mask
+    # A query that may see no key gives zeros, as in PyTorch, where softmax would give NaN.
+    sees = b.reduce("max", mask, [-1]) > -math.inf
+    mixed = matmul.float_product(b, b.softmax(scores + b.select(sees, mask, 0), -1), value)
+    return mixed * b.reshape(b.cast(sees, mixed.dtype), replaced(mask.shape, mask.rank - 1, 1))
+
+
+def _product(b: LitertBuilder, x: Value, y: Value) -> Value:
+    """No kernel gives floats from two int8 activations, so those are multiplied as the floats that they stand for."""
+    return matmul.matmul(b, x, y) if y.fixed or min(x.rank, y.rank) < 2 else matmul.float_product(b, x, y)
+
+
+def _quantize(b: LitertBuilder, x: Value, scale: float, zero: int, low: int, high: int, dtype: torch.dtype) -> Value:
+    if dtype != torch.int8:
+        return quantize(b, x, scale, zero, low, high, dtype)
+    if (integers := requantized(b, x, scale, zero)) is None:
+        integers = b.on_each(Builtin("QUANTIZE", zero_point=zero), b.cast(x, torch.float32) * (1 / scale), dtype)
+    return b.clamp(integers, low, high)
+
+
+def _quantize_channels(b: LitertBuilder, x: Value, scales: Value, zeros: Value, axis: int, *storage: Any) -> Value:
+    """The kernel of a product applies these scales together with its weight's."""
+    if (sums := integers_of(b, x)) is None or uniform(zeros) != 0:
+        return quantize_per_channel(b, x, scales, zeros, axis, *storage)
+    steps = dequantized(b, Integers(sums.values, sums.scale / b.along(scales, axis, x.rank), sums.zero))
+    return _quantize(b, steps, 1.0, 0, *storage)
+
+
+OVERRIDES = {
+    quantized.quantize_per_channel.default: Rule(_quantize_channels, moves=True),
+    aten.gelu.default: Rule(_gelu, moves=False),
+    aten.scaled_dot_product_attention.default: Rule(_attention, moves=False),
+    quantized.quantize_per_tensor.default: Rule(_quantize, moves=True),
+    **dict.fromkeys((aten.softmax.int, aten._softmax.default), Rule(_softmax, moves=False)),
+    **dict.fromkeys((aten.matmul.default, aten.bmm.default, aten.mm.default), Rule(_product, moves=False)),
+}

@@ -1,0 +1,1 @@
+"""Vulkan: a VGF file, from the model converter of the ML SDK for Vulkan."""
