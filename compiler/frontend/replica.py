@@ -4,6 +4,7 @@ import types
 from collections import OrderedDict, deque
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -12,7 +13,9 @@ def eval_replica(model: torch.nn.Module) -> torch.nn.Module:
 
     `copy.deepcopy` would repack quantized weights, and fails on attributes such as locks and non-leaf tensors.
     """
-    memo: dict[int, Any] = {id(buffer): buffer.detach().clone() for buffer in model.buffers()}
+    memo: dict[int, Any] = {}
+    for buffer in model.buffers():
+        memo[id(buffer)] = _tensor_copy(buffer.detach(), memo)
     for module in model.modules():
         if module.training and type(module).train is not torch.nn.Module.train:
             # Such a module may rewrite its weights on leaving training, as LoRA layers do.
@@ -28,6 +31,15 @@ def eval_replica(model: torch.nn.Module) -> torch.nn.Module:
     return replica
 
 
+def _tensor_copy(x: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
+    """The copies of tensors that share memory do so too, so that a write into one still shows in the others."""
+    if type(x) is not torch.Tensor or x.is_quantized or x.layout != torch.strided or x.is_conj():
+        return x.clone()
+    if id(storage := x.untyped_storage()) not in memo:
+        memo[id(storage)] = storage.clone()
+    return x.new_empty(0).set_(memo[id(storage)], x.storage_offset(), x.shape, x.stride())
+
+
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
     if id(value) in memo:
         return memo[id(value)]
@@ -36,7 +48,9 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
         vars(module).update({name: _copy(attribute, memo) for name, attribute in vars(value).items()})
         return module
     if type(value) is torch.Tensor and value.is_leaf:  # a plain attribute, which `forward` may write to
-        return memo.setdefault(id(value), value.clone())
+        return memo.setdefault(id(value), _tensor_copy(value, memo))
+    if type(value) is np.ndarray:
+        return memo.setdefault(id(value), value.copy())
     if type(value) is deque:
         return memo.setdefault(id(value), deque((_copy(item, memo) for item in value), value.maxlen))
     if type(value) in (dict, OrderedDict):

@@ -1,6 +1,7 @@
 import dataclasses
 import subprocess
 import sys
+import zipfile
 from collections import namedtuple
 
 import numpy as np
@@ -79,9 +80,8 @@ def test_outputs_selects_by_name_or_prefix_and_refuses_others():
 
 
 def test_an_output_that_cannot_be_opened_is_refused_not_dropped():
-    program = subject(Function(lambda x: (x, object())), torch.ones(2)).probe
-    with pytest.raises(UnsupportedError, match="returns a object"):
-        run(program, program.example)
+    with pytest.raises(UnsupportedError, match="object at 1"):
+        subject(Function(lambda x: (x, object())), torch.ones(2))
 
 
 def test_the_model_and_the_arguments_are_left_unchanged():
@@ -232,6 +232,62 @@ def test_a_saved_program_loads_but_its_pickles_do_not_run(tmp_path):
     with pytest.raises(InputError, match="would run code"):
         load_subject(tmp_path / "bad.pt2", Variant())
     assert not (tmp_path / "ran").exists()
+
+
+class Rich(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(2, 2))
+
+    def forward(self, x, *, gain):
+        with torch.no_grad():
+            return {"y": self.layers(x)[: x.shape[0] // 2 + 1].sin() * gain}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    sizes = {"x": {0: torch.export.Dim.AUTO}, "gain": None}
+    program = torch.export.export(Rich(), (torch.ones(6, 2),), {"gain": torch.ones(2)}, dynamic_shapes=sizes)
+    torch.export.save(program, path := tmp_path_factory.mktemp("saved") / "plain.pt2")
+    assert load_subject(path, Variant.of(dynamic_axes={})).probe.input_names == ["x", "gain"]
+    return path
+
+
+def edited(saved, old, new):
+    """The program with a text replaced. TOUCH in the new text stands for code that makes the file `ran` beside it."""
+    path, code = saved.with_name("edited.pt2"), f"open('{saved.with_name('ran')}', 'w').close()"
+    with zipfile.ZipFile(saved) as source, zipfile.ZipFile(path, "w") as archive:
+        assert any(old.encode() in source.read(name) for name in source.namelist())
+        for name in source.namelist():
+            archive.writestr(name, source.read(name).replace(old.encode(), new.replace("TOUCH", code).encode()))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ('"Symbol(', '"TOUCH or Symbol('),
+        ("Integer(2)", 'Abs(\\"TOUCH\\")'),
+        ("torch.ops.aten.sin.default", "torch.os.system"),
+        ("torch.ops.aten.sin.default", "torch.ops.aten.from_file.default"),
+        ("_operator.floordiv", "_operator.methodcaller"),
+        ('"x"', '"x=TOUCH"'),
+        ('"forward_arg_names": ["x", "gain"]', '"forward_arg_names": ["x", "gain=TOUCH"]'),
+        ('[\\\\\\"gain', "[\\\\\\\"gain':TOUCH,'gain"),
+        ("layers.0.bias", 'layers.0\\", TOUCH) or getattr(self, \\"0.bias'),
+        ("builtins.dict", "collections.defaultdict"),
+    ],
+)
+def test_no_text_of_a_saved_program_runs_as_code(saved, old, new):
+    with pytest.raises(InputError, match=r"would run code.*trust_remote_code"):
+        load_subject(edited(saved, old, new), Variant.of(dynamic_axes={}))
+    assert not saved.with_name("ran").exists()
+
+
+def test_the_guards_of_a_saved_program_are_not_run(saved):
+    variant = Variant.of(dynamic_axes={})
+    probe = load_subject(edited(saved, '"guards_code": [', '"guards_code": ["TOUCH or True", '), variant).probe
+    assert run(probe, probe.example) and not saved.with_name("ran").exists()
 
 
 def test_modules_do_not_import_transformers():

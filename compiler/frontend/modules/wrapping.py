@@ -21,6 +21,7 @@ from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.modules.state import carrying, with_carried_state
 from compiler.frontend.noise import Draws, with_noise_inputs
+from compiler.frontend.prequantized.quantizers import freeze_observers, is_fake_quantize
 from compiler.frontend.replica import eval_replica
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
 from compiler.frontend.signature import Call, flat_outputs
@@ -70,6 +71,7 @@ def subject_from_module(
         model = exported.module(check_guards=False)
     replica = eval_replica(_plain_module(model))
     use_dense_experts(replica)
+    freeze_observers({path: module for path, module in replica.named_modules() if is_fake_quantize(module)})
     if _caches_by_default(replica, args):
         kwargs = {"use_cache": False, **kwargs}
     call = Call(replica, args, kwargs)
@@ -77,9 +79,7 @@ def subject_from_module(
     if exported is not None and asked.dynamic_axes is None:
         asked, declared = _with_own_symbols(exported, call, variant)
     with Draws() as draws:
-        module = with_carried_state(
-            FlatModule(replica, call, asked.outputs), call.names, call.example, asked.size_bound
-        )
+        module = with_carried_state(FlatModule(replica, call, asked.outputs), call.names, call.example)
     if asked.outputs is not None:
         with torch.no_grad():
             module(*call.example)  # names a wrong output now, and not from inside a trace
@@ -135,6 +135,8 @@ def _plain_module(model: Any) -> torch.nn.Module:
         )
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"the model must be an nn.Module or an ExportedProgram, not a {type(model).__name__}")
+    if lazy := [name for name, x in (*model.named_parameters(), *model.named_buffers()) if torch.nn.parameter.is_lazy(x)]:
+        raise InputError(f"{lazy[0]} has no values yet, since its layer is lazy. Call the model once, or load its weights.")
     return getattr(model, "_orig_mod", model)  # what torch.compile wraps
 
 
