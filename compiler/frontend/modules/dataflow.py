@@ -64,7 +64,8 @@ def watched_call(
     flow = _Dataflow(held, inputs, tapes)
     with torch.no_grad(), torch.random.fork_rng(devices=[]), _attribute_uses(before) as (read, assigned):
         torch.manual_seed(0)
-        with flow, _PythonReads(flow), DataAsOps(held):
+        # `cond` and the loops compile their functions, which a mode would break for the trace that follows.
+        with torch.compiler.set_stance("force_eager"), flow, _PythonReads(flow), DataAsOps(held):
             outputs = module(*inputs)
     after = Memory(module)
     in_place = {place for place, x in held.items() if id(_storage(x)) in flow.copies}

@@ -135,8 +135,12 @@ def _plain_module(model: Any) -> torch.nn.Module:
         )
     if not isinstance(model, torch.nn.Module):
         raise InputError(f"the model must be an nn.Module or an ExportedProgram, not a {type(model).__name__}")
-    if lazy := [name for name, x in (*model.named_parameters(), *model.named_buffers()) if torch.nn.parameter.is_lazy(x)]:
-        raise InputError(f"{lazy[0]} has no values yet, since its layer is lazy. Call the model once, or load its weights.")
+    if lazy := [
+        name for name, x in (*model.named_parameters(), *model.named_buffers()) if torch.nn.parameter.is_lazy(x)
+    ]:
+        raise InputError(
+            f"{lazy[0]} has no values yet, since its layer is lazy. Call the model once, or load its weights."
+        )
     return getattr(model, "_orig_mod", model)  # what torch.compile wraps
 
 

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from compiler.data.jitter import non_finite_outputs
 from compiler.errors import ConversionError, UnsupportedError
 from compiler.frontend.modules.dataflow import INPUT, WatchedCall, changing_shape, watched_call
 from compiler.frontend.modules.memory import Memory, Place, place_name
+from compiler.frontend.replica import eval_replica
 from compiler.graph.program import Inputs
 from compiler.graph.weights import identity, memory_of
 
@@ -56,8 +58,13 @@ def find_writes(module: torch.nn.Module, example: Inputs) -> Writes:
             first = watched_call(module, example, start, {})
         except (ConversionError, MemoryError):
             raise
-        except Exception:  # the trace says what is wrong
-            return Writes()
+        except Exception as error:
+            start.restore()
+            if non_finite_outputs(eval_replica(module), example) is None:  # the trace says what is wrong
+                return Writes()
+            raise UnsupportedError(
+                f"the model fails when its ops are watched for state: {error}\nPass it as an ExportedProgram."
+            ) from error
         used = (place for place in start.values if place in first.read)
         if advancing := [p for p in used if isinstance(x := start.at(p), _ADVANCING) and not isinstance(x, io.IOBase)]:
             raise not_a_tensor(advancing)
@@ -215,7 +222,10 @@ class _Succession:
             found = []
             for op, arguments in call.tape:
                 if op is None or any(isinstance(x, tuple) and x[1] & varying for x in arguments):
-                    found += [op, *((None if x[1] & varying else x[0]) if isinstance(x, tuple) else x for x in arguments)]
+                    found += [
+                        op,
+                        *((None if x[1] & varying else x[0]) if isinstance(x, tuple) else x for x in arguments),
+                    ]
             return found
 
         first = steps(watched_call(self.module, self.example, self.start, {}, tapes=True))
