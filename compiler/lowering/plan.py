@@ -20,6 +20,9 @@ class Layer:
     scale: float = 1.0  # of static activations
     zero_point: int = 0
     correction: torch.Tensor | None = None  # added to the bias
+    # For each channel, if the output is quantized too: the size of a step, and the value that 0 stands for.
+    output_steps: torch.Tensor | None = None
+    output_centres: torch.Tensor | None = None
 
 
 @dataclass

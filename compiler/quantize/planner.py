@@ -26,6 +26,7 @@ from compiler.quantize import quality
 from compiler.quantize.calibration import Calibration, calibrate
 from compiler.quantize.drafting import Drafter, Promotion
 from compiler.quantize.layer_agreement import layer_agreement
+from compiler.quantize.outputs import OutputRanges
 from compiler.quantize.overflow import overflowing_layers
 from compiler.quantize.rewrite import shipped, with_plan
 from compiler.quantize.search import Goal, search, within_shares
@@ -111,7 +112,10 @@ class Planner:
         )
 
     def draft(self, promoted: Sequence[Promotion]) -> Plan:
-        return self.drafter.plan(promoted)
+        plan = self.drafter.plan(promoted)
+        if self.variant.quantizes_outputs:
+            self._output_ranges.add_to(plan)
+        return plan
 
     def outputs(self, plan: Plan, batches: Sequence[Batch]) -> Iterable[Outputs]:
         """What the graph that ships gives."""
@@ -194,6 +198,10 @@ class Planner:
         self.required |= overflowing_layers(self.graph, self.sites, self._fitting_sample() if is_given else made_up)
         self.sites = [site for site in self.sites if site.key not in self.required]
         self.searches &= bool(self.sites)
+
+    @cached_property
+    def _output_ranges(self) -> OutputRanges:
+        return OutputRanges(self.graph, self.sites, self.fitting)
 
     def _calibrated_on(self, batches: Sequence[Batch]) -> Calibration:
         return calibrate(self.graph, self.sites, batches, self.data.metric, self.recipe, self.folder)

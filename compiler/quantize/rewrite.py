@@ -92,6 +92,26 @@ class _Rewriter:
             node.op, args = aten.mul.Tensor, [rows, Ref.constant(1 / smoothing)]
         node.args = tuple(args)
         self.nodes.append(node)
+        if layer.output_steps is not None and layer.output_centres is not None:
+            self.quantize_output(site, layer.output_steps, layer.output_centres)
+
+    def quantize_output(self, site: Site, steps: torch.Tensor, centres: torch.Tensor) -> None:
+        node, y = site.node, site.output
+        axis = len(y.shape) - (len(node.args[1].shape) - 1 if site.kind == "conv" else 1)
+        x, weight, bias, *rest = node.args
+        if bias is not None and bias.data is None:
+            return
+        centred = Ref(y.shape, y.dtype)
+        self.nodes.pop()
+        self.add_node(
+            node.op, (x, weight, Ref.constant((0 if bias is None else bias.data) - centres), *rest), {}, centred
+        )
+        parameters = Ref.constant(steps), Ref.constant(torch.zeros(len(steps), dtype=torch.int32)), axis, *_INT8
+        integers = self.emit(quantized.quantize_per_channel.default, centred, *parameters, like=y, dtype=torch.int8)
+        floats = self.emit(quantized.dequantize_per_channel.default, integers, *parameters, like=y)
+        self.add_node(
+            aten.add.Tensor, (floats, Ref.constant(centres.reshape(-1, *[1] * len(y.shape[axis + 1 :])))), {}, y
+        )
 
     def weight(self, original: Ref, weight: QuantizedMatrix) -> Ref:
         if weight not in self._made:

@@ -39,7 +39,8 @@ def _compile(processor: str, compilation: Compilation) -> Deployed:
         iree_compile(source, compilation.out / file)
     else:
         with tempfile.TemporaryDirectory(prefix="hf2mlir-") as scratch:
-            iree_compile(source, imported := Path(scratch, "imported.mlir"), "--compile-to=input")
+            imported, dialect = Path(scratch, "imported.mlir"), compilation.lowered.target.replace("linalg", "none")
+            iree_compile(source, imported, "--compile-to=input", f"--iree-input-type={dialect}")
             _read_as_parameters(imported, weights)
             iree_compile(imported, compilation.out / file, "--compile-from=input")
     flags = [f"--device={DRIVER}", "--function=main", *([f"--parameters={SCOPE}={weights.file}"] if weights else [])]

@@ -153,8 +153,17 @@ class ProductBuilder(LitertBuilder):
             weight = self.transpose(weight, (3, 1, 2, 0))
         elif op.name == "CONV_3D":
             weight = self.move_axis(weight, 0, -1)
+        weight = self._reshaped_as_stored(weight.source, weight.shape) if weight.kind == P.RESHAPE else weight
         stored = [] if scales is None else [self.literal(scales.expand(product.shape[-1]).contiguous())]
         return self.builtin(op, [x, weight, product.bias, *stored], product.shape, dtype)
+
+    def _reshaped_as_stored(self, x: Value, shape: Shape) -> Value:
+        """A kernel packs a widened weight ahead only if no reshape follows the widening."""
+        is_widened = x.fixed and x.kind in (P.MUL, P.CAST) and x.source.shape == x.shape
+        if not is_widened or x.shape[:1] != shape[:1] or any(numel(each.shape[1:]) > 1 for each in x.operands[1:]):
+            return self.reshape(x, shape)
+        scales = (self.along(each, 0, len(shape)) for each in x.operands[1:])
+        return self.node(x.kind, [self._reshaped_as_stored(x.source, shape), *scales], shape, x.dtype)
 
 
 def scaled_integers(weight: Value) -> tuple[torch.Tensor, torch.Tensor] | None:
