@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import transformers
 from msgspec import structs
 
 from compiler.errors import ConversionError, InputError, UnsupportedError
@@ -13,12 +14,11 @@ from compiler.frontend.checkpoints.caches import cache_arguments
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import GENERATING_TASKS, Feed
 from compiler.frontend.subject import Subject
-from compiler.generation import kv_cache
-from compiler.generation.chain import Sizes
+from compiler.generation.cache_format import FLOAT32, CacheFormat, RoundingCache
 from compiler.generation.decoder_only import decoder_only_programs
 from compiler.generation.decoding_rules import decoding_rules
 from compiler.generation.encoder_decoder import encoder_decoder_programs
-from compiler.generation.kv_cache import FLOAT32, CacheFormat
+from compiler.generation.programs import CacheOptions
 from compiler.generation.vision_language import PromptFeed
 from compiler.spec.quality import Quality
 from compiler.spec.recipes import RECIPES
@@ -56,32 +56,32 @@ def refuse_cache_conflicts(variant: Variant) -> None:
 def with_cache(subject: Subject, checkpoint: Checkpoint, feed: Feed, variant: Variant) -> Subject:
     """The subject with the cached programs in the place of its own, and with what `generate` needs to know."""
     _require_generation(checkpoint, feed, variant)
-    model, sizes = checkpoint.model, _sizes(feed, variant)
-    warnings, facts = list(subject.warnings), subject.facts
-    rules = decoding_rules(model, sizes.slots, feed.decoder_start if feed.decoder else None, warnings)
+    model, options = checkpoint.model, _options(feed, variant)
+    warnings, facts, notes = list(subject.warnings), subject.facts, list[str]()
+    rules = decoding_rules(model, options.capacity, feed.decoder_start if feed.decoder else None, warnings)
     try:
         with torch.no_grad():
             if feed.decoder:
-                programs = encoder_decoder_programs(model, feed, subject.probe, sizes)
+                programs = encoder_decoder_programs(model, feed, subject.probe, options)
             else:
-                programs, rules = decoder_only_programs(checkpoint, feed, sizes, rules)
+                programs, rules = decoder_only_programs(checkpoint, feed, options, rules, notes)
     except ConversionError:
         raise
     except Exception as error:  # a model may reject a fixed-size cache with any exception
         raise UnsupportedError(
             f"{type(model).__name__} does not run with a fixed-size cache: {type(error).__name__}: "
-            f"{' '.join(str(error).split())[:300]} Remove kv_cache."
+            f"{' '.join(str(error).split())[:300]} Give `sequence_length` without `kv_cache`, for one forward pass."
         ) from error
     if rules.any_positions is False:
-        note = "This model counts positions itself: position_ids must be consecutive, and equal in every row."
-        facts.notes = [*facts.notes, note]
+        notes.append("This model counts positions itself: position_ids must be consecutive, and equal in every row.")
+    for note in notes:
         logger.warning(note)
+    facts.notes = [*facts.notes, *notes]
     subject = replace(subject, programs=programs, warnings=warnings)
     if isinstance(feed, PromptFeed):
         subject = feed.completing(subject)
-    if sizes.format != FLOAT32:
-        layers = sum(name.startswith("past.") for name in programs[-1].input_names) // len(sizes.format.parts)
-        rules = structs.replace(rules, cache_quality=(found := _cache_quality(subject, feed, layers, sizes.format)))
+    if options.format != FLOAT32:
+        rules = structs.replace(rules, cache_quality=(found := _cache_quality(subject, feed, options.format)))
         if found.loss > _NOTABLE_LOSS:
             warnings.append(
                 f"the {variant.shapes.cache_dtype} cache took {found.metric} from {found.float_value:.4g} to "
@@ -91,7 +91,7 @@ def with_cache(subject: Subject, checkpoint: Checkpoint, feed: Feed, variant: Va
     return subject
 
 
-def _sizes(feed: Feed, variant: Variant) -> Sizes:
+def _options(feed: Feed, variant: Variant) -> CacheOptions:
     shapes = variant.shapes
     assert shapes.kv_cache is not None
     chunk = feed.chunk(shapes) if isinstance(feed, PromptFeed) else int(shapes.lengths[0])
@@ -103,11 +103,12 @@ def _sizes(feed: Feed, variant: Variant) -> Sizes:
     # An integer-only recipe gives the cache its integers, as it does every other tensor.
     is_plain = shapes.cache_dtype is None or RECIPES[variant.recipe.name].integer_only
     format = FLOAT32 if is_plain else CacheFormat(getattr(torch, str(shapes.cache_dtype)))
-    return Sizes(int(shapes.batches[0]), chunk, shapes.kv_cache, format, shapes.cache_logits == "last")
+    is_given, last_logits = shapes.sequence_length is not None, shapes.cache_logits == "last"
+    return CacheOptions(int(shapes.batches[0]), chunk, is_given, shapes.kv_cache, format, last_logits)
 
 
 @torch.no_grad()
-def _cache_quality(subject: Subject, feed: Feed, layers: int, format: CacheFormat) -> Quality:
+def _cache_quality(subject: Subject, feed: Feed, format: CacheFormat) -> Quality:
     """The float model with this cache against itself with a float32 one, on the evaluation data."""
     data, plain = subject.data(), subject.probe.module
     rounding: Any = copy.copy(plain)
@@ -115,7 +116,9 @@ def _cache_quality(subject: Subject, feed: Feed, layers: int, format: CacheForma
     batches = data.evaluation[: max(2, int(_QUALITY_WORK / (tokens * (subject.facts.parameters or 1))))]
     summaries: tuple[list[Any], list[Any]] = [], []
     for batch in batches:
-        empty = kv_cache.rounding_cache(layers, format, has_encoder=feed.decoder is not None)
+        empty: Any = RoundingCache(rounding.model.config, format)
+        if feed.decoder:
+            empty = transformers.EncoderDecoderCache(empty, transformers.DynamicCache())
         rounding.fixed = {**rounding.fixed, **cache_arguments(rounding.model, empty)}
         for module, found in zip((plain, rounding), summaries, strict=True):
             found.append(data.metric.summarize(module(*batch.inputs), batch))

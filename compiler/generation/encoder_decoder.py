@@ -1,79 +1,106 @@
 """`encode` and `decode`."""
 
-from functools import cache, partial
+import copy
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from compiler.frontend.checkpoints.caches import cache_of
+from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
 from compiler.frontend.checkpoints.feed import DECODER_INPUT, Feed
 from compiler.frontend.closeness import nearly_equal
 from compiler.frontend.shapes import BATCH, SEQUENCE
-from compiler.generation import kv_cache
-from compiler.generation.chain import (
-    STEPS,
-    Run,
-    Sizes,
-    cached_program,
-    disagreement,
-    following,
-    require_last_slot,
-)
-from compiler.generation.kv_cache import FLOAT32
-from compiler.generation.steps import Decode, Encode, present
+from compiler.generation.programs import SAMPLE_STEPS, CacheOptions, Run, cached_program, following, present
+from compiler.generation.rotary import RotaryRules
+from compiler.generation.steps import CacheWiring, Decode, Encode
+from compiler.generation.wiring_check import TRIAL_CHUNK, at_last_position, fill_with_noise, first_faithful, layouts
 from compiler.graph.program import Inputs, Outputs, Program
 
 
-def encoder_decoder_programs(model: Any, feed: Feed, probe: Program, sizes: Sizes) -> list[Program]:
-    shape = {BATCH: sizes.batch, SEQUENCE: sizes.chunk}
+def encoder_decoder_programs(model: Any, feed: Feed, forward: Program, options: CacheOptions) -> list[Program]:
+    shape, capacity = {BATCH: options.batch, SEQUENCE: options.chunk}, options.capacity
     names = [name for name in feed.names if name != DECODER_INPUT]
     masks = [name for name in names if name == "attention_mask"]
 
     def encoder_inputs(number: int) -> Inputs:
         return tuple(x for name, x in zip(feed.names, feed.numbered(number, shape), strict=True) if name in names)
 
-    encode = Encode(model, names, dict(probe.module.fixed), feed.decoder_start)  # type: ignore[arg-type]
-    example = encoder_inputs(0)
-    result = encode.run(*example)
-    cross, encoded = encode.cross(result), result.encoder_last_hidden_state
-    own = kv_cache.cached_tensors(cache_of(result).self_attention_cache)
-    empty = sizes.format.empty(own, sizes.batch, sizes.slots)
-    decode = partial(Decode, model, masks, len(cross), encoded.shape)
-
     def context(inputs: Inputs, crossed: Outputs) -> Outputs:
         return {name: inputs[names.index(name)] for name in masks} | crossed
 
+    encode = Encode(model, names, dict(forward.module.fixed), feed.decoder_start)  # type: ignore[arg-type]
+    example = encoder_inputs(0)
+    result = encode.run(*example)
+    fixed = context(example, encode.cross(result))
+    ids = feed.numbered(0, {**shape, SEQUENCE: min(capacity, TRIAL_CHUNK)})[feed.names.index(DECODER_INPUT)]
+    trial = _Trial(model, result, fixed, masks, ids, capacity)
+    wiring = trial.wiring()
+    wiring = replace(wiring, layout=wiring.layout.stored_as(options.format))
+    empty = wiring.layout.zeros(trial.own, options.batch)
+
     def steps(run: Run, inputs: Inputs, crossed: Outputs) -> list[Inputs]:
-        samples, token, past = [], torch.full((sizes.batch, 1), feed.decoder_start), empty
-        for position in range(min(STEPS, sizes.slots)):
+        samples, token, past = [], torch.full((options.batch, 1), feed.decoder_start), empty
+        for position in range(min(SAMPLE_STEPS, capacity)):
             samples.append((token, torch.tensor([[position]]), *context(inputs, crossed).values(), *past))
             outputs = run(*samples[-1])
             token, past = outputs["logits"].argmax(-1), present(outputs)
         return samples
 
-    # Verification compares the programs with these wrappers, so only this check ties them to the model itself.
-    fixed, exact, past = context(example, cross), decode(FLOAT32), FLOAT32.empty(own, sizes.batch, sizes.slots)
-    ids = feed.numbered(0, {**shape, SEQUENCE: min(sizes.slots, 2 * STEPS)})[feed.names.index(DECODER_INPUT)]
-    require_last_slot(lambda at: exact(ids[:, :1], torch.tensor([[at]]), *fixed.values(), *past), sizes.slots)
-    expected = model(
-        decoder_input_ids=ids,
-        encoder_outputs=BaseModelOutput(last_hidden_state=encoded),
-        use_cache=False,
-        **{name: fixed[name] for name in masks},
-    ).logits
-    for position in range(ids.shape[1]):
-        outputs = exact(ids[:, position, None], torch.tensor([[position]]), *fixed.values(), *past)
-        past = present(outputs)
-        if not nearly_equal(expected[:, position], outputs["logits"][:, 0]):
-            raise disagreement(model)
-
     inputs = {"input_ids": ids[:, :1], "position_ids": torch.tensor([[0]]), **fixed}
     inputs = {name: x.contiguous().clone() for name, x in inputs.items()}
-    first = Program(
-        "encode", encode, names, example, cache(lambda: [encoder_inputs(1), encoder_inputs(2)]), role="encode"
-    )
-    return [
-        first,
-        following(first, cached_program("decode", "decode", decode(sizes.format), inputs, empty, sizes.format), steps),
-    ]
+    samples = cache(lambda: [encoder_inputs(1), encoder_inputs(2)])
+    first = Program("encode", encode, names, example, samples, role="encode")
+    decode = cached_program("decode", "decode", trial.decode(wiring), inputs, empty, wiring.layout)
+    return [first, following(first, decode, steps)]
+
+
+class _Trial:
+    """Compares `Decode` with the plain model, as `wiring_check` describes. `result` is from the first step."""
+
+    def __init__(
+        self, model: Any, result: Any, fixed: Outputs, masks: list[str], ids: torch.Tensor, capacity: int
+    ) -> None:
+        self.model, self.fixed, self.masks, self.ids, self.capacity = model, fixed, masks, ids, capacity
+        self.own, self.encoded = cache_of(result).self_attention_cache, result.encoder_last_hidden_state
+        self.layouts = layouts(self.own, capacity, 1)
+        # Step by step, as `generate` runs it: a rotary rule may give a token other angles in a longer call.
+        cache, self.expected = None, []
+        for position in range(ids.shape[1]):
+            step = self._plain(position, cache)
+            cache = cache_of(step)
+            self.expected.append(step.logits)
+        full = copy.deepcopy(cache_of(result))
+        fill_with_noise(full.self_attention_cache, capacity - 1)
+        self.full = copy.deepcopy(full.self_attention_cache)
+        self.expected_last = at_last_position(lambda: self._plain(0, full).logits, capacity)
+
+    def _plain(self, column: int, cache: Any) -> Any:
+        return self.model(
+            decoder_input_ids=self.ids[:, column, None],
+            encoder_outputs=BaseModelOutput(last_hidden_state=self.encoded),
+            **{name: self.fixed[name] for name in self.masks},
+            **cache_arguments(self.model, cache),
+        )
+
+    def decode(self, wiring: CacheWiring) -> Decode:
+        return Decode(self.model, wiring, self.masks, len(self.fixed) - len(self.masks), self.encoded.shape)
+
+    def wiring(self) -> CacheWiring:
+        rotary = RotaryRules(self.model, self.capacity)
+        return first_faithful(self.model, [CacheWiring(layout, rotary) for layout in self.layouts], self._agrees)
+
+    def _agrees(self, wiring: CacheWiring) -> bool:
+        def step(column: int, position: int, past: Inputs) -> Outputs:
+            token = self.ids[:, column, None]
+            return self.decode(wiring)(token, torch.tensor([[position]]), *self.fixed.values(), *past)
+
+        past = wiring.layout.zeros(self.own, len(self.ids))
+        for position, expected in enumerate(self.expected):
+            outputs = step(position, position, past)
+            if not nearly_equal(expected, outputs["logits"]):
+                return False
+            past = present(outputs)
+        last = step(0, self.capacity - 1, wiring.layout.taken_from(self.full))
+        return self.capacity == 1 or nearly_equal(self.expected_last, last["logits"])

@@ -12,8 +12,8 @@ from compiler.data.modalities import Tensors
 from compiler.data.records import Record
 from compiler.errors import UnsupportedError
 from compiler.runtime.media import read_image
+from compiler.spec.generation import TOKEN_TYPES
 
-TOKEN_TYPES = "token_type_ids"
 _QUESTIONS = ("What is this?", "Describe the picture.", "Tell me what you see.")
 # Heights and widths, which differ enough for a processor that cuts tiles to cut them differently.
 PICTURE_SIZES = ((120, 400), (300, 240))

@@ -1,77 +1,92 @@
 """A transformers model as the functions that the programs of `kv_cache` compute."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
+from transformers import cache_utils
 from transformers.modeling_outputs import BaseModelOutput
 
 from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
 from compiler.frontend.checkpoints.feed import DECODER_INPUT
-from compiler.generation import kv_cache
-from compiler.generation.kv_cache import FLOAT32, CacheFormat
+from compiler.generation.cache_kinds import Tokens
+from compiler.generation.cache_layout import CacheLayout, FixedCache
+from compiler.generation.masks import masks_by_position
+from compiler.generation.rotary import RotaryRules
 from compiler.generation.vision import image_embeddings
-from compiler.graph.program import Inputs, Outputs
-from compiler.spec.generation import ImageRules
+from compiler.graph.program import Outputs
+from compiler.spec.generation import IMAGE_FEATURES, PROMPT_LENGTH, TOKEN_TYPES, VALID_TOKENS, ImageRules
 
 
 def accepts(model: Any, keyword: str) -> bool:
     return keyword in inspect.signature(model.forward).parameters
 
 
-def present(outputs: Outputs) -> Inputs:
-    return tuple(tensor for name, tensor in outputs.items() if name.startswith("present."))
+@dataclass(frozen=True)
+class CacheWiring:
+    """How a model is made to run on a fixed-size cache."""
+
+    layout: CacheLayout
+    rotary: RotaryRules
+    # Otherwise the model counts positions itself, from the length that its cache reports.
+    passes_positions: bool = False
+
+    @contextmanager
+    def applied(self, tokens: Tokens, prompt_length: torch.Tensor | None = None) -> Iterator[None]:
+        lengths = tokens.positions.amax(1) + 1 if prompt_length is None else prompt_length
+        with masks_by_position(self.layout, tokens), self.rotary.at_lengths(lengths):
+            yield
 
 
-def _named(prefix: str, tensors: Sequence[torch.Tensor], format: CacheFormat) -> Outputs:
-    return dict(zip(format.names(prefix, len(tensors)), tensors, strict=True))
+class DecoderStep(torch.nn.Module):
+    """(input_ids, position_ids, the inputs in `names`, past.*) -> (logits, present.*), for any number of tokens."""
 
-
-def _with_cache(logits: torch.Tensor, slots: Any, format: CacheFormat) -> Outputs:
-    return {"logits": logits, **_named("present", [x for layer in slots.layers for x in layer.stored], format)}
-
-
-class Step(torch.nn.Module):
-    """(input_ids, position_ids, past.*) -> (logits, present.*), for any number of tokens."""
-
-    def __init__(self, model: Any, pass_positions: bool, format: CacheFormat = FLOAT32, last: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        wiring: CacheWiring,
+        names: Sequence[str] = (),
+        last_logits: bool = False,
+        images: ImageRules | None = None,
+    ) -> None:
         super().__init__()
-        self.model, self.pass_positions, self.format, self.last = model, pass_positions, format, last
-        self.training = False
+        self.model, self.wiring, self.names, self.training = model, wiring, tuple(names), False
+        self.last_logits, self.images = last_logits, images
 
-    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *past: torch.Tensor, **more: Any) -> Outputs:
-        slots = kv_cache.slot_cache(past, position_ids, self.format)
-        for layer in slots.layers if "token_type_ids" in more else ():
-            layer.is_initialized = False  # some models apply the types only to a prompt, which they tell by this
-        if self.pass_positions:
-            more["position_ids"] = position_ids
-        if self.last and accepts(self.model, "logits_to_keep"):
-            more["logits_to_keep"] = 1
-        with kv_cache.masks_by_position(position_ids):
-            logits = self.model(input_ids=input_ids, **more, **cache_arguments(self.model, slots)).logits
-        return _with_cache(logits[:, -1:] if self.last else logits, slots, self.format)
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *rest: torch.Tensor) -> Outputs:
+        given = dict(zip(self.names, rest, strict=False))
+        tokens = Tokens(position_ids, given.get(VALID_TOKENS))
+        cache = FixedCache(self.wiring.layout, rest[len(given) :], tokens)
+        arguments = cache_arguments(self.model, cache)
+        if self.wiring.passes_positions:
+            arguments["position_ids"] = position_ids
+        with ExitStack() as stack:
+            stack.enter_context(self.wiring.applied(tokens, given.get(PROMPT_LENGTH)))
+            if self.images is not None:
+                is_image = input_ids == self.images.token_id
+                stack.enter_context(image_embeddings(self.model, is_image, given[IMAGE_FEATURES]))
+            if self.images is not None and self.images.causal_token_type is not None:
+                # The mask is evaluated over the whole cache, so the model gets a type for every position.
+                types = given[TOKEN_TYPES]
+                causal = types.new_full((len(types), cache.layout.capacity), self.images.causal_token_type)
+                arguments[TOKEN_TYPES] = causal.scatter(1, position_ids, types)
+                for layer in cache.layers:
+                    layer.is_initialized = False  # some models apply the types only to a prompt, and tell it by this
+            if self.last_logits and (head := self.model.get_output_embeddings()) is not None:
+                stack.enter_context(head.register_forward_pre_hook(lambda _, args: _last_valid(args[0], tokens)))
+            logits = self.model(input_ids=input_ids, **arguments).logits
+        return {"logits": _last_valid(logits, tokens) if self.last_logits else logits, **cache.present()}
 
 
-class ImageStep(torch.nn.Module):
-    """A `Step` that takes image_features after the positions, and then token_type_ids if the model has them."""
-
-    def __init__(self, step: Step, images: ImageRules) -> None:
-        super().__init__()
-        self.model, self.images, self.training = step.model, images, False
-        self.step = step.forward  # not the module, which would give each weight a second name
-
-    def forward(
-        self, ids: torch.Tensor, positions: torch.Tensor, features: torch.Tensor, *past: torch.Tensor
-    ) -> Outputs:
-        more = {}
-        if self.images.causal_token_type is not None:
-            # The mask is evaluated over the slots, so the model gets the type of each slot.
-            types, past = past[0], past[1:]
-            by_slot = torch.full((len(ids), past[0].shape[2]), self.images.causal_token_type, dtype=types.dtype)
-            more["token_type_ids"] = by_slot.scatter(1, positions, types)
-        with image_embeddings(self.model, ids == self.images.token_id, features):
-            return self.step(ids, positions, *past, **more)
+def _last_valid(rows: torch.Tensor, tokens: Tokens) -> torch.Tensor:
+    """[batch, 1, width] of [batch, tokens, width]."""
+    if tokens.valid is None or rows.shape[1] == 1:
+        return rows[:, -1:]
+    return rows.gather(1, (tokens.valid - 1).clamp(min=0)[:, None, None].expand(-1, 1, rows.shape[2]))
 
 
 class Encode(torch.nn.Module):
@@ -87,8 +102,12 @@ class Encode(torch.nn.Module):
         return self.model(**inputs, **{**self.fixed, DECODER_INPUT: first, "use_cache": True})
 
     def cross(self, result: Any) -> Outputs:
-        cache = getattr(cache_of(result), "cross_attention_cache", None)
-        return _named("cross", kv_cache.cached_tensors(cache), FLOAT32)
+        layers = [layer for layer in cache_of(result).cross_attention_cache.layers if layer.is_initialized]
+        return {
+            f"cross.{index}.{part}": tensor
+            for index, layer in enumerate(layers)
+            for part, tensor in (("key", layer.keys), ("value", layer.values))
+        }
 
     def forward(self, *tensors: torch.Tensor) -> Outputs:
         # Only a decoder step reaches the projections by a common interface. The rest of that step is dead code.
@@ -99,24 +118,47 @@ class Decode(torch.nn.Module):
     """(input_ids, position_ids, the encoder's masks, cross.*, past.*) -> (logits, present.*), for one token."""
 
     def __init__(
-        self, model: Any, masks: list[str], cross_count: int, encoded: torch.Size, format: CacheFormat
+        self, model: Any, wiring: CacheWiring, masks: list[str], cross_count: int, encoded: torch.Size
     ) -> None:
         super().__init__()
-        self.model, self.masks, self.cross_count, self.training = model, masks, cross_count, False
-        self.encoded_shape, self.format = encoded, format
+        self.model, self.wiring, self.masks, self.training = model, wiring, masks, False
+        self.cross_count, self.encoded_shape = cross_count, encoded
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *rest: torch.Tensor) -> Outputs:
         masks, caches = dict(zip(self.masks, rest, strict=False)), rest[len(self.masks) :]
-        slots = kv_cache.slot_cache(caches[self.cross_count :], position_ids, self.format)
+        tokens = Tokens(position_ids)
+        cache = FixedCache(self.wiring.layout, caches[self.cross_count :], tokens)
         if accepts(self.model, "decoder_attention_mask"):
             # Without one, some decoders make a mask whose size depends on the position.
-            masks["decoder_attention_mask"] = torch.ones(len(input_ids), caches[-1].shape[2], dtype=torch.bool)
-        with kv_cache.masks_by_position(position_ids), kv_cache.CountingOn():
+            masks["decoder_attention_mask"] = torch.ones(len(input_ids), cache.layout.capacity, dtype=torch.bool)
+        with self.wiring.applied(tokens), _CountingOn():
             result = self.model(
                 decoder_input_ids=input_ids,
                 # With the cross-attention cache full, only the shape of the encoder's output is read.
                 encoder_outputs=BaseModelOutput(last_hidden_state=torch.zeros(self.encoded_shape)),
                 **masks,
-                **cache_arguments(self.model, kv_cache.with_cross_attention(slots, caches[: self.cross_count])),
+                **cache_arguments(self.model, _with_cross_attention(cache, caches[: self.cross_count])),
             )
-        return _with_cache(result.logits, slots, self.format)
+        return {"logits": result.logits, **cache.present()}
+
+
+def _with_cross_attention(cache: cache_utils.Cache, cross: Sequence[torch.Tensor]) -> cache_utils.Cache:
+    """An encoder-decoder's cache, with the keys and values of the encoder's output already in it."""
+    layers = []
+    for keys, values in zip(cross[::2], cross[1::2], strict=True):
+        layer = cache_utils.DynamicLayer()
+        layer.keys, layer.values, layer.is_initialized = keys, values, True
+        layers.append(layer)
+    return cache_utils.EncoderDecoderCache(cache, cache_utils.Cache(layers=list(layers)))
+
+
+class _CountingOn(TorchFunctionMode):
+    """For decoders that number their one new token with `arange(cache_length, cache_length + 1)`.
+
+    Here that length is a tensor, so the size of the range could not be known while tracing.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.arange and len(args) == 2 and all(isinstance(end, torch.Tensor) for end in args):
+            return func(1, **(kwargs or {})) + args[0]
+        return func(*args, **(kwargs or {}))

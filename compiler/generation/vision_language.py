@@ -20,12 +20,14 @@ from compiler.frontend.checkpoints.feed import Feed, candidate_feeds, numbered_r
 from compiler.frontend.closeness import nearly_equal
 from compiler.frontend.shapes import SEQUENCE, Shape
 from compiler.frontend.subject import Subject
-from compiler.generation.kv_cache import FLOAT32, cached_tensors
-from compiler.generation.pictures import PICTURE_SIZES, TOKEN_TYPES, NoisePrompts, PicturePrompts, tiles_of
-from compiler.generation.steps import ImageStep, Step, accepts, present
+from compiler.generation.cache_layout import CacheLayout
+from compiler.generation.pictures import PICTURE_SIZES, NoisePrompts, PicturePrompts, tiles_of
+from compiler.generation.programs import present
+from compiler.generation.rotary import RotaryRules
+from compiler.generation.steps import CacheWiring, DecoderStep, accepts
 from compiler.generation.vision import TileEncoder, image_embeddings
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.generation import IMAGE_CACHE_LENGTH, ImageRules
+from compiler.spec.generation import IMAGE_CACHE_LENGTH, IMAGE_FEATURES, TOKEN_TYPES, ImageRules
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Shapes, Variant
 
@@ -179,10 +181,15 @@ class PromptFeed(Feed):
         if types:
             longer[TOKEN_TYPES] = torch.nn.functional.pad(row[TOKEN_TYPES], (0, 1), value=self.causal_token_type)
         expected = self.model(**row | longer, use_cache=True)
-        empty = FLOAT32.empty(cached_tensors(cache_of(expected)), 1, count + 2)
+        layout = CacheLayout.of(cache_of(expected), count + 2, None)
+        empty, names = layout.zeros(cache_of(expected), 1), [IMAGE_FEATURES, *[TOKEN_TYPES] * len(types)]
         for pass_positions in dict.fromkeys((accepts(self.model, "position_ids"), False)):
-            step = Step(self.model, pass_positions)
-            first = ImageStep(step, self.rules("prefill"))(ids, torch.arange(count)[None], features, *types, *empty)
+            wiring = CacheWiring(layout, RotaryRules(self.model, count + 2), pass_positions)
+            step, prefill = (
+                DecoderStep(self.model, wiring),
+                DecoderStep(self.model, wiring, names, images=self.rules("")),
+            )
+            first = prefill(ids, torch.arange(count)[None], features, *types, *empty)
             second = step(more, torch.tensor([[count]]), *present(first))
             if nearly_equal(expected.logits, torch.cat([first["logits"], second["logits"]], 1)):
                 return

@@ -7,6 +7,13 @@ from compiler.spec.quality import Quality
 # The `kv_cache` of a vision-language model that is given none.
 IMAGE_CACHE_LENGTH = 2048
 
+# The inputs that only some models' programs have, between position_ids and the cache.
+IMAGE_FEATURES = "image_features"
+TOKEN_TYPES = "token_type_ids"
+ROTARY_POSITIONS = "rotary_positions"
+VALID_TOKENS = "valid_tokens"
+PROMPT_LENGTH = "prompt_length"
+
 
 class ImageRules(Struct, frozen=True, omit_defaults=True):
     """How a vision-language model's prompt takes in what the program `vision` makes of each tile."""
@@ -60,4 +67,8 @@ class GenerationRules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     decoder_prompt: list[int | None] | None = None
     # Of a decoder-only model: whether its rows may be at different positions.
     any_positions: bool | None = None
+    # The length past which the model rotates its keys otherwise, if the cache is longer than that.
+    rotary_limit: int | None = None
+    # Whether a text that grows past that length is read again from its start, as Phi-3 does in transformers.
+    refills_cache: bool = False
     images: ImageRules | None = None

@@ -3,36 +3,45 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
 
 import torch
 
-from compiler.errors import InputError, UnsupportedError
-from compiler.generation.kv_cache import CacheFormat
+from compiler.generation.cache_format import CacheFormat
+from compiler.generation.cache_layout import CacheLayout
 from compiler.graph.program import Inputs, Outputs, Program
+from compiler.spec.generation import PROMPT_LENGTH, ROTARY_POSITIONS, VALID_TOKENS
 from compiler.spec.manifest import Annotation, Role
 
-STEPS = 3  # of generation, in the samples
+SAMPLE_STEPS = 3
 Run = Callable[..., Outputs]
 
 
 @dataclass(frozen=True)
-class Sizes:
+class CacheOptions:
     batch: int
     # The tokens of one call of prefill, or of a text encoder.
     chunk: int
-    slots: int
+    is_chunk_given: bool
+    # In tokens.
+    capacity: int
     format: CacheFormat
     last_logits: bool
 
 
 def cached_program(
-    name: str, role: Role, module: torch.nn.Module, inputs: Outputs, past: Inputs, format: CacheFormat
+    name: str, role: Role, module: torch.nn.Module, inputs: Outputs, past: Inputs, layout: CacheLayout
 ) -> Program:
-    caches = dict(zip(format.names("past", len(past)), format.names("present", len(past)), strict=True))
+    """A program that takes `inputs` and then the cache."""
+    caches = dict(zip(layout.names("past"), layout.names("present"), strict=True))
     carried = {name: name for name in inputs if name.startswith("cross.")} | caches
+    ranges = {
+        "position_ids": (0, layout.capacity - 1),
+        ROTARY_POSITIONS: (0, layout.capacity - 1),
+        VALID_TOKENS: (0, inputs["input_ids"].shape[1]),
+        PROMPT_LENGTH: (1, layout.capacity),
+    }
     annotations = {name: Annotation(carried_from=source) for name, source in carried.items()}
-    annotations["position_ids"] = Annotation(range=(0, past[0].shape[2] - 1))
+    annotations |= {name: Annotation(range=limits) for name, limits in ranges.items() if name in inputs}
     example = (*inputs.values(), *past)
     return Program(name, module, [*inputs, *caches], example, list, role=role, annotations=annotations)
 
@@ -48,16 +57,6 @@ def following(first: Program, decode: Program, steps: Callable[[Run, Inputs, Out
     return replace(decode, samples=samples, steps=steps)
 
 
-def require_last_slot(step: Callable[[int], Outputs], length: int) -> None:
-    step(0)
-    try:
-        step(length - 1)
-    except (IndexError, RuntimeError) as error:
-        raise InputError(f"kv_cache {length} is more than the positions that this model has. Lower it.") from error
-
-
-def disagreement(model: Any) -> UnsupportedError:
-    return UnsupportedError(
-        f"{type(model).__name__} gives other logits with a fixed-size cache than without one, "
-        "because it works out positions or windows from the cache's size. Remove kv_cache."
-    )
+def present(outputs: Outputs) -> Inputs:
+    """The cache among a call's outputs."""
+    return tuple(tensor for name, tensor in outputs.items() if name.startswith("present."))

@@ -1,0 +1,135 @@
+"""Finding the wiring with which a model gives its own logits on a fixed-size cache.
+
+Verification compares the programs with the wired model, so only this ties them to the model itself. It is compared
+where the cache is empty and where it is full: what a model works out from the cache's size is wrong at the first, and
+what it does otherwise at great lengths is wrong at the second.
+"""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from compiler.errors import InputError, UnsupportedError
+from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
+from compiler.frontend.closeness import nearly_equal
+from compiler.generation.cache_kinds import Attention, Recurrence
+from compiler.generation.cache_layout import CacheLayout
+from compiler.generation.programs import present
+from compiler.generation.rotary import RotaryRules
+from compiler.generation.steps import CacheWiring, DecoderStep, accepts
+from compiler.graph.program import Inputs, Outputs
+from compiler.spec.generation import PROMPT_LENGTH, VALID_TOKENS
+
+# The most tokens of one trial call.
+TRIAL_CHUNK = 8
+
+
+def first_faithful(model: Any, wirings: Iterable[CacheWiring], agrees: Callable[[CacheWiring], bool]) -> CacheWiring:
+    """If none agrees and none even runs, this raises the last one's error."""
+    failure: Exception | None = None
+    has_run = False
+    for wiring in dict.fromkeys(wirings):
+        try:
+            if agrees(wiring):
+                return wiring
+            has_run = True
+        except (IndexError, RuntimeError, ValueError) as error:
+            failure = error
+    if failure is not None and not has_run:
+        raise failure
+    raise UnsupportedError(
+        f"{type(model).__name__} gives other logits with a fixed-size cache than without one, as a model does that "
+        "works out positions or windows from the cache's size, or whose attention is not causal. Give "
+        "`sequence_length` without `kv_cache`, for one forward pass."
+    )
+
+
+def layouts(own: Any, capacity: int, chunk: int) -> list[CacheLayout]:
+    """The smallest first. A model that finds a key's position by its slot cannot have a ring for its window."""
+    return [CacheLayout.of(own, capacity, each) for each in (chunk, None)]
+
+
+def fill_with_noise(cache: Any, length: int) -> None:
+    """Lengthens transformers' own cache to `length` tokens, far faster than the model would."""
+    generator = torch.Generator().manual_seed(0)
+    missing = length - int(cache.get_seq_length())
+    for layer in cache.layers if missing > 0 else ():
+        if getattr(layer, "keys", None) is not None:
+            shapes = ((x, (*x.shape[:2], missing, x.shape[3])) for x in (layer.keys, layer.values))
+            layer.update(*(torch.randn(shape, generator=generator) * x.square().mean().sqrt() for x, shape in shapes))
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear.add_(missing)
+
+
+def at_last_position(call: Callable[[], torch.Tensor], capacity: int) -> torch.Tensor:
+    try:
+        return call()
+    except (IndexError, RuntimeError) as error:
+        raise InputError(f"kv_cache {capacity} is more than the positions that this model has. Lower it.") from error
+
+
+class DecoderTrial:
+    """Of a decoder-only model, on the tokens `ids`."""
+
+    def __init__(self, model: Any, ids: torch.Tensor, capacity: int) -> None:
+        self.model, self.ids, self.capacity = model, ids[:, :capacity], capacity
+        self.rotary = RotaryRules(model, capacity)
+        # transformers' own cache after one token, which gives each state's shape.
+        self.own = cache_of(model(input_ids=ids[:, :1], use_cache=True))
+        self.is_recurrent = any(isinstance(kind, Recurrence) for kind in CacheLayout.of(self.own, capacity, None).kinds)
+        self.expected = model(input_ids=self.ids, use_cache=False).logits
+        self.full = copy.deepcopy(self.own)
+        fill_with_noise(self.full, capacity - 1)
+        arguments = cache_arguments(model, copy.deepcopy(self.full))
+        self.expected_last = at_last_position(lambda: model(input_ids=ids[:, 1:2], **arguments).logits, capacity)
+        if self.rotary.limit is not None:
+            model(input_ids=ids[:, :1], use_cache=False)  # transformers keeps the long frequencies until a short call
+
+    def wiring(self, chunk: int) -> CacheWiring:
+        wirings = [
+            CacheWiring(layout, self.rotary, passes_positions)
+            for layout in layouts(self.own, self.capacity, chunk)
+            for passes_positions in (accepts(self.model, "position_ids"), False)
+        ]
+        width = min(chunk, TRIAL_CHUNK)
+        return first_faithful(self.model, wirings, lambda each: self._starts(each, width) and self._ends(each))
+
+    def _prefill(self, wiring: CacheWiring, positions: torch.Tensor, valid: list[int], past: Inputs) -> Outputs:
+        given = {PROMPT_LENGTH: torch.full((len(positions),), self.ids.shape[1])}
+        if wiring.layout.needs_valid_count:
+            given[VALID_TOKENS] = torch.tensor(valid)
+        return DecoderStep(self.model, wiring, list(given))(self.ids[0, positions], positions, *given.values(), *past)
+
+    def _starts(self, wiring: CacheWiring, width: int) -> bool:
+        """A call that ends in filler, a whole one, and then one token at a time."""
+        past, start, count = wiring.layout.zeros(self.own, 1), 0, self.ids.shape[1]
+        for size, valid in [(width, (width + 1) // 2), (width, width), (1, 1), (1, 1)]:
+            if start + size <= count:
+                outputs = self._prefill(wiring, torch.arange(start, start + size)[None], [valid], past)
+                if not nearly_equal(self.expected[:, start : start + valid], outputs["logits"][:, :valid]):
+                    return False
+                past, start = present(outputs), start + valid
+        return True
+
+    def _ends(self, wiring: CacheWiring) -> bool:
+        if self.capacity == 1 or not any(isinstance(kind, Attention) for kind in wiring.layout.kinds):
+            return True
+        last, past = torch.tensor([[self.capacity - 1]]), wiring.layout.taken_from(self.full)
+        return nearly_equal(
+            self.expected_last, DecoderStep(self.model, wiring)(self.ids[:, 1:2], last, *past)["logits"]
+        )
+
+    def takes_any_positions(self, wiring: CacheWiring, chunk: int) -> bool:
+        """Whether rows may be at different positions, and, but for a recurrent model, their tokens in any order."""
+        order = torch.arange(max(1, min(chunk, TRIAL_CHUNK, self.ids.shape[1] // 2)))
+        width, empty = len(order), wiring.layout.zeros(self.own, 1)
+        begun = present(self._prefill(wiring, order[None], [width], empty))
+        rows = torch.stack([order, order + width]).clamp(max=self.ids.shape[1] - 1)
+        rows = rows if wiring.layout.needs_valid_count else rows.flip(1)
+        try:
+            found = self._prefill(wiring, rows, [width] * 2, tuple(map(torch.cat, zip(empty, begun, strict=True))))
+        except (IndexError, RuntimeError):
+            return False
+        return all(map(nearly_equal, self.expected[0, rows], found["logits"]))
