@@ -28,7 +28,6 @@ logger = logging.getLogger("compiler")
 
 # What measuring a cache's format may cost, in multiplications.
 _QUALITY_WORK = 3e11
-_NOTABLE_LOSS = 0.02
 
 
 def _require_generation(checkpoint: Checkpoint, feed: Feed, variant: Variant) -> None:
@@ -81,12 +80,7 @@ def with_cache(subject: Subject, checkpoint: Checkpoint, feed: Feed, variant: Va
     if isinstance(feed, PromptFeed):
         subject = feed.completing(subject)
     if options.format != FLOAT32:
-        rules = structs.replace(rules, cache_quality=(found := _cache_quality(subject, feed, options.format)))
-        if found.loss > _NOTABLE_LOSS:
-            warnings.append(
-                f"the {variant.shapes.cache_dtype} cache took {found.metric} from {found.float_value:.4g} to "
-                f"{found.value:.4g}, a loss of {found.loss:.1%}. Choose another kv_cache.dtype."
-            )
+        rules = structs.replace(rules, cache_quality=_cache_quality(subject, feed, options.format))
     facts.generation = rules
     return subject
 

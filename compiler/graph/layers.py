@@ -156,8 +156,9 @@ def _classify(node: Node, fixed: set[Ref]) -> tuple[str, int | None] | None:
                 return "bank", position
     if node.op in (*_PRODUCTS, aten.scaled_dot_product_attention.default):
         varies = all(x.data is None and x not in fixed and x.dtype == torch.float32 for x in node.args[:2])
-        # An outer product is how rotary angles are made, and those need every bit.
-        return ("attention", None) if varies and node.args[0].shape[-1] != 1 else None
+        # An outer product is how rotary angles are made, and those need every bit. A product with one column reads
+        # a recurrence's state, which calibration never sees: a whole text is scanned by other ops.
+        return ("attention", None) if varies and 1 not in (node.args[0].shape[-1], node.args[1].shape[-1]) else None
     return None
 
 

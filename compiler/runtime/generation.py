@@ -11,6 +11,7 @@ from compiler.errors import InputError
 from compiler.runtime.chat import is_conversation
 from compiler.runtime.decoder import Decoder
 from compiler.runtime.decoding import Row, Sampler, decoder_prompt, next_scores, require_count
+from compiler.runtime.history import History
 from compiler.runtime.programs import Programs
 from compiler.runtime.prompts import Prompts, are_token_ids
 
@@ -49,6 +50,7 @@ class Generator:
             )
         self.programs, self.rules, self.prompts = programs, facts.generation, Prompts(programs)
         self.batch = int(programs.with_role("decode")[0].inputs[0].shape[0])
+        self.history = History()
 
     def generate(self, prompt: Any, **keywords: Any) -> Any:
         """The new text, or the new token ids if `return_ids` is set or the prompt is ids. A list gives a list."""
@@ -97,7 +99,7 @@ class Generator:
     def _start(self, group: Sequence[Any], options: Options, sampler: Sampler) -> tuple[list[Row], Iterator[None]]:
         """Feeds the prompts. Each step of the iterator then adds a token to the rows that have not ended."""
         decoder, opening = (
-            Decoder(self.programs, self.rules),
+            Decoder(self.programs, self.rules, self.history),
             decoder_prompt(self.rules, options.language, options.task),
         )
         spare = self.batch - len(group)
@@ -132,6 +134,7 @@ class Generator:
             yield
             if running:
                 logits = decoder.step(fed + fed[:1] * (self.batch - len(rows)))
+        decoder.finish()
 
     def _has_ended(self, row: Row) -> bool:
         if row.tokens[-1] in self.rules.end_token_ids or row.new_count == row.limit:

@@ -1,8 +1,10 @@
 """Running a program on its samples, and comparing what comes out with what should."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -14,6 +16,7 @@ from compiler.spec.manifest import ProgramSpec, Tensor
 
 # The inputs and the expected outputs of one call, by name, in the program's dtypes.
 Arrays = Mapping[str, np.ndarray]
+_EMPTY_PAGE = bytes(4096)
 
 
 @dataclass
@@ -61,4 +64,22 @@ def load_array(path: Path, spec: Tensor, *, mapped: bool = False) -> np.ndarray:
 def save_sample(place: Path, sample: Arrays) -> None:
     place.mkdir(parents=True)
     for name, array in sample.items():
-        np.save(place / f"{name}.npy", array)
+        with (place / f"{name}.npy").open("wb") as file:
+            np.save(_SkippingZeros(file), array)
+            file.truncate()
+
+
+@dataclass
+class _SkippingZeros:
+    """Leaves holes for pages of zeros, which then take no space on disk. A sample's KV cache is nearly all zeros."""
+
+    file: BinaryIO
+
+    def write(self, data: bytes) -> None:
+        head = -self.file.tell() % len(_EMPTY_PAGE)
+        self.file.write(data[:head])
+        for start in range(head, len(data), len(_EMPTY_PAGE)):
+            if (page := data[start : start + len(_EMPTY_PAGE)]) == _EMPTY_PAGE:
+                self.file.seek(len(page), os.SEEK_CUR)
+            else:
+                self.file.write(page)

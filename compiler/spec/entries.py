@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from compiler.errors import InputError
 from compiler.spec import origins, values
+from compiler.spec.generation import CACHE_MAX_LOSS
 from compiler.spec.recipes import INTEGER, NONE, RECIPES
 from compiler.spec.targets import DEFAULT_TARGETS, TARGETS
 from compiler.spec.variant import KEYS, Shapes, Variant
@@ -118,6 +119,8 @@ def _combinations(keys: Entry, own_keys: Entry) -> Expansion:
     expansion = Expansion([], [])
     for recipe in recipes:
         max_loss = keys.get("max_loss", RECIPES[recipe].max_loss) if RECIPES[recipe].quantizes else None
+        if not RECIPES[recipe].quantizes and common.shapes.cache_dtype not in (None, "float32"):
+            max_loss = keys.get("max_loss", CACHE_MAX_LOSS)
         npu = keys.get("npu") if RECIPES[recipe].integer_only else None
         for target in targets:
             variant = common.but(quantize=recipe, target=target, max_loss=max_loss, npu=npu, **own.get(target, {}))

@@ -6,6 +6,8 @@ from compiler.spec.quality import Quality
 
 # The `kv_cache` of a vision-language model that is given none.
 IMAGE_CACHE_LENGTH = 2048
+# The default `max_loss` of a float model whose cache is narrower than float32.
+CACHE_MAX_LOSS = 0.02
 
 # The inputs that only some models' programs have, between position_ids and the cache.
 IMAGE_FEATURES = "image_features"

@@ -58,7 +58,7 @@ def test_the_signature(windowed):
         assert [(spec["name"], spec["shape"]) for spec in program["inputs"]] == [
             ("input_ids", [2, count]),
             ("position_ids", [2, count]),
-            *((f"past.{cache}", [2, 2, 18, 4]) for cache in caches),
+            *((f"past.{cache}", [2, 2, 4 + 5 - 1, 4]) for cache in caches),  # the window and one prefill
         ]
         assert [spec["name"] for spec in program["outputs"]] == ["logits", *(f"present.{cache}" for cache in caches)]
     assert windowed[1].manifest["verification"]["generation"]["steps"] == 3
@@ -97,7 +97,7 @@ def test_running_past_the_cache_and_bad_prompts_are_errors(windowed):
 def test_positions_may_come_in_any_order_and_differ_between_rows(windowed):
     model, bundle = windowed
     past = {s["name"]: np.zeros(s["shape"], np.float32) for s in bundle.manifest["programs"][0]["inputs"][2:]}
-    positions = np.array([[3, 0, 4, 1, 2], [0, 1, 2, 17, 9]])
+    positions = np.array([[3, 0, 4, 1, 2], [0, 1, 2, 4, 3]])
     logits = bundle.program("prefill")(input_ids=np.resize(PROMPT, 18)[positions], position_ids=positions, **past)
     expected = model(torch.tensor([PROMPT[:5]])).logits[0].detach().numpy()
     np.testing.assert_allclose(logits["logits"][0], expected[positions[0]], atol=1e-4)
@@ -181,7 +181,7 @@ def test_decode_samples_are_successive_steps_of_the_plain_model(model_type, size
         ("gpt2", {}, {"kv_cache": 41}, InputError, "more than the positions"),
         ("gpt2", {}, {"kv_cache": 4}, InputError, "shorter than sequence_length"),
         ("gpt2", {}, {"batch_size": (1, 2)}, InputError, "must be one number"),
-        ("mamba", {}, {}, UnsupportedError, "plain attention keys and values"),
+        ("rwkv", {"num_hidden_layers": 2}, {}, UnsupportedError, "keeps no cache"),
         ("gpt_neo", {"attention_types": [[["local"], 1]], "window_size": 3}, {}, UnsupportedError, "other logits"),
     ],
 )
