@@ -1,6 +1,7 @@
 """What the cache notes of each bundle that it has published, by which a run knows that it has nothing to do."""
 
 import shutil
+from collections import Counter
 from pathlib import Path
 
 from msgspec import Struct
@@ -38,8 +39,11 @@ def recorded(store: Store, destination: Path) -> dict[str, str]:
 def publish(store: Store, scratch: Path, receipt: Receipt) -> list[str]:
     """Returns the publisher's notes."""
     destination, names = Path(receipt.folder), files.names_under(scratch)
+    own_links = Counter((scratch / name).stat().st_ino for name in names)
     for name in names:
-        _limit_sharing(scratch / name, destination / name)
+        # Samples that are links to each other were written for this bundle alone.
+        if own_links[(scratch / name).stat().st_ino] < 2:
+            _limit_sharing(scratch / name, destination / name)
     notes = publishing.publish(scratch, destination, recorded(store, destination))
     receipt.sha256 = store.digests(destination, names, ours=True)
     store.remember("receipts", digest(destination), receipt)
