@@ -71,6 +71,13 @@ def report_of(model, example, calibration=None, recipe="int8-dynamic", **keys):
     return conversion.quantize(subject_from_module(model, (example,), None, variant, calibration), variant).report
 
 
+@pytest.mark.parametrize("rows", [1, 16])
+def test_a_loss_on_the_example_is_over_the_budget(rows):
+    report = report_of(*with_an_income(rows))
+    assert (report.verdict, report.quality.data) == ("over", "user") and "on the example" in report.message
+    assert report_of(*with_an_income(rows), max_loss=None).verdict == "unjudged"
+
+
 def test_a_loss_on_the_only_batch_is_over_the_budget():
     model, x = with_an_income(16)
     report = report_of(model, torch.zeros_like(x), [(x,)], max_loss=1e-12)

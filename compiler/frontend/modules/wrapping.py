@@ -239,6 +239,7 @@ def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[An
         calibration_source="user" if chosen[0] else "synthetic",
         evaluation_source="user" if chosen[1] else "synthetic",
         files=chosen[2],
+        example=tensors.batches([(probe.example, None)]),
     )
 
 
