@@ -10,6 +10,12 @@ MODELS = {
     "DistilGPT2": ("distilbert/distilgpt2", "AutoModelForCausalLM"),
     "ResNet-50": ("microsoft/resnet-50", "AutoModelForImageClassification"),
 }
+# Those of a size that people put on devices.
+DEVICE_MODELS = {
+    "MiniLM": ("sentence-transformers/all-MiniLM-L6-v2", "AutoModel"),
+    "ResNet-50": MODELS["ResNet-50"],
+    "SmolLM2-135M": ("HuggingFaceTB/SmolLM2-135M-Instruct", "AutoModelForCausalLM"),
+}
 
 
 def downloaded(model_id: str) -> Path:
@@ -20,11 +26,11 @@ def downloaded(model_id: str) -> Path:
 
 
 def load(name: str, layers: int | None = None) -> tuple[Any, tuple[Any, ...]]:
-    """A module from tensors to logits, and its example. With `layers`, its weights are random."""
+    """A module from tensors to its first output, and its example. With `layers`, its weights are random."""
     import torch
     import transformers
 
-    model_id, loader = MODELS[name]
+    model_id, loader = (MODELS | DEVICE_MODELS)[name]
     config = transformers.AutoConfig.from_pretrained(model_id, **({"num_hidden_layers": layers} if layers else {}))
     config.use_cache = False
     auto = getattr(transformers, loader)
@@ -40,7 +46,7 @@ def load(name: str, layers: int | None = None) -> tuple[Any, tuple[Any, ...]]:
             self.net = model
 
         def forward(self, first: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:
-            return (self.net(first) if mask is None else self.net(first, attention_mask=mask)).logits
+            return (self.net(first) if mask is None else self.net(first, attention_mask=mask))[0]
 
     torch.manual_seed(0)
     if name == "ResNet-50":

@@ -1,6 +1,6 @@
 """Tokens a second of a language model's bundles, beside transformers' float32 `generate` and beside llama.cpp.
 
-    python -m benchmarks.token_rate FOLDER [--recipes none,int8-weight] [--cache 512] [--runners xla,iree]
+    python -m benchmarks.token_rate FOLDER [--recipes none,int8-weight] [--cache 512] [--runners xla,iree,litert]
         [--cache-dtype float32] [--llama-cpp BIN]
 
 FOLDER keeps the bundles for the next run. All generate the same number of tokens from one prompt, whose own time is
@@ -31,16 +31,13 @@ from compiler import conversion
 from compiler.bundle.publishing import new_bundle
 from compiler.bundle.writing import complete_bundle
 from compiler.loading import load_subject
-from compiler.runtime import runners
 from compiler.runtime.generation import Generator
 from compiler.runtime.programs import Programs
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
-from compiler.targets.programs import write_programs
 
 PROMPT = "The old lighthouse stood at the edge of the cliff, and every night"
 CHUNK, NEW_TOKENS = 32, 64
-_RUNNERS = {"xla": runners.XLA, "iree": runners.IREE}
 _GGUF_TYPES = ("F32", "Q8_0", "Q4_0")
 
 
@@ -49,12 +46,15 @@ def bundle_of(snapshot: Path, variant: Variant, folder: Path) -> compiler.Bundle
         subject = load_subject(snapshot, variant)
         exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=False)
         with new_bundle(folder) as new:
-            complete_bundle(new, exported, write_programs(exported.graphs, variant, new), None, variant, Source())
+            lowered = conversion.lower(exported, variant, new)
+            for device in variant.target.deploy:
+                lowered = conversion.deploy(exported, lowered, new, variant, device, new)
+            complete_bundle(new, exported, lowered, None, variant, Source())
     return compiler.load_bundle(folder)
 
 
 def endless(bundle: compiler.Bundle, runner: str) -> Generator:
-    generator = Generator(Programs(bundle.path, bundle.spec, _RUNNERS[runner]))
+    generator = Generator(Programs(bundle.path, bundle.spec, None if runner == "xla" else runner))
     generator.rules = structs.replace(generator.rules, end_token_ids=[])
     return generator
 
@@ -116,6 +116,7 @@ def main() -> None:
     timers = {("transformers", "float32"): partial(seconds, partial(model.generate, **ids, **counts))}
 
     keys = {"kv_cache": arguments.cache, "cache_dtype": arguments.cache_dtype, "weights": arguments.weights}
+    keys |= {"deploy": tuple(each for each in arguments.runners.split(",") if each != "xla"), "verify": False}
     for recipe in arguments.recipes.split(","):
         name = re.sub(r"\W", "-", " ".join(map(str, [arguments.model, recipe, *keys.values()])))
         variant = Variant.of(quantize=recipe, sequence_length=(CHUNK,), cache_logits="last", **keys)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from compiler.errors import InputError
 from compiler.spec import origins, values
+from compiler.spec.deployments import DEPLOYMENTS
 from compiler.spec.generation import CACHE_MAX_LOSS
 from compiler.spec.recipes import INTEGER, NONE, RECIPES
 from compiler.spec.targets import DEFAULT_TARGETS, TARGETS
@@ -113,6 +114,8 @@ def _combinations(keys: Entry, own_keys: Entry) -> Expansion:
     own = {name: {k: v for k, v in section.items() if v is not None} for name, section in sections.items()}
     common = Variant.of(**flat, **own["kv_cache"] if "kv_cache" in own["kv_cache"] else {})
     _check_shapes(common.shapes)
+    if common.target.deploy and common.shapes.is_symbolic:
+        raise InputError("key 'deploy': a device's file has fixed sizes; give a list of sizes to get one for each")
     if own_keys.get("npu") and not any(RECIPES[recipe].integer_only for recipe in recipes):
         raise InputError(f"key 'npu': an NPU runs only integers, so set `quantize` to {INTEGER.name}")
 
@@ -124,12 +127,17 @@ def _combinations(keys: Entry, own_keys: Entry) -> Expansion:
         npu = keys.get("npu") if RECIPES[recipe].integer_only else None
         for target in targets:
             variant = common.but(quantize=recipe, target=target, max_loss=max_loss, npu=npu, **own.get(target, {}))
+            variant = variant.but(deploy=tuple(n for n in common.target.deploy if target in DEPLOYMENTS[n].targets))
             if reason := _why_impossible(variant):
                 expansion.notes.append(f"{recipe} on {target} is skipped: {reason}")
             else:
                 expansion.variants.append(variant)
     if not expansion.variants:
         raise InputError(f"nothing is left to convert: {'; '.join(expansion.notes)}")
+    for name in own_keys.get("deploy") or ():
+        if not any(name in variant.target.deploy for variant in expansion.variants):
+            reads = " or ".join(DEPLOYMENTS[name].targets)
+            raise InputError(f"key 'deploy': {name} is made from {reads}, and this entry gives no such bundle; add one")
     return expansion
 
 

@@ -17,5 +17,7 @@ def written(subject, variant, folder):
     exported = conversion.export(subject, conversion.quantize(subject, variant))
     lowered = conversion.lower(exported, variant, folder)
     verification = conversion.verify(exported, lowered, folder, variant, folder / "reproducer")
+    for device in variant.target.deploy:
+        lowered = conversion.deploy(exported, lowered, folder, variant, device, folder)
     complete_bundle(folder, exported, lowered, verification, variant, Source())
     return compiler.load_bundle(folder)
