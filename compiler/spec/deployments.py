@@ -25,10 +25,11 @@ _VULKAN = (*(f"ai_ml_sdk_{part}" for part in _ARM_SDK), "ai_ml_emulation_layer_f
 _IREE = ("stablehlo", "tosa", "linalg"), ("iree_base_compiler", "iree_base_runtime")
 _LITERT = _device("litert", "litert", "litert", ("stablehlo",), ("ai_edge_litert",))
 register_deployment(replace(_LITERT, quantizes_outputs=True))
-register_deployment(_device("vgf", "vulkan", "vgf", ("tosa",), _VULKAN))
-register_deployment(_device("iree", "iree", "this_machine", *_IREE))
-register_deployment(_device("iree-aarch64", "iree", "aarch64", *_IREE))
-register_deployment(_device("iree-riscv64", "iree", "riscv64", *_IREE))
+register_deployment(replace(_device("vgf", "vulkan", "vgf", ("tosa",), _VULKAN), tools=("vulkan",)))
+register_deployment(replace(_device("iree", "iree", "this_machine", *_IREE), is_this_machine=True))
+for _processor in ("aarch64", "riscv64"):
+    _crossed = _device(f"iree-{_processor}", "iree", _processor, *_IREE)
+    register_deployment(replace(_crossed, tools=(f"iree-{_processor}", f"qemu-{_processor}")))
 
 
 class Deployed(Struct, frozen=True, omit_defaults=True):

@@ -21,6 +21,10 @@ class Device:
     runner: str | None = None
     # The distributions that its compiler and runner use. Their versions are part of the cache's keys.
     packages: tuple[str, ...] = ()
+    # The folders in the Python environment, or programs on the PATH, that its runner needs. The keys have these too.
+    tools: tuple[str, ...] = ()
+    # Whether its compiler uses all that this machine's processor has, so that another machine needs another file.
+    is_this_machine: bool = False
     # Whether its int8 kernels give only int8. A static recipe then quantizes each layer's output too.
     quantizes_outputs: bool = False
     # For integer-only programs: the function that gives its `Profile` from its name, and its `IntegerBuilder`.

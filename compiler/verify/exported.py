@@ -16,7 +16,6 @@ from compiler.graph.program import Outputs
 from compiler.graph.refusals import Refusal
 from compiler.graph.storage import TensorStore, load_graphs, save_graphs
 from compiler.lowering.dtypes import narrow
-from compiler.runtime.runners import runner_of
 from compiler.spec.manifest import Lowered, ProgramSpec, Role, with_handovers
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.quantization import QuantizationReport
@@ -76,10 +75,6 @@ class Exported(Description):
     graphs: dict[str, Graph]
     samples: dict[str, list[Sample]]
     save_files: Callable[[Path], object] = lambda folder: None
-
-    def seconds(self, program: str, target: str) -> float:
-        """An estimate for one call on the target's runtime."""
-        return self.multiplications.get(program, 0) / runner_of(target).multiplications_per_second
 
     def described(self, lowered: Lowered) -> Lowered:
         """What lowering says of each program, with its role, its samples and the agreement to expect."""

@@ -89,11 +89,16 @@ def _least(outputs: Iterable[OutputAgreement]) -> float | None:
     return min((each.sqnr_db for each in outputs if each.sqnr_db is not None), default=None)
 
 
+def _call_seconds(exported: Exported, program: str, target: str) -> float:
+    """An estimate for one call on the target's runtime."""
+    return exported.multiplications.get(program, 0) / runner_of(target).multiplications_per_second
+
+
 def _announce_duration(exported: Exported, lowered: Lowered) -> None:
     seconds = 0.0
     for name, samples in exported.samples.items():
         again = (len(samples) + 1) // 2 if rounding_nodes(exported.graphs[name]) else 0
-        seconds += exported.seconds(name, lowered.target) * (len(samples) + again)
+        seconds += _call_seconds(exported, name, lowered.target) * (len(samples) + again)
     if seconds > _SLOW_SECONDS:
         log.warning(
             "verifying on %s will take about %s on one core. `verify: false` skips that, and gives a bundle that is "
@@ -145,7 +150,7 @@ class _Verifier:
         log.info("checking %s layer by layer", program.name)
         count = len(program.samples)
         # A symbolic program is compiled for each sample.
-        if program.symbols or self.exported.seconds(program.name, self.lowered.target) > _QUICK_SECONDS:
+        if program.symbols or _call_seconds(self.exported, program.name, self.lowered.target) > _QUICK_SECONDS:
             count = (count + 1) // 2
         try:
             followed, is_same = zip(*self._followed(program.name, tapped, range(count)), strict=True)

@@ -6,10 +6,12 @@ from pathlib import Path
 import msgspec
 
 from compiler.errors import InputError
+from compiler.spec.deployments import DEPLOYMENTS
+from compiler.spec.devices import npu_named
 from compiler.spec.manifest import Json
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Variant
-from pipelines.cache import software
+from pipelines.cache import software, sources
 from pipelines.cache.checkpoint import Checkpoint, source
 from pipelines.cache.store import Store
 from pipelines.records import digest
@@ -31,12 +33,21 @@ _CAUSES = {
     "code": "hf2mlir changed",
     "libraries": "libraries changed",
 }
-STAGES = ("quantize", "export", "extract", "lower", "verify", "bundle")
+STAGES = ("quantize", "export", "extract", "lower", "verify", *(f"deploy-{name}" for name in DEPLOYMENTS), "bundle")
 _BY_CONTENT = ("id", "base", "factory", "revision", "calibration", "evaluation")
 
 
-def stage_order(module: str = "") -> tuple[str, ...]:
-    return tuple(stage for stage in STAGES if module or stage != "extract")
+def deploy_stages(variant: Variant) -> list[str]:
+    """Each value of `deploy` that reads the variant's target is a stage of its own, such as `deploy-litert`."""
+    return [f"deploy-{name}" for name in variant.target.deploy if variant.target.name in DEPLOYMENTS[name].targets]
+
+
+def kind_of(stage: str) -> str:
+    return stage.partition("-")[0]
+
+
+def device_of(stage: str) -> str:
+    return stage.partition("-")[2]
 
 
 def require_data(variant: Variant) -> None:
@@ -73,23 +84,29 @@ def checkpoint_inputs(store: Store, checkpoint: Checkpoint) -> Inputs:
 
 
 def stage_keys(variant: Variant, inputs: Inputs, checkpoint: Checkpoint, module: str = "") -> dict[str, str]:
-    """Each key covers the one before it."""
-    model, recipe = [inputs, settings(variant.without_target())], RECIPES[variant.recipe.name]
-    # An integer-only plan is judged by simulating its lowering.
-    planned = [model, recipe.integer_only and software.code("lower")]
+    """Each key covers the one before it. The deployed files all follow Verify, and not each other."""
+    planned, recipe = variant.without_target(), RECIPES[variant.recipe.name]
+    model, npu = [inputs, settings(planned)], npu_named(variant.recipe.npu)
+    device_code = recipe.integer_only and sources.code("quantize", npu)
     own = {
-        "quantize": planned if recipe.quantizes else None,  # the empty plan is the same for every model
+        "quantize": [model, device_code] if recipe.quantizes else None,  # the empty plan is the same for every model
         "export": [model, [part.path for part in checkpoint.parts]],  # which it refers to for its weights
         "extract": module,
-        "lower": [settings(variant.but(verify=True)), variant.recipe.npu and software.npu_compiler()],
+        "lower": [settings(variant.but(verify=True, deploy=planned.target.deploy)), software.of_device(npu)],
         "verify": variant.target.verify,
-        "bundle": [variant.name, msgspec.to_builtins(source(variant, checkpoint, module))],
     }
     keys: dict[str, str] = {}
-    previous = None
-    for stage in stage_order(module):
-        previous = digest([stage, previous, own.get(stage), software.code(stage), software.libraries(stage)])
-        keys[stage] = previous
+
+    def add(stage: str, *parts: object) -> str:
+        keys[stage] = digest([stage, *parts, sources.code(kind_of(stage)), software.libraries(stage)])
+        return keys[stage]
+
+    previous = ""
+    for stage in (stage for stage in own if module or stage != "extract"):
+        previous = add(stage, previous, own[stage])
+    for stage in deploy_stages(variant):
+        add(stage, previous, software.of_device(DEPLOYMENTS[device_of(stage)]))
+    add("bundle", list(keys.values()), variant.name, msgspec.to_builtins(source(variant, checkpoint, module)))
     return keys
 
 
@@ -97,8 +114,8 @@ def fingerprint(variant: Variant, inputs: Inputs) -> dict[str, str]:
     """A short digest for each of `_CAUSES`, which the index keeps to explain the next change."""
     parts: dict[str, list[object]] = {
         "options": [settings(variant)],
-        "code": [software.code(stage) for stage in stage_order()],
-        "libraries": [software.libraries(stage) for stage in stage_order()],
+        "code": [sources.code("bundle")],
+        "libraries": [software.libraries(stage) for stage in ("quantize", "export", "lower", "verify", "bundle")],
     }
     for label, value in sorted(inputs.items()):
         parts.setdefault(label.partition(" ")[0], []).append(value)

@@ -160,7 +160,7 @@ class Call:
         loaded = variant.but(base=found.base.path) if found.base else variant
         done = {stage: store.folder(stage, key) for stage, key in self.outcome.keys.items()}
         exported = self._exported or Path()
-        match self.outcome.stage:
+        match keys.kind_of(self.outcome.stage):
             case "quantize":
                 # Until a factory has been called in this very process, the key may not be that of its model.
                 resume = None if self.calls_factory else store.resume_folder(key)
@@ -176,7 +176,10 @@ class Call:
                 files.remove_tree(reproducer)
                 reproducer.parent.mkdir(exist_ok=True)
                 stages.verify(exported, done["lower"], variant, out, reproducer)
+            case "deploy":
+                stages.deploy(exported, done["lower"], variant, keys.device_of(self.outcome.stage), out)
             case "bundle":
                 source = checkpoint.source(variant, found, self.module)
-                stages.bundle(exported, done["lower"], done["verify"], variant, source, out)
+                deployed = [done[stage] for stage in keys.deploy_stages(variant)]
+                stages.bundle(exported, done["lower"], done["verify"], variant, source, out, deployed)
         return None

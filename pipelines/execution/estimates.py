@@ -107,6 +107,8 @@ def memory(stage: str, variant: Variant, size: Footprint) -> int:
             own = 60 * MIB + min(3.7 * size.program, max(300 * MIB, 6 * size.largest)) + running
         case "verify" if target.verify:
             own = _XLA + (3.7 * embedded + 150 * MIB * recipe.quantizes if embedded else size.largest) + running
+        case _ if stage.startswith("deploy"):  # not fitted: a device's compiler holds a copy or two of the weights
+            own = 2 * size.program + running
         case _:
             own = 0
     return int(_LIBRARIES + own)

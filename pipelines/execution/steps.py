@@ -103,6 +103,10 @@ class Job:
     def perform(self, stage: str, upstream: Outcome | None) -> Outcome:
         """Never raises for a model's sake: a failure is an outcome, which the later stages pass on."""
         outcome = upstream or self.locate()
+        if stage == "deploy":
+            for each in keys.deploy_stages(self.variant):
+                outcome = self.perform(each, outcome)
+            return outcome
         if not outcome.error:
             outcome.stage = stage
             call = Call(self.run, self.variant, self.module, outcome)
@@ -120,7 +124,8 @@ class Job:
             call.download()
 
     def _build(self, call: Call, outcome: Outcome) -> None:
-        stage, store, built_from = outcome.stage, self.run.store, list(outcome.contents.values())
+        stage, store = outcome.stage, self.run.store
+        built_from = [content for before, content in outcome.contents.items() if keys.kind_of(before) != "deploy"]
 
         def look_up() -> tuple[str, Entry | None]:
             # A factory that has never been converted is spared this call. Its stage tells what it returns.

@@ -58,6 +58,9 @@ class Pair:
             )
             if now < was - MAX_AGREEMENT_DROP_DB:
                 yield f"agreement with PyTorch fell from {before.agreement} to {after.agreement}"
+        for device, status in after.entry.deployed.items():
+            if (before.entry.deployed.get(device), status) == ("verified", "unverified"):
+                yield f"its file for {device} was verified and is unverified"
         yield from _quality_regressions(before, after)
         for what, old, new in [
             ("size", before.bytes, after.bytes),

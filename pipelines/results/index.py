@@ -41,6 +41,7 @@ class Entry(Made):
     path: Annotated[str, Meta(description="The bundle's folder, relative to the index")] | None = None
     commit: str | UnsetType | None = UNSET
     quality: Annotated[Verdict, Meta(description="Of a quantized bundle, against its budget")] | None = None
+    deployed: Annotated[dict[str, Status], Meta(description="By device: verified if all of its files are")] = {}
     change: Literal["new", "same", "changed"] | None = None
     cause: Annotated[str, Meta(description="Why the program changed")] | None = None
     seconds: Annotated[dict[str, float], Meta(description="What each stage took when it last ran")] | None = None
@@ -138,6 +139,10 @@ def _published(artifacts: Path, name: str, recipe: str, target: str) -> Entry | 
     entry.quality = (
         manifest.quantization.verdict if manifest.quantization else None if recipe == NONE.name else "unjudged"
     )
+    for program in manifest.programs:
+        entry.deployed |= {
+            name: file.status for name, file in program.deployed.items() if entry.deployed.get(name) != "unverified"
+        }
     return replace(entry, path=entry.label, commit=(manifest.source and manifest.source.commit) or None)
 
 

@@ -11,6 +11,7 @@ from compiler.spec.manifest import Status
 from compiler.spec.quality import Quality, Verdict
 from compiler.spec.quantization import QuantizationReport
 from compiler.spec.verification import Verification
+from pipelines.cache import keys
 from pipelines.results.index import Entry, manifest_of, program_files
 
 NOT_FINITE = 1e30  # stands for infinity in a manifest, since JSON has none
@@ -84,6 +85,18 @@ class Summary:
         return f"{self.cycles or 0:,} cycles, {readable_size(self.sram_bytes or 0)} SRAM" if self.npu else ""
 
     @property
+    def deployed(self) -> str:
+        return ", ".join(f"{device} {status}" for device, status in self.entry.deployed.items())
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """By stage, with all devices together as `deploy`."""
+        times: dict[str, float] = {}
+        for stage, seconds in (self.entry.seconds or {}).items():
+            times[keys.kind_of(stage)] = round(times.get(keys.kind_of(stage), 0) + seconds, 2)
+        return times
+
+    @property
     def change(self) -> str:
         return ": ".join(filter(None, (self.entry.change, self.entry.cause)))
 
@@ -93,7 +106,11 @@ def summarize(artifacts: Path, entry: Entry) -> Summary:
         with suppress(OSError):
             # From the files, since programs may share their weights.
             size = sum((artifacts / entry.path / name).stat().st_size for name in program_files(manifest))
-            warnings = list(dict.fromkeys([*entry.warnings, *manifest.warnings]))
+            deployed = (each for program in manifest.programs for each in program.deployed.items())
+            reasons = [
+                f"the file for {device} is unverified: {file.reason}" for device, file in deployed if file.reason
+            ]
+            warnings = list(dict.fromkeys([*entry.warnings, *manifest.warnings, *reasons]))
             counts = (Counter({(op.op, op.type): op.count for op in program.ops}) for program in manifest.programs)
             npu = {program.name: program.npu for program in manifest.programs if program.npu}
             sections = (manifest.verification, manifest.quantization)

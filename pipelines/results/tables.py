@@ -10,12 +10,13 @@ import msgspec
 
 from pipelines.results.summary import Summary
 
-STAGES = ("download", "quantize", "export", "lower", "verify", "bundle")
+STAGES = ("download", "quantize", "export", "lower", "verify", "deploy", "bundle")
 _IDENTITY = ("name", "quantize", "target")
 REPORT_COLUMNS = (
     *_IDENTITY, "status", "bytes", "sqnr_db", "metric", "float_value", "value", "loss", "max_loss", "samples",
-    "change", "cause", "listed", "commit", "path", "stage", "error", *(f"{stage}_seconds" for stage in STAGES),
-    "quality", "data_files", "npu_cycles", "npu_sram_bytes", "npu_flash_bytes",
+    "change", "cause", "listed", "commit", "path", "stage", "error",
+    *(f"{stage}_seconds" for stage in STAGES if stage != "deploy"),
+    "quality", "data_files", "npu_cycles", "npu_sram_bytes", "npu_flash_bytes", "deployed", "deploy_seconds",
 )  # fmt: skip
 OPS_COLUMNS = (*_IDENTITY, "op", "type", "count")
 
@@ -23,9 +24,9 @@ OPS_COLUMNS = (*_IDENTITY, "op", "type", "count")
 def report_csv(summaries: Sequence[Summary], earlier: Path) -> str:
     rows = []
     for summary in summaries:
-        seconds = {f"{stage}_seconds": value for stage, value in (summary.entry.seconds or {}).items()}
+        seconds = {f"{stage}_seconds": value for stage, value in summary.seconds.items()}
         row = msgspec.to_builtins(summary.quality or {}) | msgspec.to_builtins(summary.entry) | seconds
-        row["bytes"] = summary.bytes
+        row["bytes"], row["deployed"] = summary.bytes, summary.deployed
         row["sqnr_db"] = summary.verification and summary.verification.min_sqnr_db
         row["max_loss"] = summary.quantization and summary.quantization.max_loss
         row["data_files"] = "; ".join(map(str, summary.quantization.data)) if summary.quantization else None

@@ -149,6 +149,15 @@ class Verify(Stage):
         return Lower.of(self, self.job.variant, self.part)
 
 
+class Deploy(Stage):
+    """Writes and runs the file of each device in `deploy`. Each has its own process and its own cache entry."""
+
+    stage = "deploy"
+
+    def upstream(self) -> Stage:
+        return Verify.of(self, self.job.variant, self.part)
+
+
 class Bundle(Stage):
     """Publishes the bundle in the artifacts directory."""
 
@@ -157,7 +166,7 @@ class Bundle(Stage):
     def upstream(self) -> Stage:
         if self.is_command:
             directory.claim(self.context.artifacts)
-        return Verify.of(self, self.job.variant, self.part)
+        return (Deploy if self.job.variant.target.deploy else Verify).of(self, self.job.variant, self.part)
 
     def conclude(self, outcome: Outcome) -> None:
         conclude(self, [(self.job.variant, outcome)], listed=None)

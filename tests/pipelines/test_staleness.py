@@ -2,16 +2,16 @@
 
 import os
 import shutil
-import subprocess
 import sys
 
+import grimp
 import numpy as np
+import pytest
 from safetensors.numpy import save_file
 
 from compiler.spec.variant import Variant
-from pipelines.cache import checkpoint, keys
+from pipelines.cache import checkpoint, keys, sources
 from pipelines.cache.store import Store
-from tests.pipelines.commands import ROOT
 from tests.pipelines.nets import save_checkpoint, save_samples
 
 EVERY_STAGE = ["quantize", "export", "lower", "verify", "bundle"]
@@ -164,36 +164,71 @@ def test_the_same_inputs_give_the_same_bytes_anywhere(project):
         assert outcome(project, label) == (EVERY_STAGE, "same", None)
 
 
-KEYS = """
-import sys
-from compiler.spec.variant import Variant
-from pipelines.cache import keys
-from pipelines.cache.checkpoint import Checkpoint
-for recipe in sys.argv[1:]:
-    print(*keys.stage_keys(Variant.of(quantize=recipe), {}, Checkpoint()).values())
-"""
+PLANNED = {"quantize": "int8-integer", "npu": "ethos-u55-128"}
 
 
-def test_an_upgrade_changes_the_keys_from_the_first_stage_that_uses_the_code(tmp_path):
+@pytest.mark.parametrize(
+    ("edited", "first_stage", "first_on_an_npu"),
+    [
+        ("data/passages.txt", "quantize", "quantize"),
+        ("runtime/media.py", "quantize", "quantize"),  # which reads calibration pictures
+        ("devices/ethos_u/u55.py", "deploy-iree", "quantize"),
+        ("verify/references.py", "export", "export"),
+        ("targets/tosa/emitter.py", "lower", "lower"),
+        ("targets/stablehlo/emitter.py", "lower", "lower"),
+        ("devices/ethos_u/vela.py", "lower", "lower"),
+        ("runtime/runners.py", "verify", "verify"),
+        ("runtime/session.py", "verify", "verify"),
+        ("devices/iree/runner.py", "deploy-iree", "deploy-iree"),
+        ("bundle/writing.py", "bundle", "bundle"),
+    ],
+)
+def test_an_upgrade_reruns_the_stages_from_the_first_that_can_run_the_code(
+    monkeypatch, edited, first_stage, first_on_an_npu
+):
     def stage_keys():
-        command = [sys.executable, "-c", KEYS, "int8-static", "int8-integer"]
-        return [line.split() for line in subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()]
+        sources.code.cache_clear()
+        variants = [Variant.of(deploy=("iree",), **settings) for settings in ({"quantize": "int8-static"}, PLANNED)]
+        return [keys.stage_keys(variant, {}, checkpoint.Checkpoint()) for variant in variants]
 
-    for package in ("compiler", "pipelines"):
-        shutil.copytree(ROOT / package, tmp_path / package)
     before = stage_keys()
-    for edited, first_stages in [
-        ("compiler/data/passages.txt", ["quantize", "quantize"]),
-        ("compiler/targets/tosa/emitter.py", ["lower", "quantize"]),
-        ("compiler/bundle/writing.py", ["bundle", "bundle"]),
-        ("pipelines/results/page.py", [None, None]),
-    ]:
-        (tmp_path / edited).write_text((tmp_path / edited).read_text() + "# edited\n")
-        after = stage_keys()
-        for old, new, first in zip(before, after, first_stages, strict=True):
-            changed = [stage for stage, was, now in zip(EVERY_STAGE, old, new, strict=True) if was != now]
-            assert changed == (EVERY_STAGE[EVERY_STAGE.index(first) :] if first else []), edited
-        before = after
+    monkeypatch.setitem(sources._contents(), edited, sources._contents()[edited] + b"# edited")
+    after = stage_keys()
+    sources.code.cache_clear()
+    for old, new, first in zip(before, after, (first_stage, first_on_an_npu), strict=True):
+        assert [stage for stage in old if old[stage] != new[stage]] == list(old)[list(old).index(first) :]
+
+
+def test_the_keys_follow_every_import_that_the_layer_check_sees():
+    def file_of(module):
+        path = module.removeprefix("compiler").strip(".").replace(".", "/")
+        return f"{path}.py" if f"{path}.py" in sources._contents() else f"{path}/__init__.py".lstrip("/")
+
+    graph = grimp.build_graph("compiler", cache_dir=None)
+    for module in graph.modules:
+        imported = set(map(file_of, graph.find_modules_directly_imported_by(module)))
+        assert imported - {"__init__.py"} <= sources.imports_of(file_of(module)), module
+
+
+def test_a_devices_file_is_made_again_once_its_runtime_is_there(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", str(tmp_path))
+    variant = Variant.of(deploy=("vgf", "iree", "litert"), target="tosa")
+    before = keys.stage_keys(variant, {}, checkpoint.Checkpoint())
+    (tmp_path / "vulkan").mkdir()
+    after = keys.stage_keys(variant, {}, checkpoint.Checkpoint())
+    assert [stage for stage in before if before[stage] != after[stage]] == ["deploy-vgf", "bundle"]
+    assert "deploy-litert" not in before  # which reads no TOSA
+
+
+def test_each_deployed_file_is_a_stage_of_its_own(project):
+    project.list({"name": "net", "factory": "nets.py:small", "deploy": "litert"}, targets="stablehlo")
+    assert "litert verified" in project.convert()
+    project.list({"name": "net", "factory": "nets.py:small", "deploy": ["iree", "litert"]}, targets="stablehlo")
+    project.convert()
+    entry = project.index()["net/none/stablehlo"]
+    assert (entry["ran"], entry["deployed"]) == (["deploy-iree", "bundle"], {"iree": "verified", "litert": "verified"})
+    assert all("iree verified" in (project.artifacts / name).read_text() for name in ("report.html", "report.csv"))
+    assert (project.artifacts / entry["path"] / "main.tflite").exists()
 
 
 def test_a_file_is_hashed_again_only_when_its_stamp_differs(tmp_path, monkeypatch):
