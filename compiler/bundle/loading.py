@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from compiler.errors import InputError
 from compiler.runtime.forward import run_forward
 from compiler.runtime.generation import Generator
 from compiler.runtime.manifests import checked_manifest, read_json
@@ -70,6 +71,14 @@ class Bundle(Programs):
         """The new text piece by piece, with the arguments of `generate`."""
         return self._generator.stream(prompt, **options)
 
+    def as_transformers(self) -> Any:
+        """A model for transformers, whose `forward` and `generate` run the bundle's programs."""
+        return _adapter().as_transformers(self)
+
+    def pipeline(self, **options: Any) -> Any:
+        """transformers' own pipeline for the bundle's task, with the options of `transformers.pipeline`."""
+        return _adapter().pipeline(self, **options)
+
     @cached_property
     def _generator(self) -> Generator:
         return Generator(self)
@@ -79,6 +88,14 @@ class Bundle(Programs):
         from compiler.bundle.specialize import specialize  # needs MLIR, which a serving machine may lack
 
         return load_bundle(specialize(self, Path(out_dir), sizes))
+
+
+def _adapter() -> Any:
+    try:
+        from compiler.adapter import loading
+    except ImportError as error:
+        raise InputError("this needs transformers and torch. Run `pip install transformers torch`.") from error
+    return loading
 
 
 def load_bundle(path: str | os.PathLike[str]) -> Bundle:

@@ -18,6 +18,7 @@ from compiler.frontend.checkpoints.padding_token import choose_pad_token
 from compiler.frontend.checkpoints.padding_trials import clip_rules, text_rules
 from compiler.frontend.checkpoints.positions import longest_text, model_positions
 from compiler.frontend.checkpoints.restoring import restore_after_each_call
+from compiler.frontend.checkpoints.saved_config import save_config
 from compiler.frontend.dynamic_axes import with_dynamic_axes
 from compiler.frontend.experts import use_dense_experts
 from compiler.frontend.noise import Draws, with_noise_inputs
@@ -101,6 +102,7 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
 
     def save_files(folder: Path) -> None:
         checkpoint.preprocessors.save(folder)
+        save_config(model, folder)
         if TASKS[task].labelled:
             save_labels(model.config, folder)
 

@@ -23,6 +23,15 @@ def clip_row(extractor: Any, wave: np.ndarray, specs: Mapping[str, Input], facts
         longer = np.append(wave, np.sin(np.arange(extractor.sampling_rate, dtype=np.float32)))
         if np.array_equal(own, unpadded_features(extractor, longer, specs)[main.name]):
             raise InputError(f"{lasting}, and the model's feature extractor would cut it. Split it.")
+    return fitted_clip(extractor, features, specs, facts, lasting)
+
+
+def fitted_clip(
+    extractor: Any, features: Arrays, specs: Mapping[str, Input], facts: ModelFacts, lasting: str
+) -> tuple[Arrays, int]:
+    """The same from a clip's features. `lasting` describes the clip in an error."""
+    main = next(spec for spec in specs.values() if not spec.name.endswith("mask"))
+    own, seconds = features[main.name], facts.audio_seconds or 0
     sizes = enumerate(zip(own.shape, main.shape[1:], strict=True))
     misfit = next(((axis, has, takes) for axis, (has, takes) in sizes if isinstance(takes, int) and has != takes), None)
     if misfit is None:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 
 import numpy as np
 
@@ -23,53 +22,70 @@ class Row:
     limit: int | None = None
     new_count: int = 0
 
+    def add(self, token: int) -> None:
+        self.tokens.append(token)
+        self.new_count += 1
+
     @property
     def new(self) -> list[int]:
         return self.tokens[len(self.tokens) - self.new_count :]
 
 
 class Sampler:
-    """Greedy without a temperature. One `seed` gives the same text each time."""
+    """Takes the likeliest token unless the rules have `do_sample`. One `seed` gives the same text each time."""
 
-    def __init__(
-        self,
-        rules: GenerationRules,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-    ) -> None:
-        require_count("top_k", top_k)
-        require_count("seed", seed)
-        if temperature is not None and not (isinstance(temperature, Real) and 0 <= temperature < math.inf):
-            raise InputError(f"temperature must be a number, 0 or more, not {temperature!r}")
-        if top_p is not None and not (isinstance(top_p, Real) and 0 < top_p <= 1):
-            raise InputError(f"top_p must be above 0 and at most 1, not {top_p!r}")
-        self.temperature, self.min_p, self.random = temperature, rules.min_p, np.random.default_rng(seed)
-        self.top_k, self.top_p = rules.top_k if top_k is None else top_k, top_p or rules.top_p
+    def __init__(self, rules: GenerationRules, seed: int | None = None) -> None:
+        self.rules, self.random = rules, np.random.default_rng(seed)
 
     def choose(self, scores: np.ndarray) -> int:
-        if not self.temperature:
-            return int(scores.argmax())
+        if np.isnan(scores[best := int(scores.argmax())]):
+            raise InputError("the model's logits are NaN on this prompt. Convert with a recipe of a wider type.")
+        if not self.rules.do_sample or self.rules.temperature == 0:
+            return best
         return int(self.random.choice(len(scores), p=self.probabilities(scores)))
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        weights = np.exp((scores.astype(np.float64) - scores.max()) / self.temperature)
-        if self.top_k and self.top_k < len(scores):
-            weights[scores < np.partition(scores, -self.top_k)[-self.top_k]] = 0
-        if self.top_p is not None and self.top_p < 1:
-            order = np.flatnonzero(weights)
-            order = order[np.argsort(-weights[order], kind="stable")]
-            likelier = np.cumsum(weights[order]) - weights[order]
-            weights[order[1:][likelier[1:] >= self.top_p * weights.sum()]] = 0
-        if self.min_p:
-            weights[weights < self.min_p] = 0  # the likeliest has weight 1
+        """After each cut-off, in transformers' order."""
+        rules = self.rules
+        weights = np.exp((scores.astype(np.float64) - scores.max()) / (rules.temperature or 1))
+        if rules.top_k and rules.top_k < len(scores):
+            weights[scores < np.partition(scores, -rules.top_k)[-rules.top_k]] = 0
+        if rules.top_p is not None and rules.top_p < 1:
+            _keep_share(weights, rules.top_p, -weights)
+        if rules.min_p:
+            weights[weights < rules.min_p] = 0  # the likeliest has weight 1
+        if rules.typical_p is not None and rules.typical_p < 1:
+            with np.errstate(divide="ignore"):
+                _keep_share(weights, rules.typical_p, np.abs(np.log(weights / weights.sum()) + _entropy(weights)))
+        if rules.epsilon_cutoff:
+            _drop_below(weights, rules.epsilon_cutoff)
+        if eta := rules.eta_cutoff:
+            _drop_below(weights, min(eta, math.sqrt(eta) * math.exp(-_entropy(weights))))
         return weights / weights.sum()
 
 
-def require_count(name: str, value: object) -> None:
-    if value is not None and (not isinstance(value, Integral) or int(value) < 0):
-        raise InputError(f"{name} must be a whole number, 0 or more, not {value!r}")
+def _keep_share(weights: np.ndarray, share: float, rank: np.ndarray) -> None:
+    """Keeps the tokens of the lowest rank that together have this share of the weight."""
+    order = np.flatnonzero(weights)
+    order = order[np.argsort(rank[order], kind="stable")]
+    before = np.cumsum(weights[order]) - weights[order]
+    weights[order[1:][before[1:] >= share * weights.sum()]] = 0
+
+
+def _drop_below(weights: np.ndarray, probability: float) -> None:
+    weights[weights < min(probability * weights.sum(), weights.max())] = 0
+
+
+def _entropy(weights: np.ndarray) -> float:
+    probabilities = weights[weights > 0] / weights.sum()
+    return -float(probabilities @ np.log(probabilities))
+
+
+def cache_full(rules: GenerationRules) -> InputError:
+    return InputError(
+        f"the text would run past the cache of {rules.cache_length} tokens. "
+        "Shorten the prompt, lower max_new_tokens, or convert with a larger kv_cache."
+    )
 
 
 def next_scores(logits: np.ndarray, row: Row, rules: GenerationRules) -> np.ndarray:
@@ -100,7 +116,7 @@ def next_scores(logits: np.ndarray, row: Row, rules: GenerationRules) -> np.ndar
         if size and len(tokens) >= size - 1:
             tail = tokens[len(tokens) - size + 1 :]
             ban([text[end] for end in range(size - 1, len(text)) if text[end - size + 1 : end] == tail])
-    ban([word[-1] for word in rules.bad_words_ids or () if is_next(word)])
+    ban([word[-1] for word in rules.bad_words_ids or () if is_next(word) and (word[1:] or word[0] not in ends)])
     shortest = rules.min_length or 0
     if row.new_count < rules.min_new_tokens if rules.min_new_tokens is not None else len(tokens) < shortest:
         ban(ends)

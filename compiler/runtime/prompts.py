@@ -12,7 +12,7 @@ from compiler.errors import InputError
 from compiler.files import read_object
 from compiler.runtime.arguments import to_array
 from compiler.runtime.chat import EXAMPLE, Message, checked_messages, is_conversation, parts_of
-from compiler.runtime.clips import clip_features
+from compiler.runtime.clips import clip_features, padded_features
 from compiler.runtime.programs import Programs
 from compiler.runtime.tokenizer import Tokenizer
 from compiler.spec.manifest import Input
@@ -44,7 +44,7 @@ class Prompts:
             return Tokenizer(self.folder)
 
     @cached_property
-    def _whole_tokenizer(self) -> Any:
+    def whole_tokenizer(self) -> Any:
         with self.programs.reading_settings():
             return self.tokenizer.of_transformers()
 
@@ -126,7 +126,7 @@ class Prompts:
         options = {"add_generation_prompt": not variables.get("continue_final_message"), "return_dict": False}
         readable = self.tokenizer.templates.readable(messages, {**self.tokenizer.special_tokens, **variables})
         try:
-            return self._whole_tokenizer.apply_chat_template(readable, **options | dict(variables))
+            return self.whole_tokenizer.apply_chat_template(readable, **options | dict(variables))
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"the model's chat template refuses this conversation: {error}") from error
 
@@ -139,9 +139,9 @@ class Prompts:
         """One row of each input of `encode`."""
         shapes = {spec.name: [int(size) for size in spec.shape[1:]] for spec in specs}
         if isinstance(prompt, Mapping):
-            row = prompt
+            row = self._padded_row(prompt, shapes)
         elif "input_ids" in shapes:
-            row = self._text_row(prompt, shapes["input_ids"][0])
+            row = self._padded_row({"input_ids": self.read(prompt, {}).ids}, shapes)
         elif "input_features" in shapes or "input_values" in shapes:
             row = self._audio_row(prompt, rate, shapes)
         else:
@@ -151,18 +151,29 @@ class Prompts:
                 raise InputError(f"the prompt must give {name} with the shape {shape}")
         return {name: np.asarray(row[name]).reshape(shape) for name, shape in shapes.items()}
 
-    def _text_row(self, prompt: Any, length: int) -> Arrays:
-        ids = self.read(prompt, {}).ids
-        if len(ids) > length:
+    def _padded_row(self, given: Mapping[str, Any], shapes: Mapping[str, Sequence[int]]) -> Arrays:
+        """A text or a clip that is shorter than the encoder's, padded and masked as in a batch."""
+        arrays = {name: to_array(name, given[name]) for name in shapes if name in given}
+        row = {name: x[0] if x.ndim > len(shapes[name]) and len(x) == 1 else x for name, x in arrays.items()}
+        main, (length, *_) = next(iter(shapes.items()))
+        if main not in row or row[main].ndim != len(shapes[main]):
+            return row
+        # As in transformers, a mask or the token types may be left out.
+        count = len(row[main])
+        if "input_ids" in row and count > length:
             raise InputError(
-                f"the prompt has {len(ids)} tokens, but the encoder takes {length}. "
+                f"the prompt has {count} tokens, but the encoder takes {length}. "
                 "Shorten it, or convert with a larger sequence_length."
             )
-        return {
-            "input_ids": np.pad(ids, (0, length - len(ids)), constant_values=self.facts.pad_token_id or 0),
-            "attention_mask": (np.arange(length) < len(ids)).astype(np.int32),
-            "token_type_ids": np.zeros(length, np.int32),
-        }
+        for name, value in (("attention_mask", 1), ("token_type_ids", 0)):
+            if name in shapes and name not in row:
+                row[name] = np.full(count if shapes[name] == [length] else shapes[name], value, np.int32)
+        if "input_ids" in row:
+            fillers = {name: (self.facts.pad_token_id or 0) * (name == "input_ids") for name in row}
+            return {name: np.pad(x, (0, length - count), constant_values=fillers[name]) for name, x in row.items()}
+        if self.facts.sampling_rate:
+            return {name: padded_features(name, x, shapes[name], self.processor) for name, x in row.items()}
+        return row
 
     def waveform(self, clip: Any, rate: int | None) -> np.ndarray:
         """A file or an array of samples at `rate`, in mono at the model's own rate."""

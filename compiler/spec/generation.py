@@ -50,12 +50,19 @@ class GenerationRules(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_length: int | None = None
     max_new_tokens: int | None = None
     stop_strings: list[str] | None = None
-    # These three apply when the caller samples.
+    do_sample: bool | None = None
+    # These apply when it samples.
+    temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    typical_p: float | None = None
+    epsilon_cutoff: float | None = None
+    eta_cutoff: float | None = None
     end_token_ids: list[int]
     suppress_tokens: list[int]
+    # Settings, such as num_beams, for which `generate` goes through transformers.
+    search: list[str] | None = None
     # Settings that would change the tokens, and that `generate` does not have. It refuses to run without them.
     unsupported: list[str] | None = None
     # Whisper's token for each language code and task, the codes by name, and what the checkpoint chose.

@@ -7,6 +7,9 @@ from msgspec import UNSET, Struct, UnsetType
 
 from compiler.spec.generation import GenerationRules
 
+# Of a checkpoint's config and generation config. Beside the tokenizer's files, they would change how those are loaded.
+CONFIG_FOLDER = "model_config"
+
 
 class Buckets(Struct, frozen=True):
     """How a call is padded to the nearest program of fixed sizes."""

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer as Backend
 
 from compiler.errors import InputError
 from compiler.generation.decoding_rules import decoding_rules
+from compiler.runtime import generation_settings
 from compiler.runtime.decoding import Row, Sampler, decoder_prompt, next_scores
 from compiler.runtime.tokenizer import Tokenizer
 from tests import tiny
@@ -33,6 +34,14 @@ SETTINGS = {
     "exponential_decay_length_penalty": st.just((1, 1.5)),
     "suppress_tokens": st.just([0]),
     "begin_suppress_tokens": st.just([1]),
+}
+CUT_OFFS = {
+    "temperature": st.floats(0.1, 3),
+    "top_p": st.floats(0.05, 1),
+    "min_p": st.floats(0.001, 0.5),
+    "typical_p": st.floats(0.05, 0.99),
+    "epsilon_cutoff": st.floats(0.001, 0.3),
+    "eta_cutoff": st.floats(0.001, 0.3),
 }
 
 
@@ -59,17 +68,14 @@ def test_each_rule_is_that_of_transformers(whisper, prompt, source, count, state
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.floats(0.1, 3), st.integers(1, 25), st.floats(0.05, 1), st.floats(0.001, 0.5), st.integers(0, 99))
-def test_sampling_has_the_probabilities_of_transformers(temperature, top_k, top_p, min_p, seed):
+@given(st.fixed_dictionaries({"top_k": st.integers(0, 25)}, optional=CUT_OFFS), st.integers(0, 99))
+def test_sampling_has_the_probabilities_of_transformers(whisper, stated, seed):
     logits = np.random.default_rng(seed).standard_normal(20, np.float32)
-    warpers = [
-        transformers.TemperatureLogitsWarper(temperature),
-        transformers.TopKLogitsWarper(top_k),
-        transformers.TopPLogitsWarper(top_p),
-        transformers.MinPLogitsWarper(min_p),
-    ]
-    expected = transformers.LogitsProcessorList(warpers)(None, torch.tensor(logits).double()[None]).softmax(-1)[0]
-    sampler = Sampler(rules_of(do_sample=True, top_k=top_k, min_p=min_p), temperature, top_p=top_p)
+    config = transformers.GenerationConfig(do_sample=True, **stated)
+    config._eos_token_tensor = None
+    warpers = whisper._get_logits_processor(config, 1, None, device="cpu")
+    expected = warpers(None, torch.tensor(logits).double()[None]).softmax(-1)[0]
+    sampler = Sampler(rules_of(do_sample=True, **stated))
     np.testing.assert_allclose(sampler.probabilities(logits), expected, atol=1e-7)
 
 
@@ -90,16 +96,15 @@ def test_whisper_opens_as_in_transformers(whisper, forced, monkeypatch):
 def test_every_setting_of_transformers_is_sorted():
     names = [name for name in vars(transformers.GenerationConfig()) if not name.startswith("_")]
     source = inspect.getsource(inspect.getmodule(decoding_rules))
-    assert [name for name in names if f'"{name}"' not in source] == []
+    assert [name for name in names if f'"{name}"' not in source and name not in generation_settings.SETTINGS] == []
 
 
 def test_settings_that_are_not_followed_are_named():
     warnings = []
-    rules = rules_of(warnings, num_beams=4, guidance_scale=3.0, own_idea=1, use_cache=True, typical_p=1.0)
-    assert rules.unsupported == ["guidance_scale"]
+    rules = rules_of(warnings, num_beams=4, penalty_alpha=0.5, own_idea=1, use_cache=True, typical_p=1.0)
+    assert (rules.search, rules.unsupported) == (["num_beams"], ["penalty_alpha"])
     assert [text.split(",")[0].removeprefix("the generation config has ") for text in warnings] == [
-        "num_beams: 4",
-        "guidance_scale",
+        "penalty_alpha",
         "own_idea",
     ]
     with pytest.raises(InputError, match="repetition_penalty"):

@@ -83,11 +83,29 @@ def test_text_gives_text(windowed):
     assert bundle.generate("the river is", max_new_tokens=5).strip() == tokenizer.decode(expected, True)
 
 
+def test_max_new_tokens_is_only_an_upper_limit(windowed):
+    model, bundle = windowed
+    expected = greedy(model, PROMPT, 2)
+    found = bundle.generate(PROMPT, max_new_tokens=1000, eos_token_id=expected[-1])
+    assert found == expected[: expected.index(expected[-1]) + 1]
+
+
+def test_a_checkpoint_that_samples_is_followed(windowed, monkeypatch):
+    (model, bundle), prompt = windowed, PROMPT[:3]
+    monkeypatch.setattr(bundle._generator, "rules", replace(bundle._generator.rules, do_sample=True, temperature=50.0))
+    drawn = {bundle.generate(prompt, max_new_tokens=1, seed=seed)[0] for seed in range(30)}
+    assert len(drawn) > 10 and drawn <= set(model(torch.tensor([prompt])).logits[0, -1].topk(50).indices.tolist())
+    for greedily in ({"do_sample": False}, {"temperature": 0}):
+        assert bundle.generate(prompt, max_new_tokens=4, **greedily) == greedy(model, prompt, 4)
+
+
 def test_running_past_the_cache_and_bad_prompts_are_errors(windowed):
     bundle = windowed[1]
     assert len(bundle.generate(PROMPT)) == 3
-    with pytest.raises(InputError, match="16 tokens and 4 new ones would run past the cache of 18"):
+    with pytest.raises(InputError, match="would run past the cache of 18"):
         bundle.generate(PROMPT, max_new_tokens=4)
+    with pytest.raises(InputError, match="prompt of 32 tokens"):
+        bundle.generate(PROMPT * 2)
     with pytest.raises(InputError, match="empty"):
         bundle.generate("")
     with pytest.raises(InputError, match="input_ids holds 999"):
@@ -260,7 +278,10 @@ def test_a_bare_prompt_that_ends_at_once_gets_a_hint(windowed, monkeypatch, capl
         ("a", {"temperature": -1}, "temperature must be"),
         ("a", {"temperature": 1, "top_p": 0}, "top_p must be"),
         ("a", {"temperature": 1, "top_k": 1.5}, "top_k must be"),
-        ("a", {"num_beams": 2}, "no option num_beams"),
+        ("a", {"beams": 2}, "no option beams"),
+        ("a", {"num_beams": 0}, "num_beams must be"),
+        ("a", {"suppress_tokens": "a"}, "not valid.*suppress_tokens"),
+        ("a", {"penalty_alpha": 0.5}, "does not have penalty_alpha"),
         ("a", {"language": "fr"}, "no language 'fr'"),
         ("a\ud800", {}, "not valid Unicode"),
         ([{"content": "a"}], {}, "needs a role"),
