@@ -20,7 +20,7 @@ _IMPORT_FROM = re.compile(r"from (compiler[\w.]*) import (\((?:#.*|[^)])*\)|.*)"
 # These join the stages, so they import the code of all. They count from the first stage on, but are not followed.
 _JOINTS = ("__init__.py", "api.py", "conversion.py", "stages.py")
 # Quantize has every other folder whole, and of these only the files that it imports.
-_LATER_FOLDERS = ("runtime/", "targets/", "devices/", "verify/", "bundle/")
+_LATER_FOLDERS = ("runtime/", "adapter/", "targets/", "devices/", "verify/", "bundle/")
 # What the joints import only to write, run or publish programs. Export has the rest of their imports.
 _AFTER_EXPORT = ("targets/", "verify/programs.py", "bundle/")
 
@@ -43,7 +43,7 @@ def files_of(stage: str, planned_for: Device | None = None) -> set[str]:
             roots = [name for name in _contents() if name.startswith("targets/")]
             roots += _named(device.compiler for device in NPUS.values())
         case "verify":
-            roots = [name for name in _contents() if name.startswith(("verify/", "runtime/"))]
+            roots = [name for name in _contents() if name.startswith(("verify/", "runtime/", "adapter/"))]
         case "deploy":
             roots = [name for name in _contents() if not name.startswith("bundle/")]
         case _:
