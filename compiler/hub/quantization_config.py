@@ -63,8 +63,7 @@ def read_quantization_config(folder: Path, label: str = "the checkpoint") -> Qua
     settings = next(_stated(folder), None)
     if settings is None:
         return None
-    is_bitsandbytes = settings.get("load_in_4bit") or settings.get("load_in_8bit")
-    method = str(settings.get("quant_method") or ("bitsandbytes" if is_bitsandbytes else "an unnamed format"))
+    method = _method(settings)
     try:
         if method.lower() not in PARSERS:
             raise _Unsupported(method)
@@ -81,8 +80,23 @@ def read_quantization_config(folder: Path, label: str = "the checkpoint") -> Qua
     return config
 
 
+def _method(settings: JsonObject) -> str:
+    """Some writers leave `quant_method` out, and are known by their other settings."""
+    stated = str(settings.get("quant_method") or "")
+    if "modelopt" in f"{stated} {settings.get('producer')} {settings.get('quant_library')}".lower():
+        return "NVIDIA ModelOpt"
+    if stated:
+        return stated
+    if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+        return "bitsandbytes"
+    return "NVIDIA ModelOpt" if "quant_algo" in settings else "an unnamed format"
+
+
 def _stated(folder: Path) -> Iterator[JsonObject]:
     config = read_object(folder / "config.json")
+    # MLX has a key of its own, and may leave the `quantization_config` of the checkpoint that it started from.
+    if isinstance(own := config.get("quantization"), dict) and {"bits", "group_size"} <= own.keys():
+        yield {"quant_method": "Apple's MLX"}
     for section in (config, *config.values()):
         for key in ("quantization_config", "compression_config"):
             if isinstance(section, dict) and section.get(key):

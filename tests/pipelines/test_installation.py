@@ -1,5 +1,6 @@
 """The package as users install it, away from the checkout."""
 
+import importlib.metadata
 import json
 import os
 import re
@@ -9,6 +10,7 @@ import sys
 import tomllib
 import zipfile
 
+import grimp
 import pytest
 
 from compiler.errors import install_command
@@ -30,6 +32,24 @@ def test_the_wheel_holds_every_file_of_the_packages(source, tmp_path):
     subprocess.run([sys.executable, "-c", build, tmp_path], cwd=source, check=True, capture_output=True)
     (wheel,) = tmp_path.glob("*.whl")
     assert expected - set(zipfile.ZipFile(wheel).namelist()) == set()
+
+
+def plain(requirement):
+    return re.sub(r"[-_.]+", "-", re.match(r"[\w.-]+", requirement)[0]).lower()
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [packages for name, packages in project["optional-dependencies"].items() if name != "dev"]
+    declared = set(map(plain, sum(extras, project["dependencies"])))
+    graph = grimp.build_graph("compiler", "pipelines", include_external_packages=True, cache_dir=None)
+    imported = {module.partition(".")[0] for module in graph.modules} - {
+        "compiler",
+        "pipelines",
+        *sys.stdlib_module_names,
+    }
+    owners = importlib.metadata.packages_distributions()
+    assert {name for name in imported if declared.isdisjoint(map(plain, owners.get(name, [name])))} == set()
 
 
 def test_a_missing_extra_is_installed_by_the_names_of_its_own_packages():

@@ -301,3 +301,25 @@ def test_other_variants_are_refused_from_the_config_alone(tmp_path, settings, na
     edit_json(tmp_path / "config.json", text_config={"quantization_config": settings})
     with pytest.raises(UnsupportedError, match=named):
         checkpoint_files.refuse_unsupported(tmp_path, "it", ["pytorch_model.bin"])
+
+
+MLX = {"group_size": 64, "bits": 4, "mode": "affine"}
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "named"),
+    [
+        ("config.json", {"quantization": MLX}, "MLX"),
+        ("config.json", {"quantization": MLX, "quantization_config": MLX}, "MLX"),
+        ("config.json", {"quantization": MLX, "quantization_config": {"quant_method": "mxfp4"}}, "MLX"),
+        ("config.json", {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "ModelOpt"),
+        ("config.json", {"quantization_config": {"quant_algo": "FP8", "config_groups": {}}}, "ModelOpt"),
+        ("hf_quant_config.json", {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}, "ModelOpt"),
+    ],
+)
+def test_mlx_and_modelopt_are_refused_by_their_names(tmp_path, file, settings, named):
+    edit_json(tmp_path / file, **settings)
+    with pytest.raises(
+        UnsupportedError, match=f"is quantized with .*{named}, which is not supported; convert the float"
+    ):
+        checkpoint_files.refuse_unsupported(tmp_path, "it", [])
