@@ -3,6 +3,7 @@
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -48,7 +49,7 @@ class _Embedded(io.BytesIO):
 
 def spaced(text: str) -> str:
     """Without the no-break spaces of text pasted from a page, which change what a byte-level tokenizer gives."""
-    return text.replace("\N{NO-BREAK SPACE}", " ")
+    return text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\0")  # with which fixed-width exports fill a cell
 
 
 def quoted(cell: str | None) -> str:
@@ -141,12 +142,12 @@ def _label_names(id2label: Mapping[int, str]) -> dict[str, int]:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()
 
 
 def _number(text: str) -> float | None:
     # Spreadsheets add an apostrophe to keep a number as text, and may write a decimal comma.
-    text = text.strip().strip("'\"").replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", text).strip().strip("'\"").replace("\N{MINUS SIGN}", "-")
     text = {"true": "1", "false": "0"}.get(text.lower(), text)
     if re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})|-?0,\d+", text):
         text = text.replace(",", ".")

@@ -72,9 +72,9 @@ def readable(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror or error}. Check the path.") from error
 
 
-def read_text(path: Path | str) -> str:
+def read_text(path: Path) -> str:
     """A small file, whole, with "\\n" line ends."""
-    file = TextFile.at(Path(path))
+    file = TextFile.at(path)
     if file.warning:
         logger.warning(file.warning)
     return "".join(file.lines())

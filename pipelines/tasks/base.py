@@ -115,7 +115,7 @@ def _tell_of_lost_process(task: Task, message: str) -> None:
     terminal.say(f"warning: {message}", is_error=True)
 
 
-def absolute(path: str | Path) -> Path:
+def absolute(path: str) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
 
 

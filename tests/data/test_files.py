@@ -71,6 +71,7 @@ def test_one_control_character_is_text_and_an_archive_is_not(tmp_path):
         ("a.csv", "sep=|\ntext|label\nCafé, très bon|1\nIt was dull|0\n"),
         ("a.csv", 'Reviews, May\n,,\nid,"sentence", label,\n7,"Café, très bon","1",\n8, It was dull ,0,\n'),
         ("a.csv", 'opinion,label\n"Café, très bon",1\nopinion,label\nIt was dull,0\n'),
+        ("a.csv", 'text,label\n"Café, très bon\0\0",1\nIt was dull,0\n'),
         ("a.tsv", "label\ttext\n1\tCafé, très bon\n0\tIt was dull\n"),
         ("a.jsonl", '{"Text": "Café, très bon", "label": 1}\n\n{"label": "0", "text": "It was dull", "tags": []}'),
         ("a.json", '[{"text": "Café, très bon", "label": 1},\n {"text": "It was dull", "label": 0}]'),
@@ -160,7 +161,7 @@ def test_a_label_is_an_index_or_a_name():
     names = {0: "NEGATIVE", 1: "tench, Tinca tinca"}
     assert class_indices(labelled("negative", "1.0", "'0", "Tinca_tinca"), names, strict=True) == [0, 1, 0, 1]
     assert class_indices(labelled("-1", None), names, strict=True) is None
-    assert scores(labelled("0,5", "3", "-1.25"), strict=True) == [0.5, 3, -1.25]
+    assert scores(labelled("0,5", "3", "-1\uff0e\uff12\uff15"), strict=True) == [0.5, 3, -1.25]
     with pytest.raises(InputError, match="line 2: the label '2' is unknown"):
         class_indices(labelled("0", "2"), names, strict=True)
     with pytest.raises(InputError, match="could be indices or"):

@@ -4,12 +4,20 @@ import time
 import pytest
 
 from compiler.hub import checkpoint_files
-from tests.pipelines.commands import installed_command
 from tests.pipelines.local_hub import LocalHub, closed_endpoint
 from tests.pipelines.nets import save_checkpoint
 
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "vocab.txt": b"a"}
 TOKEN = "a-token-that-must-stay-secret"
+# huggingface_hub reads the environment when it is imported. The client's pauses are a tenth of their usual length.
+FRESH_CLIENT = """
+import sys
+for name in [name for name in sys.modules if name.startswith(("huggingface_hub", "compiler.hub.client"))]:
+    del sys.modules[name]
+vars(sys.modules["compiler.hub"]).pop("client", None)
+from compiler.hub import client
+client.RETRY_DELAYS = tuple(delay / 10 for delay in client.RETRY_DELAYS)
+"""
 
 
 @pytest.fixture
@@ -25,9 +33,7 @@ def luigi(hub, project):
     def luigi(*arguments, expect=0, **env):
         home = project.scratch / "hf"
         own = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN": ""}
-        ended = installed_command(*arguments, cwd=project.folder, env={**own, "HF_HUB_OFFLINE": "0", **env})
-        assert ended.status == expect, ended.output
-        return ended.output
+        return project.run(*arguments, expect=expect, env={**own, "HF_HUB_OFFLINE": "0", **env}, prelude=FRESH_CLIENT)
 
     return luigi
 
@@ -116,7 +122,8 @@ def test_a_download_through_xet_is_retried_and_explained_like_any_other(hub, lui
 def test_a_used_up_rate_limit_is_waited_out_and_every_chat_template_is_fetched(hub, luigi):
     files = {**FILES, "chat_template.jinja": b"plain", "additional_chat_templates/tool_use.jinja": b"tools"}
     hub.push("acme/net", files)
-    hub.limited_until = time.monotonic() + 9  # longer than all the retries' own delays
+    luigi("Download", "--model", "./absent", expect=1)  # so that the commands' first start is not in the time below
+    hub.limited_until = time.monotonic() + 3  # longer than all the retries' own delays
     luigi("Download", "--model", "acme/net")
     assert hub.turned_away <= 1
     assert sorted(hub.downloaded) == sorted(files)
