@@ -3,9 +3,12 @@
 import difflib
 from pathlib import Path
 
+import msgspec
+
 from compiler.devices.host import with_host_program
 from compiler.devices.npus import compiled_for_npu
 from compiler.errors import InputError
+from compiler.frontend.buckets import with_proved_padding
 from compiler.frontend.prequantized import capture_as_given
 from compiler.frontend.subject import Subject
 from compiler.graph.ir import Graph, is_static
@@ -43,6 +46,7 @@ def quantize(subject: Subject, variant: Variant, resume: Path | None = None) -> 
 def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:
     """Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified."""
     captured = {program.name: capture_program(program) for program in subject.programs}
+    buckets = with_proved_padding(subject.facts.buckets, subject.programs, captured, capture_program)
     graphs = captured if plan is None else apply_plan(plan, captured)
     programs = [as_captured(program, captured[program.name]) for program in subject.programs]
     samples = references.samples_of(programs, captured, None if plan is None else graphs, thorough)
@@ -57,7 +61,7 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
         graphs=graphs,
         samples=samples,
         tolerances={name: references.tolerances(graph, samples[name]) for name, graph in graphs.items()},
-        model=subject.facts,
+        model=msgspec.structs.replace(subject.facts, buckets=buckets),
         quantization=plan.report if plan else None,
         warnings=subject.warnings + (plan.warnings if plan else []),
         roles=roles,

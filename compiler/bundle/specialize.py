@@ -39,7 +39,8 @@ def specialize(bundle: Programs, out_dir: Path, sizes: Mapping[str, int]) -> Pat
         for symbolic in bundle.spec.programs:
             programs.append(_refined(bundle, symbolic, sizes, folder))
             figures[symbolic.name] = _add_samples(bundle, symbolic, programs[-1], folder, misses)
-        manifest = bundle.spec.but(programs=programs, specialized=sizes)
+        model = bundle.spec.model if len(programs) > 1 else msgspec.structs.replace(bundle.spec.model, buckets=None)
+        manifest = bundle.spec.but(programs=programs, model=model, specialized=sizes)
         if misses or not all(figures.values()):
             reason = misses[0] if misses else "no stored PyTorch output can be cut to these sizes"
             warning = f"{reason}, so the static bundle is unverified. Convert the model with fixed sizes to verify it."

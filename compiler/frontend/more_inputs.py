@@ -28,7 +28,12 @@ def with_more_inputs(
     subject: Subject, extend: Callable[[Program], Program], complete: Callable[[Program, list[Inputs]], list[Inputs]]
 ) -> Subject:
     """`complete` takes the new probe and calls of the old one, and adds the new inputs to each."""
-    programs = list(map(extend, subject.programs))
+
+    def extended(program: Program) -> Program:
+        own = program.with_symbols
+        return replace(extend(program), with_symbols=own and (lambda symbols: extend(own(symbols))))
+
+    programs = list(map(extended, subject.programs))
     same = (new for old, new in zip(subject.programs, programs, strict=True) if old is subject.probe)
     probe = next(same, None) or extend(subject.probe)
 

@@ -1,22 +1,21 @@
 """The programs that `batch_size` and `sequence_length` ask for: one, one per bucket, or symbolic ones."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Literal
 
 import torch
 
 from compiler.data.jitter import non_finite_outputs
-from compiler.frontend.closeness import nearly_equal
 from compiler.frontend.extents import MAX_DYNAMIC_BATCH as MAX_DYNAMIC_BATCH
 from compiler.frontend.extents import Extent
 from compiler.graph.program import Inputs, Program
+from compiler.spec.model_facts import BATCH as BATCH
 from compiler.spec.model_facts import Buckets
 from compiler.spec.readers import Sizes
 
-BATCH, SEQUENCE = "batch", "sequence"
+SEQUENCE = "sequence"
 MAX_DYNAMIC_SEQUENCE = 1024
 
 # Export specializes sizes 0 and 1, and would take two axes of one size for the same.
@@ -24,8 +23,6 @@ _TRACED = {BATCH: 3, SEQUENCE: 11}
 _MIDDLE = {BATCH: 2, SEQUENCE: 23}
 
 Shape = Mapping[str, int]
-Side = Literal["left", "right"]
-_SIDES: dict[str, tuple[Side, ...]] = {BATCH: ("right",), SEQUENCE: ("right", "left")}
 
 
 @dataclass
@@ -52,20 +49,34 @@ class Family:
 
 
 def programs_of(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, Buckets | None]:
-    """The programs, the probe, and how calls are padded to buckets. `sizes` has the symbols that apply."""
+    """The programs, the probe, and what calls would be padded with. `sizes` has the symbols that apply."""
     dynamic = [symbol for symbol, wanted in sizes.items() if wanted == "dynamic"]
     fixed = {symbol: sorted(set(wanted)) for symbol, wanted in sizes.items() if wanted != "dynamic"}
     shapes = [dict(zip(fixed, values, strict=True)) for values in itertools.product(*fixed.values())]
     programs = []
     for shape in shapes:
         name = "main" if len(shapes) == 1 else "main" + "".join(f"_{s[0]}{size}" for s, size in shape.items())
-        programs.append(_symbolic(family, name, shape, dynamic) if dynamic else _static(family, name, shape))
+        program = _symbolic(family, name, shape, dynamic) if dynamic else _static(family, name, shape)
+        programs.append(replace(program, with_symbols=partial(_with_symbols, family, shape, dynamic, fixed)))
 
     # The smallest batch wastes no rows, and the longest sequence meets every position.
     probe_shape = {symbol: family.usual[symbol] for symbol in dynamic}
     probe_shape |= {symbol: values[0 if symbol == BATCH else -1] for symbol, values in fixed.items()}
     probe = _static(family, "main", probe_shape) if dynamic else programs[shapes.index(probe_shape)]
-    return programs, probe, _buckets(family, probe_shape) if len(programs) > 1 else None
+    axes = {name: {axis: s for axis, s in own.items() if s in sizes} for name, own in family.axes.items()}
+    return programs, probe, Buckets(axes, {}, family.padding) if dynamic or len(programs) > 1 else None
+
+
+def _with_symbols(
+    family: Family, shape: Shape, dynamic: list[str], buckets: Mapping[str, list[int]], freed: Collection[str]
+) -> Program:
+    """A bucket's program, with the `freed` sizes symbolic up to those of the largest bucket."""
+    extents = {}
+    for symbol in freed:
+        least, largest = buckets[symbol][0], buckets[symbol][-1]
+        extents[symbol] = replace(_from_one(symbol, largest), traced=min(max(least, _TRACED[symbol]), largest))
+    fixed = {symbol: size for symbol, size in shape.items() if symbol not in freed}
+    return _symbolic(replace(family, extents=family.extents | extents), "main", fixed, [*dynamic, *freed])
 
 
 def _static(family: Family, name: str, shape: Shape) -> Program:
@@ -142,49 +153,3 @@ def _samples(family: Family, shapes: Mapping[int, Shape]) -> list[Inputs]:
         (x, shape) for x, shape in made if x or non_finite_outputs(family.module, family.example(shape)) is not None
     ]
     return [family.example(shape) if sample is None else sample for sample, shape in runs or made]
-
-
-def _buckets(family: Family, shape: Shape) -> Buckets:
-    """Which axes follow which symbol, and along which symbols `run` may pad. Both are found by trying."""
-    axes = {name: dict(symbols) for name, symbols in family.axes.items()}
-    padded: dict[str, Side] = {}
-    for symbol, size in shape.items():
-        short, long = max(1, size // 2), max(2, size)
-        inputs = family.example({**shape, symbol: short})
-        for side in _SIDES[symbol]:
-            if (found := _output_axes(family, inputs, symbol, (short, long), side)) is not None:
-                padded[symbol] = side
-                for name, axis in found:
-                    axes.setdefault(name, {})[axis] = symbol
-                break
-    return Buckets(axes, padded, family.padding)
-
-
-def _output_axes(
-    family: Family, inputs: Inputs, symbol: str, sizes: tuple[int, int], side: Side
-) -> list[tuple[str, int]] | None:
-    """The output axes that grow with the padding, or None if cutting it off does not restore the outputs."""
-    short, long = sizes
-    start = long - short if side == "left" else 0
-    longer = list(inputs)
-    for index, name in enumerate(family.input_names):
-        for axis in (axis for axis, found in family.axes.get(name, {}).items() if found == symbol):
-            source = torch.arange(long) - start
-            longer[index] = longer[index].index_select(axis, source.clamp(0, short - 1))
-            if symbol == SEQUENCE:
-                filler = ((source < 0) | (source >= short)).nonzero()[:, 0]
-                longer[index].index_fill_(axis, filler, family.padding.get(name, 0))
-    try:
-        with torch.no_grad():
-            expected, actual = family.module(*inputs), family.module(*longer)
-    except Exception:  # a model may reject a size with any exception
-        return None
-    axes = []
-    for name, output in actual.items():
-        for axis, pair in enumerate(zip(expected[name].shape, output.shape, strict=False)):
-            if pair == sizes:
-                axes.append((name, axis))
-                output = output.narrow(axis, start, short)
-        if output.shape != expected[name].shape or not nearly_equal(expected[name], output):
-            return None
-    return axes

@@ -1,6 +1,6 @@
 """A PyTorch function to capture, with its example and its samples."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -37,3 +37,5 @@ class Program:
     # In place of `samples`, for a decode program: successive steps, from the function that gives its expected outputs
     # and the first program's first call.
     steps: Callable[[Callable[..., Outputs], Inputs, Outputs], list[Inputs]] | None = None
+    # For the program of a bucket: the same with these of its fixed sizes symbolic, on which padding is proved.
+    with_symbols: "Callable[[Collection[str]], Program] | None" = None

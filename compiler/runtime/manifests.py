@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 import msgspec
 
 from compiler.errors import InputError
-from compiler.runtime.migration import with_roles
+from compiler.runtime.migration import migrated
 from compiler.spec.manifest import ELEMENT_TYPES, FORMAT_VERSION, MANIFEST, Json, Lowered, Manifest, ProgramSpec
 from compiler.spec.targets import TARGETS
 
@@ -31,7 +31,7 @@ def checked_manifest(folder: Path, stored: Json) -> Manifest:
     if (version := stored.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{folder} has format version {version}, which this release cannot read. Upgrade hf2mlir.")
     try:
-        manifest = with_roles(msgspec.convert(stored, Manifest, str_keys=True))
+        manifest = migrated(msgspec.convert(stored, Manifest, str_keys=True))
     except ValueError as error:
         raise _damaged(folder, error) from error
     if manifest.target not in TARGETS:

@@ -11,15 +11,31 @@ from compiler.spec.generation import GenerationRules
 CONFIG_FOLDER = "model_config"
 
 
-class Buckets(Struct, frozen=True):
-    """How a call is padded to the nearest program of fixed sizes."""
+# The symbol that is padded with copies of the last row.
+BATCH = "batch"
 
-    # For each input and output, the symbol that each of its axes follows.
+
+class Buckets(Struct, frozen=True, omit_defaults=True):
+    """How a call is padded to the nearest program of fixed sizes, or to round values of symbolic ones."""
+
+    # For each input and output, the symbol that each of its axes follows. Outputs have only the `padded` symbols.
     axes: dict[str, dict[int, str]]
     # The symbols along which padding leaves the results as they are, with the side to pad on.
     padded: dict[str, Literal["left", "right"]]
     # The value to pad an input with, where it is not 0.
     padding: dict[str, int]
+    # Whether `padded` comes from a proof. Earlier releases tried one example.
+    proved: bool = False
+    # The least and the greatest size for which each proof holds, and their step.
+    sizes: dict[str, tuple[int, ...]] = {}
+    # Inputs that may be padded only if no row has the padding's value at its other end.
+    masks: list[str] = []
+    # Why each other symbol must have exactly the size of a bucket.
+    exact: dict[str, str] = {}
+
+    def padded_sizes(self, symbol: str) -> range:
+        least, greatest, step = self.sizes.get(symbol, (1, 2**31, 1))
+        return range(least, greatest + 1, step)
 
 
 class TextRules(Struct, frozen=True, omit_defaults=True):

@@ -1,4 +1,7 @@
 import json
+import shutil
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from compiler.spec.variant import Variant
 from tests import tiny
 from tests.bundle.stored import editing
 from tests.runtime.bundles import bundle_of, written
+from tests.support import Function
 
 TEXTS = ["the river is in the north of the city", "it was", "she is in the water"]
 
@@ -90,6 +94,75 @@ def test_a_model_that_reads_its_last_position_is_padded_on_the_left(tmp_path):
     x, variant = torch.randn(2, 5, 3), Variant.of(target="tosa", sequence_length=(4, 8))
     outputs = written(subject_from_module(Last(), (x,), None, variant), variant, tmp_path).run(x=x)
     torch.testing.assert_close(tuple(map(torch.tensor, outputs.values())), Last()(x))
+
+
+def bucketed(model, example, folder, **keys):
+    model = model if isinstance(model, nn.Module) else Function(model)
+    variant = Variant.of(target="tosa", **keys)
+    return written(subject_from_module(model, example, None, variant), variant, Path(tempfile.mkdtemp(dir=folder)))
+
+
+def test_an_axis_that_holds_both_sizes_is_never_cut(tmp_path):
+    x = torch.randn(4, 8, 2)
+    bundle = bucketed(lambda x: x.flatten(0, 1) + 1, x[:1], tmp_path, batch_size=[1, 4], sequence_length=[8])
+    np.testing.assert_allclose(bundle.run(args_0=x)["output_0"], x.flatten(0, 1) + 1)
+    with pytest.raises(InputError, match="batch cannot be padded: it may reach output_0, from which"):
+        bundle.run(args_0=x[:3])
+
+
+def test_padding_that_an_example_would_not_show_is_refused_also_in_a_stored_bundle(tmp_path):
+    x = torch.rand(1, 8, 2)
+    bundle = bucketed(lambda x: x.amax(1), x, tmp_path, sequence_length=[4, 8])
+    with pytest.raises(InputError, match="it may reach output_0 through amax in the top module"):
+        bundle.run(args_0=-x[:, :3])
+    with editing(bundle.path) as manifest:
+        manifest["model"]["buckets"] = {
+            "axes": {"args_0": {1: "sequence"}},
+            "padded": {"sequence": "right"},
+            "padding": {},
+        }
+    stored = compiler.load_bundle(bundle.path)
+    np.testing.assert_allclose(stored.run(args_0=-x)["output_0"], (-x).amax(1))
+    with pytest.raises(InputError, match="Convert the model again"):
+        stored.run(args_0=-x[:, :3])
+
+
+def test_a_stored_checkpoint_still_pads_behind_its_mask(encoder, buckets, tmp_path):
+    with editing(path := shutil.copytree(buckets.path, tmp_path / "stored")) as manifest:
+        manifest["model"]["buckets"] = {key: manifest["model"]["buckets"][key] for key in ("axes", "padded", "padding")}
+    assert_matches(compiler.load_bundle(path), encoder, TEXTS)
+
+
+class Remembering(nn.Module):
+    def __init__(self, remembered):
+        super().__init__()
+        self.remembered, self.last = remembered, torch.zeros(1, 2)
+
+    def forward(self, x):
+        y, self.last = x + self.last[:, None], self.remembered(x)
+        return y
+
+
+@pytest.mark.slow
+def test_padding_never_reaches_the_state(tmp_path):
+    x = torch.randn(1, 4, 2)
+    bundle = bucketed(model := Remembering(lambda x: x[:, -1]), x, tmp_path, sequence_length=[4, 8])
+    for chunk in (x[:, :3], x, x[:, :1]):
+        np.testing.assert_allclose(bundle.run(x=chunk)["output_0"], model(chunk), atol=1e-6)
+    with pytest.raises(InputError, match=r"it may reach next_state\.last"):
+        bucketed(Remembering(lambda x: (x + 1).sum(1)), x, tmp_path, sequence_length=[4, 8]).run(x=x[:, :3])
+
+
+@pytest.mark.slow
+def test_a_mask_that_is_true_where_it_hides_is_padded_with_true(tmp_path):
+    def attend(x, hides):
+        return (x @ x.mT).masked_fill(hides[:, None], -1e9).softmax(-1) @ x
+
+    x, hides = torch.randn(1, 4, 2), torch.tensor([[False, False, True, False]])
+    bundle = bucketed(attend, (x, hides), tmp_path, sequence_length=[2, 8])
+    np.testing.assert_allclose(bundle.run(args_0=x, args_1=hides)["output_0"], attend(x, hides), atol=1e-5)
+    with pytest.raises(InputError, match="args_1 hides the first position"):  # it would attend to all 8 positions
+        bundle.run(args_0=x, args_1=torch.ones_like(hides))
 
 
 def test_one_symbolic_program_takes_any_shape_within_its_bounds(encoder, symbolic):

@@ -37,9 +37,10 @@ class WatchedCall:
     # The attributes of modules that the call read before it assigned them, and those that it assigned first.
     read: set[Place]
     overwritten: set[Place]
-    # What the outputs come from, which includes `steering`: the values that Python itself has looked at.
+    # What the outputs and Python's own branches come from.
     needed: Sources
-    steering: Sources
+    # What Python has taken numbers from. A branch alone is no such thing, since the program checks it in each call.
+    escaped: Sources
     # What each tensor that is held afterwards comes from.
     sources: dict[Place, Sources]
     # If asked for, each op with its arguments, and last the outputs. A tensor is paired with its sources.
@@ -83,8 +84,8 @@ def watched_call(
         in_place=in_place,
         read=read,
         overwritten=assigned - read,
-        needed=flow.steering.union(*(sources for _, sources in results)),
-        steering=flow.steering,
+        needed=flow.steering.union(flow.escaped, *(sources for _, sources in results)),
+        escaped=flow.escaped,
         sources={place: flow.sources_of(x) for place, x in after.tensors().items()},
         tape=[*flow.tape, (None, results)],
     )
@@ -122,6 +123,7 @@ class _Dataflow(DispatchMode):
         super().__init__()
         self.tapes, self.tape = tapes, list[tuple[Op, list[Any]]]()
         self.steering: Sources = frozenset()
+        self.escaped: Sources = frozenset()
         self.copies: dict[int, torch.UntypedStorage] = {}
         self._held = {id(storage): storage for storage in map(_storage, held.values())}
         self._sources = WeakIdKeyDictionary()
@@ -140,7 +142,7 @@ class _Dataflow(DispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not isinstance(op, Op):  # `cond` and the loops, whose functions may read anything
-            self.steering = self._everything
+            self.steering, self.escaped = self._everything, self.escaped | {INPUT}
             return op(*map_leaves(self.current, args), **kwargs)
         targets = written_operands(op, args, kwargs)
         for storage in map(_storage, targets):
@@ -157,8 +159,10 @@ class _Dataflow(DispatchMode):
         if self.tapes:
             self.tape.append((op, [(x, self.sources_of(x)) if isinstance(x, Tensor) else x for x in used]))
         result = op(*args, **kwargs)
-        if isinstance(result, int | float) or torch.Tag.dynamic_output_shape in op.tags:
+        if isinstance(result, bool):
             self.steering |= sources
+        elif isinstance(result, int | float) or torch.Tag.dynamic_output_shape in op.tags:
+            self.escaped |= sources
         for y in leaves((result, targets)):
             if isinstance(y, Tensor):
                 self._sources[_storage(y)] = sources if is_overwritten else sources | self.sources_of(y)
@@ -175,7 +179,7 @@ class _PythonReads(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(func is read for read in _TO_PYTHON):
             args = (self.flow.current(args[0]), *args[1:])
-            self.flow.steering |= self.flow.sources_of(args[0])
+            self.flow.escaped |= self.flow.sources_of(args[0])
         return func(*args, **(kwargs or {}))
 
 

@@ -112,8 +112,8 @@ class _Succession:
         self.calls = [first, self.second]
         self.moments = (start, first.after, self.second.after)
         self.written = _remembered(self.calls)
-        # Once Python has seen the data, whatever it writes may come from there.
-        self.sees_data = any(call.steering & {INPUT, *self.written} for call in self.calls)
+        # Once Python has numbers from the data, whatever it writes may come from there.
+        self.sees_data = any(call.escaped & {INPUT, *self.written} for call in self.calls)
 
     def _later_call(self, replacements: Mapping[Place, Any], blamed: list[Place], tapes: bool = False) -> WatchedCall:
         try:
