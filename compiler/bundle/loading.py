@@ -14,7 +14,6 @@ from compiler.runtime.generation import Generator
 from compiler.runtime.manifests import checked_manifest, read_json
 from compiler.runtime.prediction import Predictions, Predictor
 from compiler.runtime.programs import Programs
-from compiler.runtime.runners import Runner
 from compiler.runtime.session import Session
 from compiler.spec.manifest import Json
 
@@ -22,8 +21,8 @@ from compiler.spec.manifest import Json
 class Bundle(Programs):
     """A converted model: `path` is its folder and `manifest` is its manifest.json."""
 
-    def __init__(self, path: Path, manifest: Json, runner: Runner | None = None) -> None:
-        super().__init__(path, checked_manifest(path, manifest), runner)
+    def __init__(self, path: Path, manifest: Json, device: str | None = None) -> None:
+        super().__init__(path, checked_manifest(path, manifest), device)
         self.manifest, self._session = manifest, Session(self)
 
     def __repr__(self) -> str:
@@ -98,6 +97,7 @@ def _adapter() -> Any:
     return loading
 
 
-def load_bundle(path: str | os.PathLike[str]) -> Bundle:
+def load_bundle(path: str | os.PathLike[str], deployed: str | None = None) -> Bundle:
+    """With `deployed`, a value of the key `deploy`, its programs run as that device's files."""
     folder = Path(path).absolute()
-    return Bundle(folder, read_json(folder))
+    return Bundle(folder, read_json(folder), deployed)
