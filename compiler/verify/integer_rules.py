@@ -76,6 +76,8 @@ class _Checker:
     has_rounded_weights: bool
     # A user may get a tensor by a shorter way, with another error than it has here. This is that error's size.
     fuzz: dict[Ref, float] = field(default_factory=dict)
+    # What PyTorch gives for a tensor on the way through an 8-bit table, whose operand is rounded first.
+    by_narrow_table: dict[Ref, Tensor] = field(default_factory=dict)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
     def compared(self, step: Step) -> Iterator[_Found]:
@@ -85,6 +87,7 @@ class _Checker:
             return
         for at, parts in step.factors.items():
             yield self.rounding(f"the rounding of its operand {at}", node.args[at], parts, _smoothing(step))
+        yield from self._follow_narrow_tables(step, operands)
         exact = self._called(step, operands)
         inside = {ref: _clamped(x, trace.reals.get(ref)) for ref, x in operands.items()}
         is_inside = bool(step.factors) or all(map(torch.equal, inside.values(), operands.values()))
@@ -99,12 +102,25 @@ class _Checker:
                 wrong = int((sure & (self.simulation.of(ref) != exact[at])).sum())
                 yield _Found("its result", sure.numel(), wrong, int((~sure).sum()))
 
+    def _follow_narrow_tables(self, step: Step, operands: dict[Ref, Tensor]) -> Iterator[_Found]:
+        trace, results = self.simulation.trace, step.node.results
+        others = {ref: self.by_narrow_table[ref] for ref in operands if ref in self.by_narrow_table}
+        if index := trace.narrow_indices.get(results[0]):
+            source, curve = trace.curves[results[0]]
+            yield self.rounding("the rounding of its operand", source, [index])
+            self.by_narrow_table[results[0]] = curve(self.simulation.real(index))
+        elif others and results[0] in trace.reals and trace.reals[results[0]].narrowing and not step.factors:
+            self.by_narrow_table.update(zip(results, self._called(step, operands | others), strict=True))
+
     def rounding(self, what: str, ref: Ref, parts: list[Fixed], smoothing: Tensor | float = 1.0) -> _Found:
         """The parts must sum to the nearest value on their grid to the tensor, once that is divided by `smoothing`."""
         low = sum((torch.iinfo(x.values.dtype).min - x.zero) * float(x.scale) for x in parts)
         high = sum((torch.iinfo(x.values.dtype).max - x.zero) * float(x.scale) for x in parts)
         exact, spacing = (self.simulation.of(ref) / smoothing).clamp(low, high), min(float(x.scale) for x in parts)
-        error = (self._sum(parts) - exact).abs() - 0.51 * spacing - 4 * self.fuzz.get(ref, 0) / smoothing
+        distance = (self._sum(parts) - exact).abs()
+        if (other := self.by_narrow_table.get(ref)) is not None:
+            distance = distance.fmin((self._sum(parts) - (other / smoothing).clamp(low, high)).abs())
+        error = distance - 0.51 * spacing - 4 * self.fuzz.get(ref, 0) / smoothing
         signal = _power(exact)
         return _Found(what, signal, _power(error.clamp(min=0)), _least(signal))
 

@@ -1,7 +1,7 @@
 """What each op of an integer-only program took and gave, as real numbers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from compiler.devices.npus import builder_for
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref, numel
 from compiler.graph.torch_internals import aten
-from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed
+from compiler.lowering.integer.fixed import Fixed, as_fixed, fixed, stored
 from compiler.lowering.integer.matmul import Planned, bytes_of, layer_input
 from compiler.lowering.integer.walker import IntegerWalker
 from compiler.lowering.plan import Plan
@@ -55,6 +55,13 @@ class IntegerTrace(IntegerWalker):
             for name, value in function.outputs.items()
             if name in self.grids
         }
+        # By a table's result: its operand in 8 bits, where a user gets that result from an 8-bit table instead.
+        self.narrow_indices = {ref: x for ref in self.tabulated if (x := self._narrow_index(self.curves[ref][0]))}
+
+    def _narrow_index(self, source: Ref) -> Fixed | None:
+        x = self.reals[source]
+        ends, bits = self.b.rounded.get(x.key, (None, 32))
+        return stored(self.b, replace(x, observed=ends, is_stored=False)) if bits == 8 and not x.is_int8 else None
 
     def visit(self, node: Node) -> None:
         super().visit(node)
@@ -92,7 +99,7 @@ class IntegerTrace(IntegerWalker):
     def simulated(self, inputs: Sequence[Tensor]) -> "Simulation":
         """`inputs` are those of the integer program."""
         reals = [*self.reals.values(), *(x for step in self.steps for parts in step.factors.values() for x in parts)]
-        reals += self.outputs.values()
+        reals += [*self.outputs.values(), *self.narrow_indices.values()]
         wanted = [*(x.values for x in reals), *(x.masked for x in reals), *self.values.values()]
         values = [value for value in dict.fromkeys(wanted) if isinstance(value, Value)]
         graph = as_graph(Function(self._inputs, {str(index): value for index, value in enumerate(values)}))

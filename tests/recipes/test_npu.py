@@ -62,8 +62,15 @@ def test_the_search_widens_a_tensor_rather_than_a_layer(tmp_path):
     assert distance(narrow, model, data[0]) < 15 < 30 < distance(searched, model, data[0])
 
 
-@pytest.mark.parametrize("device", [U85, pytest.param(U55, marks=pytest.mark.slow)])
-def test_a_norm_keeps_the_bits_of_a_residual_stream_with_one_huge_value(tmp_path, monkeypatch, device):
+@pytest.mark.parametrize(
+    ("norm", "device"),
+    [
+        ("layer_norm", U85),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("rms_norm", U85), ("rms_norm", U55)]),
+        *(pytest.param("layer_norm", device, marks=pytest.mark.slow) for device in (U55, None)),
+    ],
+)
+def test_a_norm_keeps_the_bits_of_a_residual_stream_with_one_huge_value(tmp_path, monkeypatch, norm, device):
     planned = storage.planned_bits
 
     def with_wide_sums(graph, *rest):
@@ -73,9 +80,9 @@ def test_a_norm_keeps_the_bits_of_a_residual_stream_with_one_huge_value(tmp_path
     # As a language model's first token has.
     offset = torch.zeros(8, 576)
     offset[0, 0] = 27000
-    model, data = Function(lambda x: nn.functional.rms_norm(x + offset, [576])), random_calls(8, 576, count=8)
+    model, data = Function(lambda x: getattr(nn.functional, norm)(x + offset, [576])), random_calls(8, 576, count=8)
     bundle = convert(model, data, tmp_path, npu=device)
-    assert bundle.manifest["verification"]["integer_rules"]["main"]["sqnr_db"]["rms_norm"] > 55
+    assert bundle.manifest["verification"]["integer_rules"]["main"]["sqnr_db"][norm] > 55
 
 
 @pytest.mark.slow

@@ -3,12 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import compiler
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.walker import IntegerWalker
 from compiler.lowering.registry import INTEGER_RULES
+from compiler.primitives.builder import Builder
 from compiler.quantize.integer import planner
 from tests.lowering.integer.support import convert
 
@@ -79,3 +81,19 @@ def test_what_rules_do_not_promise_is_no_fault(tmp_path):
     data = calls(1, 2, 8, 8)
     bundle = convert(function, [(data[0][0] * 20,)], tmp_path, calibration=data)
     assert bundle.spec.verification.integer_rules["main"].ops
+
+
+def test_a_layer_that_reads_an_8_bit_table_is_checked_against_that_table(tmp_path, monkeypatch):
+    """Such a table rounds its operand first, which the 16-bit one that is checked as the op's own result does not."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.SiLU(), nn.Flatten(2), nn.Conv1d(16, 8, 3))
+    data = [(torch.rand(1, 3, 16, 16),) for _ in range(4)]
+    convert(model, data, tmp_path / "sound", npu="ethos-u85-256")
+
+    def one_step_high(b, x, table):
+        return lookup(b, x, (table.short() + 1).clamp(max=127).to(table.dtype) if len(table) == 256 else table)
+
+    lookup = Builder.lookup
+    monkeypatch.setattr(Builder, "lookup", one_step_high)
+    with pytest.raises(compiler.VerificationError, match="the rounding of its operand 0"):
+        convert(model, data, tmp_path / "wrong", npu="ethos-u85-256")

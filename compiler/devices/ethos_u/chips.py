@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from compiler.devices.ethos_u.rules import RULES, SCORE_STEP
+from compiler.devices.ethos_u.rules import RULES, SCORE_STEP, U55_RULES
 from compiler.lowering.integer.profile import Costs, Profile
 from compiler.primitives.primitive import P
 
@@ -20,6 +20,7 @@ _U55 = replace(
     int8_only=frozenset({P.TABLE, P.MATMUL}),
     has_bools=False,
     has_3d_kernels=False,
+    rules=U55_RULES,
     alternative="an Ethos-U85",
 )
 

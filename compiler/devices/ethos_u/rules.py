@@ -27,6 +27,7 @@ from compiler.lowering.integer.fixed import (
     rescaled,
     stored,
 )
+from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import exponential, inverse_root
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
@@ -35,6 +36,8 @@ from compiler.primitives.value import Value
 _ROUNDABLE = 256
 # The limits on a kernel that every device shares.
 _MAX_KERNEL_HEIGHT, _MAX_KERNEL = 64, 4096
+# The longest row that an Ethos-U55 finds the largest of in one op.
+_LONGEST_ARGMAX = 127
 # The exponential of anything this far below a row's maximum is less than half a step of 8 bits.
 _FAR_IN_8_BITS = 6.25
 SCORE_STEP = _FAR_IN_8_BITS / 255
@@ -141,7 +144,7 @@ def spatial_sum(b: IntegerBuilder, x: Fixed, axes: list[int]) -> Fixed | None:
     return fixed(b.reshape(sums, shape), x.scale, x.limit * height * width)
 
 
-def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> Fixed | None:
+def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool, keeps_masked: bool) -> Fixed | None:
     """Scores in int16, and their distance from each row's largest as the index of one table."""
     if x.observed is None or x.bits > 16:
         return None
@@ -151,7 +154,10 @@ def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> Fixed 
     if x.masked is not None:
         lowered = b.requantize(b.select(x.masked, -32768, 0, torch.int16), 2 * one, 0, torch.int32)
         scores = b.requantize(b.widen(scores) + lowered, one, 0, torch.int16)
-    below = fixed(b.widen(scores) - b.widen(b.reduce("max", scores, [dim])), scale, 65535)
+    largest = b.reduce("max", scores, [dim])
+    if keeps_masked:
+        largest = b.requantize(b.maximum(b.widen(largest), -round(2 * peak / scale)), one, 0, torch.int16)
+    below = fixed(b.widen(scores) - b.widen(largest), scale, 65535)
     if is_wide:
         return exponential(b, below)
     table = (((torch.arange(256) - 255) * SCORE_STEP).exp() * 255).round() - 128
@@ -162,8 +168,8 @@ def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> Fixed 
 def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed | None:
     """The device sums along channels quickly and finds their largest slowly."""
     count = math.prod(x.values.shape[axis] for axis in axes)
-    # Room for a sum would take from a wide tensor the bits that it was widened for, and only a mean needs that room.
-    if count > _LONGEST_SUMMED_ROW or (x.bits > 16 and not centers):
+    # Room for a sum would take from a wide tensor the bits that it was widened for.
+    if count > _LONGEST_SUMMED_ROW or x.bits > 16:
         return None
     x, room = stored(b, real.unmasked(x)), WIDE / count
     if not (x.is_int8 or x.is_stored):
@@ -183,6 +189,32 @@ def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, cente
     return by_rows(b, fixed(values, 1, 2**30), factor, math.sqrt(count) * 1.1)
 
 
+def _first_largest(b: IntegerBuilder, x: Fixed, dim: int) -> Value:
+    """Without comparisons: each value's low bits count down its index, so the largest value says where it is."""
+    axis = x.values.axis(dim)
+    bits = (x.values.shape[axis] - 1).bit_length()
+    countdown = 2**bits - 1 - b.iota(x.values.shape[axis], axis, x.values.rank)
+    packed = real.fitted(b, real.unmasked(x), WIDE / 2**bits).values * 2**bits + countdown
+    return 2**bits - 1 - (b.reduce("max", packed, [axis]) & 2**bits - 1)
+
+
+def place_of_extreme(b: IntegerBuilder, x: Fixed, dim: int | None, *_: Any) -> Value:
+    if dim is None or not x.values.rank:
+        x, dim = moved(b, x, lambda values: b.reshape(values, (math.prod(values.shape),))), 0
+    if b.op.overloadpacket is aten.argmin:
+        return _first_largest(b, replace(real.times(b, x, -1), observed=x.observed), dim)
+    if x.bits == 8 and x.values.shape[dim] <= _LONGEST_ARGMAX and (x := stored(b, x)).is_int8:
+        return b.move_axis(b.argmax(b.move_axis(x.values, dim, -1), -1), -1, dim)
+    return _first_largest(b, x, dim)
+
+
+def extreme_with_place(b: IntegerBuilder, x: Fixed, *args: Any) -> list[Any] | None:
+    if len(b.results) == 1:
+        return None
+    signed = x if b.op.overloadpacket is aten.max else replace(real.times(b, x, -1), observed=x.observed)
+    return [reductions.by_order(b, x, *args)[0], _first_largest(b, signed, args[0])]
+
+
 RULES = {
     aten.mul: multiply,
     elementwise.add: add,
@@ -191,4 +223,9 @@ RULES = {
     norms.by_rows: by_rows,
     norms.exponentials: exponentials,
     norms.standardized: standardized,
+}
+U55_RULES = {
+    **RULES,
+    **dict.fromkeys((aten.argmax, aten.argmin), place_of_extreme),
+    **dict.fromkeys((aten.max, aten.min), extreme_with_place),
 }

@@ -13,7 +13,7 @@ from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder, Overridable
 from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, centered, multiply, number, rescaled, unmasked
 from compiler.lowering.integer.norms import with_mask
-from compiler.lowering.integer.tables import inverse_root, logarithm
+from compiler.lowering.integer.tables import inverse_root, logarithm, periodic, spans_many_turns
 from compiler.lowering.quantized import UNSIGNED_OFFSET, signed, unsigned
 from compiler.lowering.registry import RULES, integer_rule
 from compiler.primitives.builder import highest, lowest, uniform
@@ -92,6 +92,12 @@ def sqrt(b: IntegerBuilder, x: Fixed) -> Fixed:
 @integer_rule(aten.log)
 def log(b: IntegerBuilder, x: Fixed) -> Fixed:
     return logarithm(b, real.fitted(b, x))
+
+
+@integer_rule(aten.sin, aten.cos)
+def sine(b: IntegerBuilder, x: Fixed) -> Fixed | None:
+    """Over a few turns, it is left to the table of its whole chain of pointwise ops."""
+    return periodic(b, x, b.op) if spans_many_turns(x.observed) else None
 
 
 @integer_rule(aten.div)

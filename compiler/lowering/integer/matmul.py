@@ -224,7 +224,7 @@ def attention(
     elif mask is not None:
         scores = with_mask(b, scores, mask)
     # Dividing by the sum afterwards lets every row's weights use the whole of int8.
-    weights, norm = weights_and_norm(b, scores, -1, b.precision.is_wide)
+    weights, norm = weights_and_norm(b, scores, -1, b.precision.is_wide, keeps_masked=isinstance(mask, Value))
     mixed = matmul(b, weights, value)
     # Rounding can double a small weight, so their mean of the values is within a few times the largest.
     return by_rows(b, mixed, norm, bound=4 * mixed.bound / value.values.shape[-2])

@@ -15,7 +15,9 @@ from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.tables import exponential, inverse_root, logarithm
 from compiler.lowering.registry import integer_rule
 from compiler.primitives.builder import broadcast_shapes
+from compiler.primitives.dag import constant_data
 from compiler.primitives.primitive import P
+from compiler.primitives.value import Value
 
 # The exponential of anything this far below a row's maximum is zero.
 FAR = 16.0
@@ -30,25 +32,37 @@ def with_mask(b: IntegerBuilder, scores: Fixed, mask: Any) -> Fixed:
     return replace(scores, masked=addend.masked) if same_shape else real.add(b, scores, mask)
 
 
-def below_maximum(b: IntegerBuilder, x: Fixed, dim: int) -> Fixed:
+def below_maximum(b: IntegerBuilder, x: Fixed, dim: int, keeps_masked: bool = False) -> Fixed:
+    """With `keeps_masked`, a row that is masked throughout stays far below zero too."""
     if x.scale.numel() > 1 or x.bound + FAR > WIDE * float(x.scale):
         x = widened(b, x, (x.bound + FAR) / WIDE)
     values, lowest = real.centered(b, x), math.ceil(float(x.limit.max() + FAR / x.scale))
     if x.masked is not None:
         values = b.select(x.masked, -lowest, values)
-    return fixed(values - b.reduce("max", values, [dim]), x.scale, 2 * lowest)
+    largest = b.reduce("max", values, [dim])
+    largest = b.maximum(largest, -math.ceil(float(x.limit.max()))) if keeps_masked else largest
+    return fixed(values - largest, x.scale, 2 * lowest)
 
 
 @Overridable
-def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> Fixed:
+def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool, keeps_masked: bool) -> Fixed:
     """Of each value's distance below the largest of its row. Unless `is_wide`, 8 bits of them are enough."""
-    return exponential(b, below_maximum(b, x, dim))
+    return exponential(b, below_maximum(b, x, dim, keeps_masked))
 
 
-def weights_and_norm(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool) -> tuple[Fixed, Fixed]:
-    """Softmax in two factors: weights of which the largest in each row is 1, and one over their sum."""
-    weights = replace(exponentials(b, x, dim, is_wide), observed=(0.0, 1.0))
+def weights_and_norm(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool, keeps_masked: bool) -> tuple[Fixed, Fixed]:
+    """Softmax in two factors: weights of which the largest in each row is 1, and one over their sum.
+
+    A row that is masked throughout gets zeros if it `keeps_masked`, as in PyTorch's attention, or else equal weights.
+    """
+    keeps_masked = keeps_masked and x.masked is not None and _may_mask_a_row(x.masked, dim - x.values.rank * (dim >= 0))
+    weights = replace(exponentials(b, x, dim, is_wide, keeps_masked), observed=(0.0, 1.0))
     return weights, inverse_root(b, total(b, weights, [dim]), 1, 0.99)
+
+
+def _may_mask_a_row(masked: Value, axis_from_end: int) -> bool:
+    data = constant_data(masked)
+    return data is None or bool((data.all(axis_from_end) if data.dim() >= -axis_from_end else data).any())
 
 
 @Overridable
@@ -59,7 +73,8 @@ def by_rows(b: IntegerBuilder, x: Fixed, factor: Fixed, bound: float) -> Fixed:
 
 @integer_rule(aten.softmax, aten._softmax, aten._safe_softmax)
 def softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
-    return by_rows(b, *weights_and_norm(b, x, dim, max(x.bits, b.precision.bits) > 8), bound=1.02)
+    is_wide, is_safe = max(x.bits, b.precision.bits) > 8, b.op.overloadpacket is aten._safe_softmax
+    return by_rows(b, *weights_and_norm(b, x, dim, is_wide, is_safe), bound=1.02)
 
 
 @integer_rule(aten.log_softmax, aten._log_softmax)
@@ -73,13 +88,12 @@ def log_softmax(b: IntegerBuilder, x: Fixed, dim: int, *_: Any) -> Fixed:
 def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, centers: bool) -> Fixed:
     """`x` over its root mean square along the axes, after its mean is taken off if it `centers`."""
     count = math.prod(x.values.shape[axis] for axis in axes)
-    limit, floor = min(2**30 / count, WIDE) if centers else WIDE, math.sqrt(eps)
-    x = real.fitted(b, unmasked(x), limit)
-    if floor > limit * float(x.scale):
-        x = widened(b, x, floor / limit)
+    x, floor = real.fitted(b, unmasked(x)), math.sqrt(eps)
+    if floor > WIDE * float(x.scale):
+        x = widened(b, x, floor / WIDE)
     values, floor = x.values, max(round(floor / float(x.scale)), 1)
     if centers:
-        values = values - b.requantize(b.reduce("sum", values, axes), number([1 / count]), 0, torch.int32)
+        values = values - _mean(b, values, axes)
     # The result does not depend on a row's scale, so each row is shifted to fill 30 bits. That takes eps with it.
     shift = b.unary(P.CLZ, b.maximum(b.reduce("max", b.abs(values), axes), floor)) - 2
     values, epsilon = values << shift, b.scalar(floor, torch.int32) << shift
@@ -91,6 +105,20 @@ def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, cente
     variance = fixed(squares, 2**bits / count, 2**31 - 1)
     factor = inverse_root(b, variance, 2, 2**58 / count * 0.99)
     return multiply(b, fixed(values, 1, 2**30), factor, bound=math.sqrt(count) * 1.1)
+
+
+def _mean(b: IntegerBuilder, values: Value, axes: list[int]) -> Value:
+    """Of values that leave no room for their sum: their high bits and their low bits are summed apart."""
+    count = math.prod(values.shape[axis] for axis in axes)
+    shift = (count - 1).bit_length()
+    high = b.requantize(values, number([2.0**-shift]), 0, torch.int32)
+
+    def share(part: Value, unit: int) -> Value:
+        return b.requantize(b.reduce("sum", part, axes), number([unit / count]), 0, torch.int32)
+
+    if shift > 15:  # the low bits would have no room either, and so many roundings average out
+        return share(high, 2**shift)
+    return share(high, 2**shift) + share(values - (high << shift), 1)
 
 
 @Overridable

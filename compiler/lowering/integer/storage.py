@@ -7,6 +7,7 @@ from compiler.lowering.integer.canonical import VIEWS, is_quantized, tensor_keys
 from compiler.lowering.integer.fixed import Grid, Range, grid, union
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.integer.spectra import spectral_nodes
+from compiler.lowering.integer.tables import spans_many_turns
 from compiler.lowering.plan import IntegerPlan, Layer
 from compiler.lowering.qdq_fusion import AVERAGE_POOLS, MAX_POOLS, SELECTIONS
 
@@ -24,7 +25,8 @@ def planned_bits(graph: Graph, plan: IntegerPlan, layers: dict[Node, Layer]) -> 
     """8, unless the plan widens the tensor or something that is made of its values."""
     # A model that arrives quantized says itself where it rounds to 8 bits.
     least, spectral = 16 if is_quantized(graph) else 8, spectral_nodes(graph)
-    bits = {ref: plan.bits.get(key, least) for ref, key in tensor_keys(graph).items()}
+    keys = tensor_keys(graph)
+    bits = {ref: plan.bits.get(key, least) for ref, key in keys.items()}
     caches = {graph.annotation(name).carried_from for name in graph.inputs if name not in plan.ranges}
 
     def need(ref: Ref, count: int) -> None:
@@ -37,6 +39,8 @@ def planned_bits(graph: Graph, plan: IntegerPlan, layers: dict[Node, Layer]) -> 
         wanted, family = max(bits.get(ref, 8) for ref in node.results), node.op.overloadpacket
         if family is aten.div and isinstance(node.args[1], Ref):
             need(node.args[1], 32)
+        if family in (aten.sin, aten.cos) and spans_many_turns(plan.ranges.get(keys.get(node.args[0], ""))):
+            need(node.args[0], 32)
         if family is aten.index and node.args[0].data is not None:  # a table of constants costs nothing to widen
             need(node.results[0], 16)
         if node in layers:

@@ -10,7 +10,9 @@ from compiler.graph.refusals import Refusal
 from compiler.lowering.curves import Curve
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import (
+    WIDE,
     Fixed,
+    Range,
     Tensor,
     add,
     centered,
@@ -29,6 +31,8 @@ _EXTRA = 2**fixed_point.TABLE_FRACTION_BITS
 # The error of a table, against the spread of the function's values.
 _GOOD_ERROR, _WORST_ERROR = 2**-10, 2**-6
 _BENDS = (4.0, 8.0, 16.0, 32.0)
+# Beyond this span of angles, one table of sines has too few entries for each turn.
+_FEW_TURNS = 8 * math.pi
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,8 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:
         if dtype != torch.int8 or scale.numel() > 1 or not (x.is_int8 or (x.bits == 8 and x.observed)):
             return None
-        source = x if x.is_int8 else stored(b, replace(x, observed=_varying_range(points, wanted, float(scale))))
+        # It may be a part of a tensor that is stored in 16 bits for the sake of another user.
+        source = stored(b, replace(x, observed=_varying_range(points, wanted, float(scale)), is_stored=False))
         real = _sampled(curve, (torch.arange(-128, 128) - source.zero) * source.scale).nan_to_num(0)
         return b.lookup(source.values, ((real / scale).round() + zero).clamp(-128, 127).to(dtype))
 
@@ -137,6 +142,21 @@ def exponential(b: IntegerBuilder, x: Fixed) -> Fixed:
     """Of values that are at most zero."""
     table = _Table.of(lambda x: x.clamp(max=0).exp(), 0, 16)
     return _applied(b, x, table)
+
+
+def spans_many_turns(angles: Range | None) -> bool:
+    return angles is not None and angles[1] - angles[0] > _FEW_TURNS
+
+
+def periodic(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
+    """A sine or a cosine of any angle. With 65,536 steps to a turn, the low 16 bits index the table of one turn."""
+    step = 2 * math.pi / 65536
+    if x.reach(2) > WIDE * step:
+        raise Refusal(f"its angles reach {x.reach(1):.3g}, more turns than 32 bits can count")
+    within_turn = rescaled(b, unmasked(x), step, 0, torch.int32) & 65535
+    index = b.requantize(within_turn - 32768, torch.ones(1), 0, torch.int16)
+    table = _Table.of(curve, math.pi, math.pi)
+    return fixed(b.interpolate(index, table.entries), table.step / _EXTRA, 32767 * _EXTRA)
 
 
 def _mantissa(b: IntegerBuilder, x: Value, step: int) -> tuple[Value, Value]:
