@@ -36,7 +36,7 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
 
 def float_product(b: Builder, x: Value, y: Value) -> Value:
     """`x @ y` on the operands as they are, whatever integers lie behind them."""
-    if (shared := _without_repeated_heads(b, y)) is not None and x.shape[:-2] == y.shape[:-2]:
+    if (shared := without_repeated_heads(b, y)) is not None and x.shape[:-2] == y.shape[:-2]:
         # The queries that share a head become rows of one product, and the keys or values are not copied.
         rows = x.shape[-3] // shared.shape[-3] * x.shape[-2]
         product = matmul(b, b.reshape(x, (*shared.shape[:-2], rows, x.shape[-1])), shared)
@@ -44,10 +44,10 @@ def float_product(b: Builder, x: Value, y: Value) -> Value:
     return wrapping.product(b, *in_16_bits_if_exact(b, x, y))
 
 
-def _without_repeated_heads(b: Builder, x: Value) -> Value | None:
+def without_repeated_heads(b: Builder, x: Value) -> Value | None:
     """[..., heads, rows, columns] of which `x`, or its transpose, repeats each head for grouped queries."""
     if x.kind == P.TRANSPOSE and x.attributes["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
-        shared = _without_repeated_heads(b, x.source)
+        shared = without_repeated_heads(b, x.source)
         return None if shared is None else transpose(b, shared, -2, -1)
     if x.rank < 3 or x.kind != P.RESHAPE or x.source.kind != P.BROADCAST or x.source.rank != x.rank + 1:
         return None

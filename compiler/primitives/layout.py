@@ -192,6 +192,11 @@ class LayoutBuilder(Dag):
             return self.node(x.kind, operands, shape, x.dtype, **x.attributes)
         if (groups := _merged_axes(x)) and len(groups[axis]) == 1:
             return self.reshape(self.take(x.source, indices, groups[axis][0]), shape)
+        if axis == 0 and x.kind == P.RESHAPE and _is_unpacked(x.source) and x.source.shape[0] % x.shape[0] == 0:
+            # A stack of matrices, such as experts, that is stored as all their rows.
+            each = x.source.shape[0] // x.shape[0]
+            rows = self.reshape(indices, (*indices.shape, 1)) * each + self.iota(each)
+            return self.reshape(self.take(x.source, rows, 0), shape)
         return self.node(P.TAKE, [x, indices], shape, x.dtype, axis=axis)
 
     def shared_transpose(self, operands: Sequence[Value]) -> tuple[int, ...] | None:

@@ -1,7 +1,8 @@
 """Weights that are kept beside the programs, in one safetensors file, and passed in as arguments."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -30,10 +31,27 @@ def weight_bytes(function: Function) -> int:
 def move_outside(functions: Sequence[Function], folder: Path) -> None:
     """Make every weight an argument."""
     taken = {name for function in functions for name in (*function.inputs, *function.outputs)}
+    _share_reshaped(functions)
     weights = [weights_of(function) for function in functions]
     wishes = [[(v.attributes["name"], v.data) for v in values if v.data is not None] for values in weights]
     for function, values, names in zip(functions, weights, store_outside(wishes, taken, folder), strict=True):
         function.weights = dict(zip(names, values, strict=True))
+
+
+def _share_reshaped(functions: Sequence[Function]) -> None:
+    """Where programs want one weight in different shapes, the later ones reshape that of the first."""
+    earlier: dict[object, list[torch.Tensor]] = defaultdict(list)
+    for function in functions:
+        weights = [(weight, weight.data) for weight in weights_of(function) if weight.data is not None]
+        for weight, data in weights:
+            alike = earlier[weight.attributes["name"], data.numel(), data.dtype] if weight.attributes["name"] else []
+            if alike and all(other.shape != data.shape for other in alike):
+                content = content_id(data.flatten())
+                if (same := next((x for x in alike if content_id(x.flatten()) == content), None)) is not None:
+                    stored = replace(weight, shape=tuple(same.shape), data=same)
+                    weight.kind, weight.operands, weight.attributes, weight.data = P.RESHAPE, (stored,), {}, None
+        for weight, data in weights:
+            earlier[weight.attributes.get("name"), data.numel(), data.dtype].append(data)
 
 
 def store_outside(

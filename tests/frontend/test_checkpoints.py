@@ -329,7 +329,7 @@ def test_dense_experts_match_the_models_own_routing_and_leave_it_unchanged(model
     program = subject_from_transformers(model, None, Variant.of(sequence_length=(8,))).probe
     assert model.config._experts_implementation == before
     exported = torch.export.export(program.module, program.example).module()
-    assert program.module.model.model.layers[0].mlp.experts.config._experts_implementation == "dense"
+    assert program.module.model.model.layers[0].mlp.experts.config._experts_implementation == "static"
     sample = program.samples()[1]
     torch.testing.assert_close(exported(*sample)["logits"], model(*sample).logits)
 

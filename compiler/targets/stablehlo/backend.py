@@ -4,15 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from compiler.graph.ir import Graph
-from compiler.lowering.walker import Walker
 from compiler.primitives.value import Function
 from compiler.runtime import mlir
 from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION, StablehloSection
 from compiler.spec.variant import Variant
 from compiler.targets.programs import PrimitiveBackend, ProgramFiles
 from compiler.targets.stablehlo.builder import StablehloBuilder
+from compiler.targets.stablehlo.chosen_experts import split_expert_products
 from compiler.targets.stablehlo.composites import CompositeWalker, TypedCompositeWalker
 from compiler.targets.stablehlo.emitter import StablehloEmitter
+from compiler.targets.stablehlo.filled_attention import FilledAttentionWalker
 from compiler.targets.stablehlo.quantized_types import TypedBuilder, TypedEmitter, TypedWalker
 from compiler.targets.stablehlo.splicing import StandIns, write_spliced
 from compiler.targets.stablehlo.weight_forms import tune_products
@@ -20,7 +21,7 @@ from compiler.targets.stablehlo.weight_forms import tune_products
 
 def _lower(graph: Graph, variant: Variant) -> Function:
     walker, typed_walker = (
-        (CompositeWalker, TypedCompositeWalker) if variant.target.composites else (Walker, TypedWalker)
+        (CompositeWalker, TypedCompositeWalker) if variant.target.composites else (FilledAttentionWalker, TypedWalker)
     )
     return (typed_walker(TypedBuilder()) if variant.target.quantized_types else walker(StablehloBuilder())).lower(graph)
 
@@ -28,6 +29,7 @@ def _lower(graph: Graph, variant: Variant) -> Function:
 def _tune(functions: Sequence[Function], variant: Variant, external: bool) -> None:
     if not variant.target.quantized_types:  # those are for a compiler that has its own kernels
         tune_products(functions, external)
+        split_expert_products(functions)
 
 
 def _section(functions: Sequence[Function], variant: Variant) -> StablehloSection:

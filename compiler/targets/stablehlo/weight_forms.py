@@ -105,7 +105,7 @@ class _Blocks:
             return None
         core = weight.source if weight.kind == P.RESHAPE and weight.source.shape[-1:] == weight.shape[-1:] else weight
         stored = _stored(core)
-        if core.rank < 2 or stored not in _leaves(core) or stored.shape[-2:] != core.shape[-2:]:
+        if core.rank < 2 or stored not in leaves(core) or stored.shape[-2:] != core.shape[-2:]:
             return None
         if core.kind == P.MUL and core.source.shape == core.shape and core.operands[1].shape[-2] == 1:
             core, scale = core.operands
@@ -134,10 +134,10 @@ class _Blocks:
         inputs = b.reshape(inputs, (rows, 1, *depth, 1))
 
         def terms(half: int) -> Value:
-            weights = _with_leaves(b, self.core, lambda leaf: self._half(in_tiles(leaf), half))
+            weights = with_leaves(b, self.core, lambda leaf: self._half(in_tiles(leaf), half))
             return self._half(inputs, half) * b.cast(weights, torch.float32)
 
-        first, second, scale = terms(0), terms(1), None if self.scale is None else _with_leaves(b, self.scale, in_tiles)
+        first, second, scale = terms(0), terms(1), None if self.scale is None else with_leaves(b, self.scale, in_tiles)
         axis = first.rank - 2
         sums = b.node(P.PAIRED_SUM, [first, second], replaced(first.shape, axis), torch.float32, axis=axis)
         if scale is not None and numel(scale.shape[1:-1]) > 1:
@@ -163,13 +163,13 @@ def _is_computed(value: Value) -> bool:
     return value.kind in ELEMENTWISE and value.kind != P.TABLE
 
 
-def _leaves(value: Value) -> list[Value]:
-    return [leaf for operand in value.operands for leaf in _leaves(operand)] if _is_computed(value) else [value]
+def leaves(value: Value) -> list[Value]:
+    return [leaf for operand in value.operands for leaf in leaves(operand)] if _is_computed(value) else [value]
 
 
-def _with_leaves(b: Builder, value: Value, change: Callable[[Value], Value]) -> Value:
+def with_leaves(b: Builder, value: Value, change: Callable[[Value], Value]) -> Value:
     """An elementwise expression again, of other leaves."""
     if not _is_computed(value):
         return change(value)
-    operands = [_with_leaves(b, operand, change) for operand in value.operands]
+    operands = [with_leaves(b, operand, change) for operand in value.operands]
     return b.elementwise(value.kind, operands, value.dtype, **value.attributes)
