@@ -61,7 +61,7 @@ def with_cache(subject: Subject, checkpoint: Checkpoint, feed: Feed, variant: Va
     try:
         with torch.no_grad():
             if feed.decoder:
-                programs = encoder_decoder_programs(model, feed, subject.probe, options)
+                programs = encoder_decoder_programs(model, feed, subject.probe, options, warnings)
             else:
                 programs, rules = decoder_only_programs(checkpoint, feed, options, rules, notes)
     except ConversionError:

@@ -6,34 +6,51 @@ from functools import cache
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import BaseModelOutput
 
+from compiler.data.modalities import AudioSource
 from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
 from compiler.frontend.checkpoints.feed import DECODER_INPUT, Feed
 from compiler.frontend.closeness import nearly_equal
 from compiler.frontend.shapes import BATCH, SEQUENCE
 from compiler.generation.programs import SAMPLE_STEPS, CacheOptions, Run, cached_program, following, present
 from compiler.generation.rotary import RotaryRules
-from compiler.generation.steps import CacheWiring, Decode, Encode
+from compiler.generation.short_clips import MASK, UpToTheEnd, short_clips
+from compiler.generation.steps import CROSS_MASK, CacheWiring, Decode, Encode, accepts, encoder_arguments
 from compiler.generation.wiring_check import TRIAL_CHUNK, at_last_position, fill_with_noise, first_faithful, layouts
 from compiler.graph.program import Inputs, Outputs, Program
 
 
-def encoder_decoder_programs(model: Any, feed: Feed, forward: Program, options: CacheOptions) -> list[Program]:
+def encoder_decoder_programs(
+    model: Any, feed: Feed, forward: Program, options: CacheOptions, warnings: list[str]
+) -> list[Program]:
     shape, capacity = {BATCH: options.batch, SEQUENCE: options.chunk}, options.capacity
     names = [name for name in feed.names if name != DECODER_INPUT]
-    masks = [name for name in names if name == "attention_mask"]
+    source, clips = feed.sources.get("audio"), list[tuple[Outputs, Outputs]]()
+    if isinstance(source, AudioSource) and accepts(model, MASK):
+        # The program needs the mask even where the feature extractor gives none unasked.
+        clips = list(short_clips(source, masked := list(dict.fromkeys([*names, MASK]))))
+        names = masked if clips else names
 
     def encoder_inputs(number: int) -> Inputs:
-        return tuple(x for name, x in zip(feed.names, feed.numbered(number, shape), strict=True) if name in names)
+        inputs = dict(zip(feed.names, feed.numbered(number, shape), strict=True))
+        if clips:
+            padded = {name: x.repeat_interleave(options.batch, 0) for name, x in clips[0][1].items()}
+            inputs = padded if number == 1 else {MASK: torch.ones_like(padded[MASK]), **inputs}
+        return tuple(inputs[name] for name in names)
 
     def context(inputs: Inputs, crossed: Outputs) -> Outputs:
-        return {name: inputs[names.index(name)] for name in masks} | crossed
+        return {MASK: inputs[names.index(MASK)], **crossed} if MASK in names and CROSS_MASK not in crossed else crossed
 
     encode = Encode(model, names, dict(forward.module.fixed), feed.decoder_start)  # type: ignore[arg-type]
+    if clips and not _hide_padding(encode, clips):
+        warnings.append(
+            "A clip that is shorter than audio_seconds is padded and masked. This encoder still sees some of the "
+            "padding, so the transcript is the one that transformers gives for that clip in a padded batch."
+        )
     example = encoder_inputs(0)
-    result = encode.run(*example)
-    fixed = context(example, encode.cross(result))
+    result, frame_mask = encode.run(*example)
+    fixed = context(example, encode.cross(result, frame_mask))
+    masks = [name for name in fixed if name in (MASK, CROSS_MASK)]
     ids = feed.numbered(0, {**shape, SEQUENCE: min(capacity, TRIAL_CHUNK)})[feed.names.index(DECODER_INPUT)]
     trial = _Trial(model, result, fixed, masks, ids, capacity)
     wiring = trial.wiring()
@@ -54,6 +71,26 @@ def encoder_decoder_programs(model: Any, feed: Feed, forward: Program, options: 
     first = Program("encode", encode, names, example, samples, role="encode")
     decode = cached_program("decode", "decode", trial.decode(wiring), inputs, empty, wiring.layout)
     return [first, following(first, decode, steps)]
+
+
+def _hide_padding(encode: Encode, clips: list[tuple[Outputs, Outputs]]) -> bool:
+    """Sets `encode` to a form in which each padded clip gives what it gives alone, if there is one."""
+    expected = [encode.run(*alone.values())[0] for alone, _ in clips]
+    with UpToTheEnd(clips[0][1][MASK]) as followed:
+        length = encode.run(*clips[0][1].values())[0].encoder_last_hidden_state.shape[1]
+
+    def agrees(alone: Any, padded: Outputs) -> bool:
+        found, frames = encode.run(*padded.values())[0], alone.encoder_last_hidden_state
+        valid = found.encoder_last_hidden_state[:, : frames.shape[1]]
+        return nearly_equal(frames, valid) and nearly_equal(alone.logits, found.logits)
+
+    # The fullest form comes first, since a model may be nearly deaf to the padding on these very clips.
+    for stops, frames in ((True, followed.counts.get(length)), (True, None), (False, None)):
+        encode.stops_at_the_end, encode.frames = stops, frames
+        if all(agrees(alone, padded) for alone, (_, padded) in zip(expected, clips, strict=True)):
+            return True
+    encode.stops_at_the_end, encode.frames = False, None
+    return False
 
 
 class _Trial:
@@ -79,8 +116,7 @@ class _Trial:
     def _plain(self, column: int, cache: Any) -> Any:
         return self.model(
             decoder_input_ids=self.ids[:, column, None],
-            encoder_outputs=BaseModelOutput(last_hidden_state=self.encoded),
-            **{name: self.fixed[name] for name in self.masks},
+            **encoder_arguments(self.encoded, {name: self.fixed[name] for name in self.masks}),
             **cache_arguments(self.model, cache),
         )
 

@@ -17,9 +17,12 @@ from compiler.generation.cache_kinds import Tokens
 from compiler.generation.cache_layout import CacheLayout, FixedCache
 from compiler.generation.masks import masks_by_position
 from compiler.generation.rotary import RotaryRules
+from compiler.generation.short_clips import MASK, FrameCount, UpToTheEnd, whole_frames
 from compiler.generation.vision import image_embeddings
 from compiler.graph.program import Outputs
 from compiler.spec.generation import IMAGE_FEATURES, PROMPT_LENGTH, TOKEN_TYPES, VALID_TOKENS, ImageRules
+
+CROSS_MASK = "cross.mask"
 
 
 def accepts(model: Any, keyword: str) -> bool:
@@ -89,21 +92,39 @@ def _last_valid(rows: torch.Tensor, tokens: Tokens) -> torch.Tensor:
     return rows.gather(1, (tokens.valid - 1).clamp(min=0)[:, None, None].expand(-1, 1, rows.shape[2]))
 
 
+@dataclass
+class Encoded(BaseModelOutput):
+    """Some encoders also give their decoder the mask of their frames."""
+
+    attention_mask: torch.Tensor | None = None
+
+
 class Encode(torch.nn.Module):
-    """The encoder's inputs -> cross.*, the keys and values that each decoder layer attends to."""
+    """The encoder's inputs -> cross.*, the keys and values that each decoder layer attends to, and any mask of them."""
 
     def __init__(self, model: Any, names: list[str], fixed: Mapping[str, object], start: int) -> None:
         super().__init__()
         self.model, self.names, self.fixed, self.start, self.training = model, names, fixed, start, False
+        # What a short clip needs, as `short_clips` describes.
+        self.stops_at_the_end = False
+        self.frames: FrameCount | None = None
 
-    def run(self, *tensors: torch.Tensor) -> Any:
-        first = torch.full((len(tensors[0]), 1), self.start)
+    def run(self, *tensors: torch.Tensor) -> tuple[Any, torch.Tensor | None]:
+        """The model's first step, and the mask that its encoder gave."""
+        first, given = torch.full((len(tensors[0]), 1), self.start), list[Any]()
         inputs = dict(zip(self.names, tensors, strict=True))
-        return self.model(**inputs, **{**self.fixed, DECODER_INPUT: first, "use_cache": True})
+        with ExitStack() as stack:
+            stack.enter_context(self.model.get_encoder().register_forward_hook(lambda _, __, y: given.append(y)))
+            if self.stops_at_the_end:
+                stack.enter_context(UpToTheEnd(inputs[MASK]))
+            if self.frames:
+                inputs[MASK] = whole_frames(inputs[MASK], self.frames)
+            result = self.model(**inputs, **{**self.fixed, DECODER_INPUT: first, "use_cache": True})
+        return result, getattr(next(iter(given), None), "attention_mask", None)
 
-    def cross(self, result: Any) -> Outputs:
+    def cross(self, result: Any, mask: torch.Tensor | None) -> Outputs:
         layers = [layer for layer in cache_of(result).cross_attention_cache.layers if layer.is_initialized]
-        return {
+        return ({} if mask is None else {CROSS_MASK: mask}) | {
             f"cross.{index}.{part}": tensor
             for index, layer in enumerate(layers)
             for part, tensor in (("key", layer.keys), ("value", layer.values))
@@ -111,7 +132,13 @@ class Encode(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> Outputs:
         # Only a decoder step reaches the projections by a common interface. The rest of that step is dead code.
-        return self.cross(self.run(*tensors))
+        return self.cross(*self.run(*tensors))
+
+
+def encoder_arguments(encoded: torch.Tensor, masks: Outputs) -> dict[str, Any]:
+    """What a decoder step takes in the place of the encoder's inputs."""
+    others = {name: mask for name, mask in masks.items() if name != CROSS_MASK}
+    return {"encoder_outputs": Encoded(last_hidden_state=encoded, attention_mask=masks.get(CROSS_MASK)), **others}
 
 
 class Decode(torch.nn.Module):
@@ -135,8 +162,7 @@ class Decode(torch.nn.Module):
             result = self.model(
                 decoder_input_ids=input_ids,
                 # With the cross-attention cache full, only the shape of the encoder's output is read.
-                encoder_outputs=BaseModelOutput(last_hidden_state=torch.zeros(self.encoded_shape)),
-                **masks,
+                **encoder_arguments(torch.zeros(self.encoded_shape), masks),
                 **cache_arguments(self.model, _with_cross_attention(cache, caches[: self.cross_count])),
             )
         return {"logits": result.logits, **cache.present()}

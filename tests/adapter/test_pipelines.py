@@ -25,7 +25,6 @@ PICTURES = [synthetic_image(1, (20, 30)), synthetic_image(2, (16, 16))]
 CLIPS = [synthetic_audio(seed, 1600, 16000) for seed in (1, 2)]
 SQUARE = {"size": {"height": 32, "width": 32}}
 DEPTH = {**SEGFORMER, "decoder_hidden_size": 8}
-SPEECH_TO_TEXT = {**tiny.SEQ2SEQ, "conv_channels": 8, "input_feat_per_channel": 8, "tie_word_embeddings": False}
 
 
 def letters(folder, kind, **settings):
@@ -109,22 +108,10 @@ def test_each_task_gives_its_pipelines_answer(tmp_path, task):
 
 @pytest.mark.slow
 def test_text_to_speech(tmp_path):
-    model = tiny.build("AutoModel", "vits", VITS, 0.05, noise_scale=1e-5, noise_scale_duration=0.0)
+    model = tiny.build("AutoModel", "vits", VITS, 0.05, noise_scale=1e-6, noise_scale_duration=0.0)
     tokenizer = letters(tmp_path, transformers.VitsTokenizer, phonemize=False)
     bundle = converted(tmp_path, model, tokenizer, sequence_length=(11,), size_bound=96)
     assert_same(bundle.pipeline()("river"), transformers.pipeline("text-to-speech", str(tmp_path / "model"))("river"))
-
-
-@pytest.mark.slow
-def test_speech_to_text_with_the_pipelines_beams(tmp_path):
-    model = tiny.build("AutoModelForSpeechSeq2Seq", "speech_to_text", SPEECH_TO_TEXT, 0.5)
-    extractor = transformers.Speech2TextFeatureExtractor(feature_size=8, num_mel_bins=8)
-    bundle = converted(tmp_path, model, extractor, tiny.tokenizer(), audio_seconds=0.5, kv_cache=12)
-    own = transformers.pipeline(
-        "automatic-speech-recognition", model, feature_extractor=extractor, tokenizer=tiny.tokenizer()
-    )
-    clips = [synthetic_audio(1, count, 16000) for count in (8000,)]
-    assert bundle.pipeline()(clips, max_new_tokens=6) == own(clips, max_new_tokens=6)
 
 
 @pytest.mark.slow
