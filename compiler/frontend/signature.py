@@ -17,7 +17,12 @@ KeyPath = tuple[str | int, ...]
 
 _MAX_NAME_LENGTH = 120
 _CACHE_OUTPUTS = ("past_key_values", "cache_params")
-_PLAIN_VALUES = (type(None), bool, int, float, str, torch.SymInt, torch.SymFloat, torch.SymBool, torch.dtype)
+_PLAIN_VALUES = (type(None), str, torch.dtype)
+_NUMBER_TYPES = {
+    bool | torch.SymBool: torch.bool,
+    int | torch.SymInt: torch.int64,
+    float | torch.SymFloat: torch.float32,
+}
 
 
 class Call:
@@ -76,7 +81,7 @@ class Call:
 
 
 def flat_outputs(result: Any, input_names: Sequence[str], keep: Sequence[str] | None = None) -> Outputs:
-    """Every tensor in `result` but the caches, in pytree order, or those that `keep` names, in its order."""
+    """Every tensor and number in `result` but the caches, in pytree order, or those that `keep` names, in its order."""
     found = list(_output_tensors(result, ()))
     if not found:
         raise UnsupportedError("the model returns no tensor. Return the values that the program should give.")
@@ -140,6 +145,8 @@ def _key(entry: Any) -> str | int:
 def _output_tensors(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
         yield path, value
+    elif dtype := next((dtype for kind, dtype in _NUMBER_TYPES.items() if isinstance(value, kind)), None):
+        yield path, torch.scalar_tensor(value, dtype=dtype)
     elif not isinstance(value, _PLAIN_VALUES) and not _is_cache(value, path):
         for key, child in _children(value, path):
             yield from _output_tensors(child, (*path, key))

@@ -4,6 +4,7 @@ import contextlib
 import operator
 import re
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import sympy
@@ -12,19 +13,21 @@ from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from compiler.errors import UnsupportedError
+from compiler.graph.assumptions import ASSERTED, TRACED_PATH
 from compiler.graph.decompositions import decomposition_table
-from compiler.graph.ir import Graph, Node, Origin, Ref, numel, simplify, symbol
+from compiler.graph.ir import Assumption, Graph, Node, Origin, Ref, numel, simplify, symbol
 from compiler.graph.op_sets import while_loop
 from compiler.graph.opaque_ops import open_up
 from compiler.graph.passes import folding, padding_rules
 from compiler.graph.passes.building import NodeBuilder, Term
 from compiler.graph.passes.control_flow import ControlFlow
-from compiler.graph.passes.padded_outputs import add_checks, pad_output
+from compiler.graph.passes.padded_outputs import pad_output
 from compiler.graph.passes.padding import Padding
+from compiler.graph.passes.settling import settle
 from compiler.graph.passes.strided import strided_indices
 from compiler.graph.program import Program
 from compiler.graph.refusals import Problem, Refusal, unsupported
-from compiler.graph.size_guards import require_one_path
+from compiler.graph.size_guards import record_size_guards
 from compiler.graph.torch_internals import (
     TRACED_NUMBERS,
     Op,
@@ -36,12 +39,13 @@ from compiler.graph.torch_internals import (
     plain_region,
     size_expression,
 )
-from compiler.graph.tracing import Trace, decomposed, module_path, source_line, trace, traced_sizes
+from compiler.graph.tracing import Trace, decomposed, labelled_symbols, module_path, source_line, trace
 from compiler.graph.trees import leaves, map_leaves
 
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 _CONTROL_FLOW = {
     "cond": ControlFlow.cond,
     "while_loop": ControlFlow.while_loop,
@@ -51,7 +55,7 @@ _CONTROL_FLOW = {
 
 
 def capture(program: Program, lowered: Collection[Op]) -> Graph:
-    """A functional graph, with constants folded, whose ops are in `lowered` wherever a decomposition allows."""
+    """A functional graph with constants folded and assumptions settled. Its ops are in `lowered` where they can be."""
     traced = trace(program)
     graph = _without_decomposing(traced, program, lowered)
     if graph is None:
@@ -59,7 +63,8 @@ def capture(program: Program, lowered: Collection[Op]) -> Graph:
         open_up(traced.exported.graph_module, {*lowered, *table})
         traced.exported = decomposed(traced.exported, program, table)
         graph = _Importer(traced, program, lowered).graph()
-    require_one_path(traced.exported, program, graph)
+    record_size_guards(traced, program, graph, lowered)
+    settle(graph, program, lowered)
     return graph
 
 
@@ -109,11 +114,7 @@ class _Importer:
     def __init__(self, traced: Trace, program: Program, lowered: Collection[Op]) -> None:
         self.exported, self.assumed_in, self.program = traced.exported, traced.assumed_in, program
         self.values: dict[fx.Node, Any] = {}
-        self.symbols: dict[sympy.Basic, Any] = {}
-        for label, size in traced_sizes(self.exported, program):
-            # The trace may have found that the size is a multiple of another.
-            (part,) = size_expression(size).free_symbols
-            self.symbols.setdefault(part, sympy.solve(size_expression(size) - symbol(label), part, check=False)[0])
+        self.symbols: dict[sympy.Basic, Any] = labelled_symbols(self.exported, program)
         self.problems: dict[Node, Problem] = {}
         # Why a padded tensor or an unknown is missing. The ops that go on to use it are not at fault.
         self.blamed: dict[Ref | sympy.Symbol, Problem] = {}
@@ -121,7 +122,6 @@ class _Importer:
         self.g = NodeBuilder(lowered)
         ranges = {size: finite_range(values) for size, values in self.exported.range_constraints.items()}
         self.p = Padding(self.g, map(symbol, program.bounds), program.size_bound, ranges)
-        self.p.assumed = [] if self.assumed_in else None
         self.control = ControlFlow(self.p, self._inline, program.bounds)
 
     def graph(self) -> Graph:
@@ -143,10 +143,18 @@ class _Importer:
                     pad_output(self.p, graph, name)
             except Refusal as refusal:
                 problems.append(Problem(f"output {name}", Origin(), str(refusal)))
-        add_checks(self.p, graph, self.assumed_in)
+        graph.assumptions = [*self.p.bounded.values(), *map(self._as_branch, self.p.assumed)]
         graph.prune()
         self._refuse(graph, problems)
         return graph
+
+    def _as_branch(self, assumption: Assumption) -> Assumption:
+        """A trace asserts the values that Python was given just as it does the model's own assertions."""
+        if assumption.kind is not ASSERTED or not self.assumed_in:
+            return assumption
+        made_in = assumption.origin
+        nearest = max(self.assumed_in, key=lambda x: (x.source == made_in.source, x.module == made_in.module))
+        return replace(assumption, kind=TRACED_PATH, origin=nearest)
 
     def _refuse(self, graph: Graph, of_outputs: list[Problem]) -> None:
         nodes = _with_bodies(graph)
@@ -234,8 +242,10 @@ class _Importer:
             return self._inline(*body)
         if source.target in (aten.item.default, aten._local_scalar_dense.default):
             return self._item(args[0], example)
-        if source.target is aten._assert_scalar.default and self.p.assumed is not None:
+        if source.target is aten._assert_scalar.default:
             return self._assume(args[0])
+        if source.target in _ASSERTIONS and self.g.origin.op != "one_hot":  # whose operand is an index like any other
+            return self.p.assume(ASSERTED, self.p.filled(args[0], 1).to(torch.bool))
         if source.target is torch.ops.higher_order.cond and (holds := _known_truth(args[0])) is not None:
             return self._taken_branch(args[1 if holds else 2], args[3], example)
         is_control_flow = not isinstance(source.target, Op) and source.target.__name__ in _CONTROL_FLOW  # type: ignore[union-attr]
@@ -290,11 +300,12 @@ class _Importer:
         return numel(node.args[0].shape) if node and is_sum and node.args[0].dtype == torch.bool else None
 
     def _assume(self, condition: Any) -> None:
-        if not self.p.unknowns(condition) & set(self.blamed):
-            try:
-                self.p.assume(self.p.number(condition))
-            except Refusal as refusal:
-                raise unsupported([Problem("a branch", self.g.origin, str(refusal))], "cannot be converted") from None
+        if self.p.always_holds(condition) or self.p.unknowns(condition) & set(self.blamed):
+            return
+        try:
+            self.p.assume(ASSERTED, self.p.number(condition))
+        except Refusal as refusal:
+            raise unsupported([Problem("a branch", self.g.origin, str(refusal))], "cannot be converted") from None
 
     def _add(self, node: Node) -> list[Ref]:
         if folding.is_random(node):
@@ -303,7 +314,7 @@ class _Importer:
             return node.results
         clamps = self.g.clamps_indices
         # Once a check may have failed, the values are not those that PyTorch would have.
-        self.g.clamps_indices = clamps or bool(self.p.assumed or self.p.bounded)
+        self.g.clamps_indices = clamps or bool((self.assumed_in and self.p.assumed) or self.p.bounded)
         try:
             if padding_rules.needs_padding(self.p, node) and not folding.fold(node, ()):
                 self.g.clamps_indices = True

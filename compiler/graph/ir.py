@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import sympy
@@ -81,6 +81,26 @@ class Node:
         return list(refs_in((self.args, self.kwargs)))
 
 
+@dataclass(frozen=True)
+class AssumptionKind:
+    """`check` names the output that reports such assumptions, and `failure` is the error when one does not hold."""
+
+    check: str
+    failure: str
+    may_limit_inputs: bool = False
+    must_hold_on_example: bool = False
+
+
+@dataclass(frozen=True)
+class Assumption:
+    """The graph computes what the model does only if every element of `value` is in `interval`, or is true."""
+
+    kind: AssumptionKind
+    origin: Origin
+    value: Ref
+    interval: tuple[float, float] = (1, 1)
+
+
 @dataclass
 class Graph:
     inputs: dict[str, Ref]
@@ -88,6 +108,7 @@ class Graph:
     nodes: list[Node]
     bounds: dict[str, tuple[int, ...]] = field(default_factory=dict)  # least, greatest, and perhaps a step
     annotations: dict[str, Annotation] = field(default_factory=dict)  # by an input's or output's name
+    assumptions: list[Assumption] = field(default_factory=list)  # until capture settles them
 
     def annotation(self, name: str) -> Annotation:
         return self.annotations.get(name, Annotation())
@@ -108,21 +129,23 @@ class Graph:
     def copy(self) -> "Graph":
         """A graph whose nodes can be edited without changing these. Refs and their data are shared."""
         nodes = [Node(n.op, n.args, dict(n.kwargs), list(n.results), n.origin) for n in self.nodes]
-        return Graph(dict(self.inputs), dict(self.outputs), nodes, dict(self.bounds), dict(self.annotations))
+        inputs, outputs = dict(self.inputs), dict(self.outputs)
+        return Graph(inputs, outputs, nodes, dict(self.bounds), dict(self.annotations), list(self.assumptions))
 
     def substitute(self, replacements: dict[Ref, Ref]) -> None:
-        def replace(ref: Ref) -> Ref:
+        def replacement(ref: Ref) -> Ref:
             while ref in replacements:
                 ref = replacements[ref]
             return ref
 
         for node in self.nodes:
-            node.args, node.kwargs = map_refs(replace, (node.args, node.kwargs))
-        self.outputs = map_refs(replace, self.outputs)
+            node.args, node.kwargs = map_refs(replacement, (node.args, node.kwargs))
+        self.outputs = map_refs(replacement, self.outputs)
+        self.assumptions = [replace(each, value=replacement(each.value)) for each in self.assumptions]
 
     def prune(self) -> None:
-        """Drop the nodes that no output needs."""
-        needed, kept = set(self.outputs.values()), []
+        """Drop the nodes that no output and no assumption needs."""
+        needed, kept = {*self.outputs.values(), *(each.value for each in self.assumptions)}, []
         for node in reversed(self.nodes):
             if needed.intersection(node.results):
                 needed.update(node.operands)

@@ -1,10 +1,4 @@
-"""The values that an integer input may take, found from the tensors that it indexes, and what they lead to."""
-
-import itertools
-import operator
-from typing import Any
-
-import torch
+"""The values that an integer input may take, found from the tensors that it indexes."""
 
 from compiler.graph.ir import Graph, Node, Ref, Size, numel
 from compiler.graph.torch_internals import aten
@@ -12,16 +6,10 @@ from compiler.graph.torch_internals import aten
 # Ops after which every value of the first operand is still there, unchanged.
 _KEEP_VALUES = (aten.clone, aten.reshape, aten.unsqueeze, aten.squeeze, aten.expand, aten.permute, aten.transpose)
 _KEEP_VALUES += (aten.alias, aten.contiguous, aten.flatten, aten.to, aten._to_copy, aten.repeat)  # type: ignore[assignment]
-_KEEP_BOUNDS = (*_KEEP_VALUES, aten.slice, aten.select, aten.flip, aten.gather, aten.index, aten.index_select)
-_ARITHMETIC = {aten.add: operator.add, aten.sub: operator.sub, aten.mul: operator.mul}
-_ARITHMETIC |= dict.fromkeys((aten.bitwise_left_shift, aten.__lshift__), lambda x, by: x << min(max(by, 0), 64))
 _BY_SLICES = (aten.index_copy, aten.index_add, aten.index_reduce)
 _ALONG_AN_AXIS = (aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.scatter_reduce, *_BY_SLICES)
 INDEX_ARGUMENT = dict.fromkeys(_ALONG_AN_AXIS, 2)
 INDEX_ARGUMENT |= dict.fromkeys((aten.embedding, aten.index, aten.index_put, aten.take, aten.put), 1)
-_INT32 = torch.iinfo(torch.int32)
-
-Bounds = tuple[int, int]
 
 
 def annotate_index_ranges(graph: Graph) -> None:
@@ -55,49 +43,3 @@ def valid_indices(node: Node) -> list[tuple[Ref, Size, Size]]:
     if family in (aten.index, aten.index_put) and all(i is None or i.dtype.itemsize > 1 for i in args[1]):
         return [(index, -size, size - 1) for index, size in zip(args[1], args[0].shape, strict=False) if index]
     return []
-
-
-def overflows(graph: Graph) -> dict[Node, int]:
-    """The int64 ops, as in a hash, that valid inputs take beyond 32 bits, each with a value that it reaches."""
-    known: dict[Ref, Bounds] = {
-        ref: ends for name, ref in graph.inputs.items() if (ends := graph.annotation(name).range)
-    }
-    found = {}
-    for node in graph.nodes:
-        result = node.results[0]
-        if result.dtype in (torch.int32, torch.int64) and (bounds := _result_bounds(node, known)):
-            if _INT32.min <= bounds[0] and bounds[1] <= _INT32.max:
-                known[result] = bounds
-            elif result.dtype == torch.int64:
-                found[node] = max(bounds, key=abs)
-    return found
-
-
-def _bounds(x: Any, known: dict[Ref, Bounds]) -> Bounds | None:
-    if not isinstance(x, Ref):
-        return (x, x) if isinstance(x, int) else None
-    if x.data is not None and x.data.numel() and not (x.dtype.is_floating_point or x.dtype.is_complex):
-        return int(x.data.min()), int(x.data.max())
-    if x.dtype in (torch.bool, torch.uint8):
-        return 0, 1 if x.dtype == torch.bool else 255
-    return known.get(x)
-
-
-def _result_bounds(node: Node, known: dict[Ref, Bounds]) -> Bounds | None:
-    family = node.op.overloadpacket
-    if family in _KEEP_BOUNDS or family is aten.constant_pad_nd:
-        return _bounds(node.args[0], known)
-    if family is aten.cat:
-        parts = [bounds for part in node.args[0] if (bounds := _bounds(part, known))]
-        return (min(low for low, _ in parts), max(high for _, high in parts)) if parts else None
-    if family not in (*_ARITHMETIC, aten.remainder) or node.kwargs:
-        return None
-    left, right = (_bounds(x, known) for x in node.args[:2])
-    if family is aten.remainder:
-        return (
-            (0, min(right[1] - 1, left[1]) if left[0] >= 0 else right[1] - 1)
-            if left and right and right[0] > 0
-            else None
-        )
-    corners = [_ARITHMETIC[family](*pair) for pair in itertools.product(left or (), right or ())]
-    return (min(corners), max(corners)) if corners else None

@@ -2,7 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+import os
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 from unittest import mock
 
@@ -11,6 +14,7 @@ import torch
 import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
 from torch._decomp import get_decompositions
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
@@ -33,6 +37,8 @@ TRACED_NUMBERS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 # A context in which a tensor that `vmap` has made a scalar can be an index.
 indexing_under_vmap = TransformGetItemToIndex
 
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_SYMBOLIC_SHAPES = os.path.join(_TORCH, "fx", "experimental")
 _LARGEST_DENOMINATOR = 100_000
 _HIDDEN_VIEWS = (aten.type_as, aten._unsafe_view, aten.unsafe_split, aten.unsafe_chunk, aten.unsafe_split_with_sizes)
 
@@ -41,7 +47,7 @@ def needed_a_value(error: BaseException | None) -> bool:
     """Whether a trace failed because Python needed a value that only a real tensor has."""
     if isinstance(error, GuardOnDataDependentSymNode | DataDependentOutputException):
         return True
-    return error is not None and needed_a_value(error.__context__)
+    return error is not None and needed_a_value(error.__cause__ or error.__context__)
 
 
 def when_a_size_is_fixed(notify: Callable[[], None]) -> Any:
@@ -67,11 +73,83 @@ def when_python_needs_a_value(value_of: Callable[[sympy.Basic], sympy.Basic]) ->
             value = value_of(expression).xreplace(sizes.backed_var_to_val)
             if value.free_symbols:
                 raise
-        truths = {sympy.true: lambda: expression, sympy.false: lambda: sympy.Not(expression)}
-        sizes.guard_or_defer_runtime_assert(truths.get(value, lambda: sympy.Eq(expression, value))(), "as traced")
+        holds = _having_value(expression, value)
+        if isinstance(holds, sympy.Le | sympy.Ge) and not (holds.lhs - holds.rhs).is_integer:
+            holds = holds.strict | sympy.Eq(*holds.args)  # a plain bound on a float is noted, and never asserted
+        sizes.guard_or_defer_runtime_assert(holds, "as traced")
         return value
 
     return mock.patch.object(ShapeEnv, "evaluate_expr", answered)
+
+
+def _python_caller() -> str | None:
+    """The file that is turning a traced number into a Python one, if it is not one of PyTorch's."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    outside = itertools.dropwhile(lambda file: file == __file__ or file.startswith(_SYMBOLIC_SHAPES), files)
+    if next(outside, None) != torch.__file__:  # where `SymBool` is
+        return None
+    caller = next(file for file in outside if file != torch.__file__)
+    return None if caller.startswith(_TORCH) else caller
+
+
+def when_python_branches(notify: Callable[[sympy.Basic, str], None]) -> Any:
+    """A context that reports each condition that a file's code asks of traced numbers, in the form that holds.
+
+    The trace's guards lack those that follow from taking every size to be at least 2.
+    """
+    evaluate = ShapeEnv.evaluate_expr
+
+    def watched(sizes: ShapeEnv, expression: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
+        value = evaluate(sizes, expression, *args, **kwargs)
+        if expression.free_symbols and (file := _python_caller()):
+            notify(_having_value(expression, value), file)
+        return value
+
+    return mock.patch.object(ShapeEnv, "evaluate_expr", watched)
+
+
+@contextlib.contextmanager
+def when_a_call_fails(
+    notify: Callable[[Exception, str], None], replacements: Mapping[str, Callable[..., Any]]
+) -> Iterator[None]:
+    """A context that reports each error that reaches the traced model, with the name of the function that raised it.
+
+    A function whose name is in `replacements` is not called: its replacement is.
+    """
+    override, evaluate = _NonStrictTorchFunctionHandler._override, ShapeEnv.evaluate_expr
+
+    def watched_call(handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        name = getattr(function, "__name__", "").partition(".")[0]
+        function, args, kwargs = override(handler, replacements.get(name, function), args, kwargs)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except Exception as error:
+                notify(error, name)
+                raise
+
+        return call, args, kwargs
+
+    def watched_number(sizes: ShapeEnv, *args: Any, **kwargs: Any) -> sympy.Basic:
+        try:
+            return evaluate(sizes, *args, **kwargs)
+        except GuardOnDataDependentSymNode as error:
+            if _python_caller():
+                notify(error, "")
+            raise
+
+    with (
+        mock.patch.object(_NonStrictTorchFunctionHandler, "_override", watched_call),
+        mock.patch.object(ShapeEnv, "evaluate_expr", watched_number),
+    ):
+        yield
+
+
+def _having_value(expression: sympy.Basic, value: sympy.Basic) -> sympy.Basic:
+    if value is sympy.true or value is sympy.false:
+        return expression if value else sympy.Not(expression)
+    return sympy.Eq(expression, value)
 
 
 def current_tracer() -> Any:
@@ -86,7 +164,12 @@ def traced_expressions(number: Any) -> list[sympy.Basic]:
 def size_guards(size: torch.SymInt) -> list[sympy.Basic]:
     """What the trace that made this size assumed of its inputs' sizes."""
     sizes = size.node.shape_env
-    return [_plain(guard.expr) for guard in sizes.guards]
+    return [guard.expr for guard in sizes.guards]
+
+
+def as_finally_traced(condition: sympy.Basic, size: torch.SymInt) -> sympy.Basic:
+    """The condition in plain sympy, over the symbols that the trace which made `size` ended with."""
+    return _plain(size.node.shape_env.replace(condition))
 
 
 def finite_range(values: Any) -> tuple[int | None, int | None]:

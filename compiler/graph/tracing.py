@@ -7,7 +7,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -17,7 +17,7 @@ from torch.export import Dim, ExportedProgram
 
 from compiler.errors import UnsupportedError
 from compiler.graph.example_values import ExampleValues
-from compiler.graph.ir import Origin
+from compiler.graph.ir import Origin, symbol
 from compiler.graph.program import Program
 from compiler.graph.recurrent import traceable_recurrence
 from compiler.graph.torch_internals import (
@@ -28,11 +28,14 @@ from compiler.graph.torch_internals import (
     size_expression,
     skipping_idle_casts,
     traced_as,
+    when_a_call_fails,
     when_a_size_is_fixed,
+    when_python_branches,
     when_python_needs_a_value,
 )
 
 _LIBRARY_FRAME = re.compile(r"[/\\](torch|compiler)[/\\]|^<")
+_READS_MEMORY = ("numpy", "__array__", "__dlpack__", "data_ptr")
 
 
 def module_path(path: str) -> str:
@@ -59,16 +62,27 @@ def quietly() -> Iterator[None]:
         logging.disable(previous)
 
 
+@dataclass(frozen=True)
+class SizeBranch:
+    """A condition on symbolic sizes that held in the trace, and the file whose code branched on it."""
+
+    condition: sympy.Basic
+    origin: Origin
+    file: str
+
+
 @dataclass
 class Trace:
     exported: ExportedProgram
     # Where Python needed a tensor's value, and was given the example's. The trace asserts each such value.
     assumed_in: list[Origin] = field(default_factory=list)
+    # What Python code outside PyTorch asked of symbolic sizes.
+    size_branches: list[SizeBranch] = field(default_factory=list)
 
 
 def trace(program: Program) -> Trace:
     try:
-        return Trace(_export(program))
+        return _export(program)
     except UnsupportedError as error:
         if not needed_a_value(error):
             raise
@@ -88,10 +102,10 @@ def trace(program: Program) -> Trace:
         module.register_forward_hook(lambda *_: found.clear()),
         when_python_needs_a_value(value_of),
     ):
-        return Trace(_export(program), places)
+        return replace(_export(program), assumed_in=places)
 
 
-def _export(program: Program) -> ExportedProgram:
+def _export(program: Program) -> Trace:
     example = tuple(tensor.clone() for tensor in program.example)  # one tensor given twice would be traced as one
     shapes: Any = None
     if program.symbolic_axes:
@@ -100,10 +114,47 @@ def _export(program: Program) -> ExportedProgram:
             shapes[tensor] = dict.fromkeys(program.symbolic_axes.get(name, {}), Dim.AUTO)
     fixed_in: list[Origin] = []
     watching = when_a_size_is_fixed(lambda: fixed_in.append(_current_place(program)))
-    with _exporting(program), torch.no_grad(), watching, traceable_recurrence(), skipping_idle_casts():
+    branches: list[SizeBranch] = []
+    asking = when_python_branches(lambda holds, file: branches.append(SizeBranch(holds, _current_place(program), file)))
+    with (
+        _exporting(program), torch.no_grad(), watching, traceable_recurrence(), skipping_idle_casts(),
+        _catching_nothing(program), asking,
+    ):  # fmt: skip
         exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
     _require_free_sizes(exported, program, next(iter(fixed_in), Origin()))
-    return exported
+    return Trace(exported, size_branches=branches)
+
+
+@contextlib.contextmanager
+def _catching_nothing(program: Program) -> Iterator[None]:
+    """A model's `try` may catch an error that only a trace raises, and go on along a path that no real call takes."""
+    caught: list[tuple[Exception, Origin]] = []
+
+    def note(error: Exception, function: str) -> None:
+        if needed_a_value(error) or function in _READS_MEMORY:
+            caught.append((error, _current_place(program)))
+
+    with when_a_call_fails(note, _TRACEABLE):
+        yield
+    if caught:
+        raise _failure(*caught[0]) from caught[0][0]
+
+
+def _all(x: torch.Tensor) -> torch.Tensor:
+    return x.logical_not().any().logical_not()
+
+
+def _allclose(x: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    return bool(_all(torch.isclose(x, other, *args, **kwargs)))
+
+
+# By name: the functions that a trace cannot follow, in terms of those that it can.
+_TRACEABLE = {
+    "allclose": _allclose,
+    "equal": lambda x, other: x.shape == other.shape and bool(_all(x == other)),
+    "_is_all_true": _all,
+    "_is_any_true": torch.any,
+}
 
 
 def _max_pool1d(
@@ -160,6 +211,15 @@ def traced_sizes(exported: ExportedProgram, program: Program) -> list[tuple[str,
     ]
 
 
+def labelled_symbols(exported: ExportedProgram, program: Program) -> dict[sympy.Basic, Any]:
+    """Each symbol of the trace in terms of the program's. The trace may have found one size a multiple of another."""
+    symbols: dict[sympy.Basic, Any] = {}
+    for label, size in traced_sizes(exported, program):
+        (part,) = size_expression(size).free_symbols
+        symbols.setdefault(part, sympy.solve(size_expression(size) - symbol(label), part, check=False)[0])
+    return symbols
+
+
 def _require_free_sizes(exported: ExportedProgram, program: Program, fixed_in: Origin) -> None:
     labels: dict[sympy.Basic, str] = {}
     for label, size in traced_sizes(exported, program):
@@ -179,13 +239,16 @@ def _require_free_sizes(exported: ExportedProgram, program: Program, fixed_in: O
 def explain(error: Exception, program: Program) -> UnsupportedError:
     if isinstance(error, UnsupportedError):
         return UnsupportedError(str(error).partition("\n\nWhile executing")[0])  # fx adds its own lines
+    return _failure(error, _place(list(traceback.walk_tb(error.__traceback__)), program))
+
+
+def _failure(error: Exception, place: Origin) -> UnsupportedError:
     text = str(error).strip()
     reason = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"
     remedy = "Change that line so that the model runs on tensors whose values are unknown."
     if needed_a_value(error):
         reason = "its control flow or a size depends on a tensor's values"
         remedy = "Use torch.where or a mask in place of the branch, or make the value a constant."
-    place = _place(list(traceback.walk_tb(error.__traceback__)), program)
     return UnsupportedError(f"torch.export cannot capture {place}: {reason}\n{remedy}")
 
 

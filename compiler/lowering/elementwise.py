@@ -12,7 +12,6 @@ from compiler.lowering import wrapping
 from compiler.lowering.dtypes import INT32, common_type, promoted, result_type, stored_type, working_type
 from compiler.lowering.registry import rule
 from compiler.primitives.builder import Builder, uniform
-from compiler.primitives.dag import constant_data
 from compiler.primitives.primitive import UNARY, P, Primitive
 from compiler.primitives.value import Value
 
@@ -138,9 +137,6 @@ def _shift_counts(b: Builder, counts: Value) -> tuple[Value, Value]:
 @rule(*_shifts("left", "__lshift__"))
 def shift_left(b: Builder, x: Any, counts: Any) -> Value:
     x, counts = promoted(b, x, counts)
-    known = constant_data(counts)
-    if b.out.dtype == torch.int64 and known is not None and int(known.max()) >= INT32.bits - 1:
-        raise Refusal(f"a shift by {int(known.max())} bits does not fit in 32 bits")
     counts, defined = _shift_counts(b, counts)
     return b.select(defined, x << counts, 0)
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_leaves, map_refs, numel
-from compiler.graph.ranges import overflows
 from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.graph.torch_internals import aten
 from compiler.lowering import curves, qdq_fusion
@@ -32,15 +31,13 @@ class Walker:
 
     def lower(self, graph: Graph) -> Function:
         """Raises one error that lists every op that could not be lowered."""
-        b, function, too_large = self.b, Function({}, {}), overflows(graph)
+        b, function = self.b, Function({}, {})
         for name, ref in graph.inputs.items():
             with self._collecting(f"input {name}", Origin(), [ref]):
                 function.inputs[name] = self.input(name, ref)
         for node in graph.nodes:
             b.origin, b.results, b.op = node.origin, node.results, node.op
             with self._collecting(str(node.op), node.origin, node.results):
-                if node in too_large:
-                    raise Refusal(f"on valid inputs it reaches {too_large[node]}, which does not fit in 32 bits")
                 self.visit(node)
         for name, ref in graph.outputs.items():
             with self._collecting(f"output {name}", Origin()):
@@ -95,7 +92,7 @@ class Walker:
             return self._apply_to_complex(node)
         if node.op not in RULES:
             raise Refusal("it has no lowering rule")
-        b, rule = self.b, RULES[node.op]
+        b, rule = self.b, self.b.overrides.get(node.op) or RULES[node.op]
 
         def operand(ref: Ref) -> Value:
             value = self.value(ref)

@@ -49,6 +49,11 @@ def _derived(x: Value, depth: int) -> Span | None:
     if x.kind == P.REDUCE and x.attributes["combine"] != "prod":
         count = numel(x.source.shape) // numel(x.shape) if x.attributes["combine"] == "sum" else 1
         return _span(x.source, depth)[0] * count, _span(x.source, depth)[1] * count
+    if x.kind == P.AND and (masks := [span[1] for part in x.operands if (span := _span(part, depth))[0] >= 0]):
+        return 0, min(masks)
+    if x.kind == P.SHR:
+        (low, high), least = _span(x.source, depth), max(_span(x.operands[1], depth)[0], 0)
+        return min(low >> least, 0), max(high >> least, 0)
     if x.kind == P.DIV:
         largest = max(map(abs, _span(x.source, depth)))
         return -largest, largest

@@ -100,6 +100,7 @@ def _run(graph, owners, cases, target):
 def _convert(cases, targets):
     inputs = {f"x{i}.{j}": x for i, case in enumerate(cases) for j, x in enumerate(case.example or case.inputs)}
     graph = capture_program(Program("main", Together(cases), list(inputs), tuple(inputs.values()), list))
+    graph.outputs = {name: ref for name, ref in graph.outputs.items() if not graph.annotation(name).check}
     owners = {name: cases[int(name[1:].partition(".")[0])] for name in (*graph.inputs, *graph.outputs)}
     outcomes = {case: {} for case in cases}
     for target in targets:

@@ -9,7 +9,7 @@ from torch import nn
 
 import compiler
 from compiler.errors import UnsupportedError
-from tests.support import TARGETS, Function, converts
+from tests.support import TARGETS, Function
 
 
 def refusal(model, args, folder, target="tosa"):
@@ -62,27 +62,6 @@ def test_a_failed_export_names_the_module_and_the_line(tmp_path):
 def test_an_error_names_the_function_that_the_model_called(tmp_path):
     message = refusal(lambda x: torch.special.multigammaln(x, 2), (torch.rand(3) + 1,), tmp_path)
     assert "special_multigammaln (as aten.lgamma.default) x1" in message
-
-
-TABLE = torch.randn(50000, 2)
-BEYOND_32_BITS = {
-    "a fill": lambda i: i.masked_fill(i > 1, torch.iinfo(torch.int64).min).amax(),
-    "a factor": lambda i: i * 2654435761 % 7,
-    "a table": lambda i: torch.tensor([1, 2, 2**40])[i] % 7,
-    "a shift": lambda i: (i << 32) >> 32,
-    "a hash of valid tokens": lambda i: F.embedding(i, TABLE) * ((i + 1) * 1000003 % 7)[:, None],
-}
-
-
-@pytest.mark.parametrize("name", BEYOND_32_BITS)
-def test_int64_is_not_narrowed_where_that_changes_a_result(name, tmp_path):
-    assert "does not fit in 32 bits" in refusal(BEYOND_32_BITS[name], (torch.tensor([0, 1, 2]),), tmp_path)
-
-
-def test_a_hash_that_fits_is_converted(tmp_path):
-    converts(
-        lambda i: F.embedding(i, TABLE) * ((i + 1) * 40009 % 7)[:, None], (torch.tensor([0, 49999]),), "tosa", tmp_path
-    )
 
 
 @pytest.mark.parametrize(

@@ -28,6 +28,10 @@ def _operator(op: Op, reflected: bool = False) -> Any:
     return lambda self, other: self.builder.pointwise(op, *((other, self) if reflected else (self, other)))
 
 
+def _on_bits(logical: Op, bitwise: Op) -> Any:
+    return lambda self, other: self.builder.pointwise(logical if self.dtype == torch.bool else bitwise, self, other)
+
+
 @dataclass(frozen=True, eq=False)
 class Term:
     """A tensor of the graph that is being built. Python's operators on it add nodes."""
@@ -56,7 +60,10 @@ class Term:
     __truediv__ = _operator(aten.div.Tensor)
     __lt__, __le__ = _operator(aten.lt.Tensor), _operator(aten.le.Tensor)
     __gt__, __ge__ = _operator(aten.gt.Tensor), _operator(aten.ge.Tensor)
-    __and__, __or__ = _operator(aten.logical_and.default), _operator(aten.logical_or.default)
+    __and__ = _on_bits(aten.logical_and.default, aten.bitwise_and.Tensor)
+    __or__ = _on_bits(aten.logical_or.default, aten.bitwise_or.Tensor)
+    __xor__ = _on_bits(aten.logical_xor.default, aten.bitwise_xor.Tensor)
+    __lshift__, __rshift__ = _operator(aten.bitwise_left_shift.Tensor), _operator(aten.bitwise_right_shift.Tensor)
     equals, differs = _operator(aten.eq.Tensor), _operator(aten.ne.Tensor)
     at_least, at_most = _operator(aten.maximum.default), _operator(aten.minimum.default)
 
@@ -103,6 +110,9 @@ class Term:
             return self.apply(aten.sum.default, shape=(), dtype=dtype)
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(self.shape))
         return self.apply(aten.sum.dim_IntList, list(axes), True, shape=shape, dtype=dtype)
+
+    def any(self) -> "Term":
+        return self.apply(aten.any.default, shape=(), dtype=torch.bool)
 
     def where(self, condition: "Term", other: Any) -> "Term":
         return self.builder.pointwise(aten.where.self, condition, self, self.builder.term(other, self.dtype))

@@ -54,7 +54,7 @@ class ControlFlow:
 
     def cond(self, condition: Any, if_true: fx.GraphModule, if_false: fx.GraphModule, operands: Any) -> list[Term]:
         """Both branches run, and their results are selected."""
-        holds = self._term(condition).apply(torch.ops.aten.any.default, shape=(), dtype=torch.bool)
+        holds = self._term(condition).any()
         with self._only_if(holds):
             taken = self.inline(if_true, operands)
         with self._only_if(~holds):
@@ -127,7 +127,7 @@ class ControlFlow:
                 nodes.append(node)
             else:
                 g.nodes.append(node)
-        if any(check.ref in changing for check in self.p.bounded.values()):
+        if any(each.value in changing for each in self.p.bounded.values()):
             raise Refusal("a size inside it depends on the data, and no bound follows from the shapes")
         body, captured = self._body([x.ref for x in carried], [y.ref for y in following], nodes, changing)
         results = [Ref(x.shape, x.dtype) for x in first]

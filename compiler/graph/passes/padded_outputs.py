@@ -2,24 +2,20 @@
 
 import functools
 import logging
-import operator
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 
-from compiler.errors import InputError, UnsupportedError
+from compiler.errors import ConversionError, InputError, UnsupportedError
+from compiler.graph.assumptions import TRACED_PATH, WITHIN_BOUND
 from compiler.graph.interpreter import run
-from compiler.graph.ir import Graph, Origin
+from compiler.graph.ir import Graph
 from compiler.graph.passes.building import Term
 from compiler.graph.passes.padding import Padding
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.refusals import Refusal
 
 logger = logging.getLogger("compiler")
-
-_WITHIN_BOUND, _PATH_HOLDS = "within_size_bound", "takes_traced_path"
-_MAX_NAMED_PLACES = 3
 
 
 def pad_output(p: Padding, graph: Graph, name: str) -> None:
@@ -29,31 +25,13 @@ def pad_output(p: Padding, graph: Graph, name: str) -> None:
     if others:
         raise Refusal("more than one of its sizes depends on the data")
     graph.outputs[name] = p.filled(ref, 0).ref
-    length = _add_output(graph, f"{name}.length", p.number(ref.shape[axis]).to(torch.int32))
+    length = add_output(graph, f"{name}.length", p.number(ref.shape[axis]).to(torch.int32))
     graph.annotate(name, length=length, length_axis=axis)
     if p.room(ref.shape[axis]) == p.size_bound:
         p.bounded.pop(ref.shape[axis], None)  # the length itself tells
 
 
-def add_checks(p: Padding, graph: Graph, assumed_in: Sequence[Origin]) -> None:
-    places = " and ".join(list(dict.fromkeys(map(str, assumed_in)))[:_MAX_NAMED_PLACES])
-    checks = {
-        _WITHIN_BOUND: (
-            list(p.bounded.values()),
-            f"a size that depends on the data is above the size_bound of {p.size_bound}. Convert with a larger one.",
-        ),
-        _PATH_HOLDS: (
-            p.assumed,
-            f"on these inputs the model takes another path than on its example, in {places}. "
-            "Use torch.where or torch.cond there, so that the program holds both.",
-        ),
-    }
-    for name, (conditions, meaning) in checks.items():
-        if conditions:
-            graph.annotate(_add_output(graph, name, functools.reduce(operator.and_, conditions)), check=meaning)
-
-
-def _add_output(graph: Graph, name: str, value: Term) -> str:
+def add_output(graph: Graph, name: str, value: Term) -> str:
     while name in graph.outputs or name in graph.inputs:
         name += "_"
     graph.outputs[name] = value.ref
@@ -86,35 +64,47 @@ class _Padded(torch.nn.Module):
 
 
 def as_captured(program: Program, graph: Graph) -> Program:
-    """The program with the outputs that its graph has, and without the samples that pass its `size_bound`."""
-    if not any(annotation.length or annotation.check for annotation in graph.annotations.values()):
-        return program
+    """The program with the outputs that its graph has, and without the samples that the runtime would refuse."""
+    adds_outputs = any(annotation.length or annotation.check for annotation in graph.annotations.values())
+
+    def error_of(inputs: Inputs) -> ConversionError | None:
+        return _outside_range(graph, inputs) or (_failed_check(program, graph, inputs) if adds_outputs else None)
 
     def samples() -> list[Inputs]:
         made = program.samples()
-        kept = [inputs for inputs in made if _excess(graph, inputs) is None]
+        kept = [inputs for inputs in made if error_of(inputs) is None]
         if kept and len(kept) < len(made):
-            logger.warning("%d of %d samples pass size_bound, and are left out", len(made) - len(kept), len(made))
-        if not kept and (excess := _excess(graph, program.example)) is not None:
-            raise InputError(f"size_bound is {program.size_bound}, and every sample passes it{excess}. Raise it.")
-        return kept or [program.example]
+            left_out = len(made) - len(kept)
+            logger.warning("%d of %d samples pass a limit of the program, and are left out", left_out, len(made))
+        if made and not kept and (error := error_of(program.example)):
+            raise error
+        return kept or ([program.example] if made else [])
 
-    return replace(program, module=_Padded(program.module, graph), samples=functools.cache(samples))
+    module = _Padded(program.module, graph) if adds_outputs else program.module
+    return replace(program, module=module, samples=functools.cache(samples))
 
 
-def _excess(graph: Graph, inputs: Inputs) -> str | None:
-    outputs = run(graph, inputs)
-    for name, annotation in graph.annotations.items():
-        if (
-            annotation.length
-            and (length := int(outputs[annotation.length])) > outputs[name].shape[annotation.length_axis]
-        ):
-            return f": {name} has the length {length}"
-    if _WITHIN_BOUND in graph.annotations and not outputs[_WITHIN_BOUND]:
-        return ""
-    if _PATH_HOLDS in graph.annotations and not outputs[_PATH_HOLDS]:
-        raise UnsupportedError(
-            "the model's control flow depends on a tensor's values, and its samples do not agree: "
-            + str(graph.annotation(_PATH_HOLDS).check).replace("on these inputs", "on one of them")
-        )
+def _outside_range(graph: Graph, inputs: Inputs) -> InputError | None:
+    for name, x in zip(graph.inputs, inputs, strict=True):
+        if (ends := graph.annotation(name).range) and ((x.double() < ends[0]) | (x.double() > ends[1])).any():
+            return InputError(f"{name} has values outside {ends[0]} to {ends[1]} in every sample. Give valid ones.")
+    return None
+
+
+def _failed_check(program: Program, graph: Graph, inputs: Inputs) -> ConversionError | None:
+    outputs, too_large = run(graph, inputs), f"size_bound is {program.size_bound}, and every sample passes it"
+    for name, output in outputs.items():
+        annotation = graph.annotation(name)
+        if annotation.length and (length := int(outputs[annotation.length])) > output.shape[annotation.length_axis]:
+            return InputError(f"{too_large}: {name} has the length {length}. Raise it.")
+    for name in (name for name, output in outputs.items() if graph.annotation(name).check and not output):
+        meaning = str(graph.annotation(name).check)
+        if name.startswith(TRACED_PATH.check):
+            raise UnsupportedError(
+                "the model's control flow depends on a tensor's values, and its samples do not agree: "
+                + meaning.replace("these inputs", "one of them")
+            )
+        if name.startswith(WITHIN_BOUND.check):
+            return InputError(f"{too_large}. Raise it.")
+        return UnsupportedError(f"the model cannot be converted: {meaning.replace('these inputs', 'its example')}")
     return None

@@ -14,7 +14,8 @@ from typing import Any
 import sympy
 import torch
 
-from compiler.graph.ir import Node, Ref, Shape, Size, simplify
+from compiler.graph.assumptions import ASSERTED, WITHIN_BOUND
+from compiler.graph.ir import Assumption, AssumptionKind, Node, Ref, Shape, Size, simplify
 from compiler.graph.passes.building import NodeBuilder, Term, replaced
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
@@ -50,10 +51,10 @@ class Padding:
         # The largest value that shapes allow an unknown, and the one that its tensors have room for.
         self.possible: dict[sympy.Symbol, Size] = {}
         self.limits: dict[sympy.Symbol, Size] = {}
-        # The unknowns that `size_bound` limits, with whether each keeps to it.
-        self.bounded: dict[sympy.Symbol, Term] = {}
-        # What the trace assumed of the unknowns. None if it assumed nothing but what the model asserts.
-        self.assumed: list[Term] | None = None
+        # The unknowns that `size_bound` limits, with the assumption that each keeps to it.
+        self.bounded: dict[sympy.Symbol, Assumption] = {}
+        # What else the trace assumed of the unknowns.
+        self.assumed: list[Assumption] = []
         self.node: Node
 
     def unknowns(self, tree: Any) -> set[sympy.Symbol]:
@@ -77,7 +78,7 @@ class Padding:
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
         """For a subgraph, which may not run at all, and whose unknowns have other values each time that it does."""
-        before, assumed, self.assumed = (self.numbers, self.possible, self.limits), self.assumed, None
+        before, assumed, self.assumed = (self.numbers, self.possible, self.limits), self.assumed, []
         self.numbers, self.possible, self.limits = map(dict, before)
         try:
             yield
@@ -93,12 +94,19 @@ class Padding:
             self.numbers[size] = value
             if possible is not None:
                 self.possible[size] = possible
-        elif self.assumed is not None:
-            self.assume(value.equals(self.number(size)))
+        else:
+            self.assume(ASSERTED, value.equals(self.number(size)))
 
-    def assume(self, condition: Term) -> None:
-        if self.assumed is not None and not (condition.ref.data is not None and bool(condition.ref.data)):
-            self.assumed.append(condition)
+    def assume(self, kind: AssumptionKind, condition: Term) -> None:
+        self.assumed.append(Assumption(kind, self.g.origin, condition.ref))
+
+    def always_holds(self, condition: Any) -> bool:
+        """Whether the condition only compares one unknown with a bound that the shapes give it already."""
+        if not isinstance(condition, sympy.Le | sympy.Ge) or len(unknowns := self.unknowns(condition)) != 1:
+            return condition is True
+        (unknown,) = unknowns
+        ends = (0, self.possible[unknown]) if unknown in self.possible and unknown in condition.args else ()
+        return bool(ends) and all(condition.subs(unknown, end) is sympy.true for end in ends)
 
     def number(self, size: Any) -> Term:
         """A size, or any expression of the trace, as a tensor of rank 0."""
@@ -159,7 +167,7 @@ class Padding:
                 if self.size_bound is None:
                     raise Refusal(NEEDS_BOUND)
                 limit = self.size_bound
-                self.bounded[unknown] = self.number(unknown) <= limit
+                self.bounded[unknown] = Assumption(WITHIN_BOUND, self.g.origin, (self.number(unknown) <= limit).ref)
             self.limits[unknown] = limit
         return self.limits[unknown]
 

@@ -6,10 +6,11 @@ from typing import Any
 import sympy
 import torch
 
+from compiler.graph.assumptions import NOT_SQUEEZED
 from compiler.graph.ir import Ref, Shape, Size, numel, simplify
 from compiler.graph.passes.building import Term, replaced
 from compiler.graph.passes.padding import Padding
-from compiler.graph.passes.padding_rules.registry import RULES, Rule, axes_of, padding_rule
+from compiler.graph.passes.padding_rules.registry import RULES, Dims, Rule, axes_of, padding_rule
 from compiler.graph.torch_internals import aten
 
 
@@ -33,8 +34,16 @@ def reshaped(p: Padding, x: Ref, shape: Shape) -> Term:
     return rows.take(1, places + flat * stride).reshape(p.room(shape))
 
 
-@padding_rule(aten.reshape, aten.flatten, aten.unflatten, aten.squeeze, aten.unsqueeze)
+@padding_rule(aten.reshape, aten.flatten, aten.unflatten, aten.unsqueeze)
 def _reshape(p: Padding, x: Ref, *_: Any) -> Term:
+    return reshaped(p, x, p.out.shape)
+
+
+@padding_rule(aten.squeeze)
+def _squeeze(p: Padding, x: Ref, dims: Dims = None) -> Term:
+    """The trace keeps an axis whose size depends on the data, where PyTorch drops it if that size is 1."""
+    for axis in set(p.varying_axes(x)).intersection([] if dims == [] else axes_of(x, dims)):
+        p.assume(NOT_SQUEEZED, p.number(x.shape[axis]).differs(1))
     return reshaped(p, x, p.out.shape)
 
 
