@@ -15,7 +15,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from compiler.errors import UnsupportedError
 from compiler.graph.assumptions import ASSERTED, TRACED_PATH
 from compiler.graph.decompositions import decomposition_table
-from compiler.graph.ir import Assumption, Graph, Node, Origin, Ref, numel, simplify, symbol
+from compiler.graph.ir import Assumption, AssumptionKind, Graph, Node, Origin, Ref, numel, simplify, symbol
 from compiler.graph.op_sets import while_loop
 from compiler.graph.opaque_ops import open_up
 from compiler.graph.passes import folding, padding_rules
@@ -31,6 +31,7 @@ from compiler.graph.size_guards import record_size_guards
 from compiler.graph.torch_internals import (
     TRACED_NUMBERS,
     Op,
+    as_finally_traced,
     aten,
     complete_arguments,
     finite_range,
@@ -45,7 +46,6 @@ from compiler.graph.trees import leaves, map_leaves
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
-_ASSERTIONS = (aten._assert_async.default, aten._assert_async.msg)
 _CONTROL_FLOW = {
     "cond": ControlFlow.cond,
     "while_loop": ControlFlow.while_loop,
@@ -112,7 +112,7 @@ def _result_type(op: Op, node: fx.Node) -> torch.dtype | None:
 
 class _Importer:
     def __init__(self, traced: Trace, program: Program, lowered: Collection[Op]) -> None:
-        self.exported, self.assumed_in, self.program = traced.exported, traced.assumed_in, program
+        self.exported, self.branches, self.program = traced.exported, traced.value_branches, program
         self.values: dict[fx.Node, Any] = {}
         self.symbols: dict[sympy.Basic, Any] = labelled_symbols(self.exported, program)
         self.problems: dict[Node, Problem] = {}
@@ -143,18 +143,21 @@ class _Importer:
                     pad_output(self.p, graph, name)
             except Refusal as refusal:
                 problems.append(Problem(f"output {name}", Origin(), str(refusal)))
-        graph.assumptions = [*self.p.bounded.values(), *map(self._as_branch, self.p.assumed)]
+        graph.assumptions = self._assumptions()
         graph.prune()
         self._refuse(graph, problems)
         return graph
 
-    def _as_branch(self, assumption: Assumption) -> Assumption:
-        """A trace asserts the values that Python was given just as it does the model's own assertions."""
-        if assumption.kind is not ASSERTED or not self.assumed_in:
-            return assumption
-        made_in = assumption.origin
-        nearest = max(self.assumed_in, key=lambda x: (x.source == made_in.source, x.module == made_in.module))
-        return replace(assumption, kind=TRACED_PATH, origin=nearest)
+    def _assumptions(self) -> list[Assumption]:
+        """A trace asserts most of the values that Python was given just as it does the model's own assertions."""
+        asserted, self.p.assumed = self.p.assumed, []
+        for condition, origin in self.branches.items():
+            self.g.origin = origin
+            self._assume(TRACED_PATH, self._substituted(as_finally_traced(condition, self.exported)))
+        if self.branches:
+            first = next(iter(self.branches.values()))
+            asserted = [replace(x, kind=TRACED_PATH, origin=first) if x.kind is ASSERTED else x for x in asserted]
+        return [*self.p.assumed, *asserted, *self.p.bounded.values()]
 
     def _refuse(self, graph: Graph, of_outputs: list[Problem]) -> None:
         nodes = _with_bodies(graph)
@@ -219,11 +222,14 @@ class _Importer:
         data = self.exported.state_dict.get(spec.target, self.exported.constants.get(spec.target))
         return Ref.constant(data.cpu(), module_path(spec.target)) if isinstance(data, torch.Tensor) else data
 
+    def _substituted(self, expression: sympy.Basic) -> sympy.Basic:
+        # Not `subs`, which fails where the thing replaced is a whole condition.
+        return expression.xreplace({key: sympy.sympify(value) for key, value in self.symbols.items()})
+
     def _size(self, size: Any) -> Any:
         if not isinstance(size, TRACED_NUMBERS):
             return size
-        # Not `subs`, which fails where the thing replaced is a whole condition.
-        expression = size_expression(size).xreplace({key: sympy.sympify(value) for key, value in self.symbols.items()})
+        expression = self._substituted(size_expression(size))
         if isinstance(size, torch.SymBool):
             return bool(expression) if expression in (True, False) else expression
         if isinstance(size, torch.SymFloat) and expression.is_number:
@@ -243,9 +249,7 @@ class _Importer:
         if source.target in (aten.item.default, aten._local_scalar_dense.default):
             return self._item(args[0], example)
         if source.target is aten._assert_scalar.default:
-            return self._assume(args[0])
-        if source.target in _ASSERTIONS and self.g.origin.op != "one_hot":  # whose operand is an index like any other
-            return self.p.assume(ASSERTED, self.p.filled(args[0], 1).to(torch.bool))
+            return self._assume(ASSERTED, args[0])
         if source.target is torch.ops.higher_order.cond and (holds := _known_truth(args[0])) is not None:
             return self._taken_branch(args[1 if holds else 2], args[3], example)
         is_control_flow = not isinstance(source.target, Op) and source.target.__name__ in _CONTROL_FLOW  # type: ignore[union-attr]
@@ -299,11 +303,11 @@ class _Importer:
         is_sum = node is not None and getattr(node.op, "overloadpacket", None) is aten.sum
         return numel(node.args[0].shape) if node and is_sum and node.args[0].dtype == torch.bool else None
 
-    def _assume(self, condition: Any) -> None:
+    def _assume(self, kind: AssumptionKind, condition: Any) -> None:
         if self.p.always_holds(condition) or self.p.unknowns(condition) & set(self.blamed):
             return
         try:
-            self.p.assume(ASSERTED, self.p.number(condition))
+            self.p.assume(kind, self.p.number(condition))
         except Refusal as refusal:
             raise unsupported([Problem("a branch", self.g.origin, str(refusal))], "cannot be converted") from None
 
@@ -314,7 +318,7 @@ class _Importer:
             return node.results
         clamps = self.g.clamps_indices
         # Once a check may have failed, the values are not those that PyTorch would have.
-        self.g.clamps_indices = clamps or bool((self.assumed_in and self.p.assumed) or self.p.bounded)
+        self.g.clamps_indices = clamps or bool((self.branches and self.p.assumed) or self.p.bounded)
         try:
             if padding_rules.needs_padding(self.p, node) and not folding.fold(node, ()):
                 self.g.clamps_indices = True

@@ -27,7 +27,7 @@ from compiler.graph.passes.padded_outputs import as_captured
 from compiler.graph.passes.padding import Padding
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.torch_internals import Op, as_finally_traced, size_guards
-from compiler.graph.tracing import Trace, labelled_symbols, traced_sizes
+from compiler.graph.tracing import Trace, labelled_symbols
 
 # A guard is evaluated at every combination of its sizes, if there are no more than this many.
 _MAX_COMBINATIONS = 1 << 20
@@ -78,11 +78,13 @@ def record_size_guards(traced: Trace, program: Program, graph: Graph, lowered: C
 
 def _guards(traced: Trace, program: Program) -> dict[sympy.Basic, Origin | None]:
     """Over the program's symbols. A guard of the model's own code has its place there."""
-    size, labels = traced_sizes(traced.exported, program)[0][1], labelled_symbols(traced.exported, program)
+    labels = labelled_symbols(traced.exported, program)
     found = [(x.condition, None if _LIBRARY.search(x.file) else x.origin) for x in traced.size_branches]
     guards: dict[sympy.Basic, Origin | None] = {}
-    for condition, origin in dict.fromkeys([*found, *((condition, None) for condition in size_guards(size))]):
-        guard = as_finally_traced(condition, size)
+    for condition, origin in dict.fromkeys(
+        [*found, *((condition, None) for condition in size_guards(traced.exported))]
+    ):
+        guard = as_finally_traced(condition, traced.exported)
         if guard.free_symbols and guard.free_symbols <= set(labels):
             guards[guard.xreplace(labels)] = guards.get(guard.xreplace(labels)) or origin
     for label in program.bounds:  # a trace assumes this without a guard

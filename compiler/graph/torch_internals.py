@@ -14,11 +14,11 @@ import torch
 import torch.ao.quantization.fx._decomposed  # registers the quantized_decomposed ops
 from torch._decomp import get_decompositions
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-from torch._export.non_strict_utils import _NonStrictTorchFunctionHandler
+from torch._export import non_strict_utils
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._library.custom_ops import OPDEFS
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -62,8 +62,10 @@ def when_a_size_is_fixed(notify: Callable[[], None]) -> Any:
     return mock.patch.object(ShapeEnv, "_set_replacement", watched)
 
 
-def when_python_needs_a_value(value_of: Callable[[sympy.Basic], sympy.Basic]) -> Any:
-    """A context in which a trace goes on with `value_of` an expression, and asserts that it has that value."""
+def when_python_needs_a_value(
+    value_of: Callable[[sympy.Basic], sympy.Basic], notify: Callable[[sympy.Basic], None]
+) -> Any:
+    """A context in which a trace goes on with `value_of` an expression, and reports what that assumes."""
     evaluate = ShapeEnv.evaluate_expr
 
     def answered(sizes: ShapeEnv, expression: sympy.Basic, *args: Any, **kwargs: Any) -> sympy.Basic:
@@ -74,9 +76,14 @@ def when_python_needs_a_value(value_of: Callable[[sympy.Basic], sympy.Basic]) ->
             if value.free_symbols:
                 raise
         holds = _having_value(expression, value)
-        if isinstance(holds, sympy.Le | sympy.Ge) and not (holds.lhs - holds.rhs).is_integer:
-            holds = holds.strict | sympy.Eq(*holds.args)  # a plain bound on a float is noted, and never asserted
-        sizes.guard_or_defer_runtime_assert(holds, "as traced")
+        floats = (sympy.Float, size_functions.ToFloat, size_functions.IntTrueDiv)
+        if holds.has(*floats) or not all(number.is_integer for number in holds.free_symbols):
+            # Export would drop this assertion, and then the numbers that only it used. One that always holds stays.
+            for number in holds.free_symbols - set(sizes.backed_var_to_val):
+                sizes.guard_or_defer_runtime_assert((number < 1) | (number > 0), "keeps the number")
+        else:
+            sizes.guard_or_defer_runtime_assert(holds, "as traced")
+        notify(holds)
         return value
 
     return mock.patch.object(ShapeEnv, "evaluate_expr", answered)
@@ -88,7 +95,7 @@ def _python_caller() -> str | None:
     outside = itertools.dropwhile(lambda file: file == __file__ or file.startswith(_SYMBOLIC_SHAPES), files)
     if next(outside, None) != torch.__file__:  # where `SymBool` is
         return None
-    caller = next(file for file in outside if file != torch.__file__)
+    caller = next(file for file in outside if file not in (torch.__file__, non_strict_utils.__file__))  # its `max`
     return None if caller.startswith(_TORCH) else caller
 
 
@@ -116,7 +123,8 @@ def when_a_call_fails(
 
     A function whose name is in `replacements` is not called: its replacement is.
     """
-    override, evaluate = _NonStrictTorchFunctionHandler._override, ShapeEnv.evaluate_expr
+    handlers = non_strict_utils._NonStrictTorchFunctionHandler
+    override, evaluate = handlers._override, ShapeEnv.evaluate_expr
 
     def watched_call(handler: Any, function: Any, args: Any, kwargs: Any) -> Any:
         name = getattr(function, "__name__", "").partition(".")[0]
@@ -140,7 +148,7 @@ def when_a_call_fails(
             raise
 
     with (
-        mock.patch.object(_NonStrictTorchFunctionHandler, "_override", watched_call),
+        mock.patch.object(handlers, "_override", watched_call),
         mock.patch.object(ShapeEnv, "evaluate_expr", watched_number),
     ):
         yield
@@ -161,15 +169,19 @@ def traced_expressions(number: Any) -> list[sympy.Basic]:
     return [number.node._expr, number.node.expr] if isinstance(number, TRACED_NUMBERS) else []
 
 
-def size_guards(size: torch.SymInt) -> list[sympy.Basic]:
-    """What the trace that made this size assumed of its inputs' sizes."""
-    sizes = size.node.shape_env
-    return [guard.expr for guard in sizes.guards]
+def _sizes_of(exported: torch.export.ExportedProgram) -> ShapeEnv:
+    values = (node.meta.get("val") for node in exported.graph.nodes)
+    return next(x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor))
 
 
-def as_finally_traced(condition: sympy.Basic, size: torch.SymInt) -> sympy.Basic:
-    """The condition in plain sympy, over the symbols that the trace which made `size` ended with."""
-    return _plain(size.node.shape_env.replace(condition))
+def size_guards(exported: torch.export.ExportedProgram) -> list[sympy.Basic]:
+    """What the trace assumed of its inputs' sizes."""
+    return [guard.expr for guard in _sizes_of(exported).guards]
+
+
+def as_finally_traced(condition: sympy.Basic, exported: torch.export.ExportedProgram) -> sympy.Basic:
+    """The condition in plain sympy, over the symbols that the trace ended with."""
+    return _plain(_sizes_of(exported).replace(condition))
 
 
 def finite_range(values: Any) -> tuple[int | None, int | None]:

@@ -74,8 +74,8 @@ class SizeBranch:
 @dataclass
 class Trace:
     exported: ExportedProgram
-    # Where Python needed a tensor's value, and was given the example's. The trace asserts each such value.
-    assumed_in: list[Origin] = field(default_factory=list)
+    # Where Python needed a tensor's value and was given the example's, the condition that it has that value.
+    value_branches: dict[sympy.Basic, Origin] = field(default_factory=dict)
     # What Python code outside PyTorch asked of symbolic sizes.
     size_branches: list[SizeBranch] = field(default_factory=list)
 
@@ -86,23 +86,20 @@ def trace(program: Program) -> Trace:
     except UnsupportedError as error:
         if not needed_a_value(error):
             raise
-    module, places, found = program.module, [], list[ExampleValues]()
+    module, branches, found = program.module, dict[sympy.Basic, Origin](), list[ExampleValues]()
     real: list[torch.Tensor] = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
     real += [tensor.clone() for _, tensor in module.named_buffers(remove_duplicate=False)]
     real += [tensor.clone() for tensor in program.example]
 
-    def value_of(expression: sympy.Basic) -> sympy.Basic:
-        if not found:
-            return expression
-        places.append(_current_place(program))
-        return found[0].of(expression)
+    def note(condition: sympy.Basic) -> None:
+        branches.setdefault(condition, _current_place(program))
 
     with (
         module.register_forward_pre_hook(lambda *_: found.append(ExampleValues(current_tracer(), real))),
         module.register_forward_hook(lambda *_: found.clear()),
-        when_python_needs_a_value(value_of),
+        when_python_needs_a_value(lambda expression: found[0].of(expression) if found else expression, note),
     ):
-        return replace(_export(program), assumed_in=places)
+        return replace(_export(program), value_branches=branches)
 
 
 def _export(program: Program) -> Trace:
@@ -115,10 +112,13 @@ def _export(program: Program) -> Trace:
     fixed_in: list[Origin] = []
     watching = when_a_size_is_fixed(lambda: fixed_in.append(_current_place(program)))
     branches: list[SizeBranch] = []
-    asking = when_python_branches(lambda holds, file: branches.append(SizeBranch(holds, _current_place(program), file)))
+
+    def note(condition: sympy.Basic, file: str) -> None:
+        branches.append(SizeBranch(condition, _current_place(program), file))
+
     with (
         _exporting(program), torch.no_grad(), watching, traceable_recurrence(), skipping_idle_casts(),
-        _catching_nothing(program), asking,
+        _catching_nothing(program), when_python_branches(note),
     ):  # fmt: skip
         exported = torch.export.export(program.module, example, dynamic_shapes=shapes, strict=False)
     _require_free_sizes(exported, program, next(iter(fixed_in), Origin()))
@@ -152,6 +152,7 @@ def _allclose(x: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: Any) -
 _TRACEABLE = {
     "allclose": _allclose,
     "equal": lambda x, other: x.shape == other.shape and bool(_all(x == other)),
+    "_assert_async": lambda x, message="": aten._assert_scalar(x.bool().item(), message),
     "_is_all_true": _all,
     "_is_any_true": torch.any,
 }

@@ -133,13 +133,16 @@ def caught(test):
         lambda x: x.max() > 2,
         lambda x: x.max().item() > 2,
         lambda x: max(2.0, x.max().item()) != 2,
+        lambda x: int(x.max().item()) // 2,
+        lambda x: (x > 2).sum().item() / 2 >= 0.5,
+        lambda x: x.std().item() > 2,
         lambda x: not torch.allclose(x, x.clamp(max=2)),
         lambda x: not x.equal(x.clamp(max=2)),
     ],
 )
 def test_a_branch_inside_try_is_checked(test):
     graph = captured(caught(test), torch.tensor([0.1, 0.2]))
-    assert failed_checks(graph, torch.tensor([1.0, 0])) == []
+    assert failed_checks(graph, torch.tensor([0.9, 0])) == []
     assert failed_checks(graph, torch.tensor([255.0, 0])) == ["takes_traced_path"]
 
 
