@@ -306,6 +306,8 @@ class _Importer:
     def _assume(self, kind: AssumptionKind, condition: Any) -> None:
         if self.p.always_holds(condition) or self.p.unknowns(condition) & set(self.blamed):
             return
+        if kind is ASSERTED and not self.p.unknowns(condition) <= set(self.p.numbers):  # such as an offset in memory
+            return
         try:
             self.p.assume(kind, self.p.number(condition))
         except Refusal as refusal:

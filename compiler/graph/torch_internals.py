@@ -169,7 +169,7 @@ def traced_expressions(number: Any) -> list[sympy.Basic]:
     return [number.node._expr, number.node.expr] if isinstance(number, TRACED_NUMBERS) else []
 
 
-def _sizes_of(exported: torch.export.ExportedProgram) -> ShapeEnv:
+def _sizes_of(exported: torch.export.ExportedProgram) -> Any:
     values = (node.meta.get("val") for node in exported.graph.nodes)
     return next(x.fake_mode.shape_env for x in values if isinstance(x, FakeTensor))
 

@@ -149,7 +149,7 @@ def _allclose(x: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: Any) -
 
 
 # By name: the functions that a trace cannot follow, in terms of those that it can.
-_TRACEABLE = {
+_TRACEABLE: dict[str, Any] = {
     "allclose": _allclose,
     "equal": lambda x, other: x.shape == other.shape and bool(_all(x == other)),
     "_assert_async": lambda x, message="": aten._assert_scalar(x.bool().item(), message),

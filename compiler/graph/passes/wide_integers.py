@@ -164,9 +164,11 @@ class _Rewriter:
         self.assumptions: list[Assumption] = []
 
     def low(self, x: Any) -> Any:
-        if not self.of.is_wide(x) or (isinstance(x, Ref) and x.data is None):
-            return self.low_words.get(x, x) if isinstance(x, Ref) else x
-        return Ref.constant(x.data.int().long(), x.name) if isinstance(x, Ref) else (x + 2**31) % 2**32 - 2**31
+        if not isinstance(x, Ref):
+            return (x + 2**31) % 2**32 - 2**31 if self.of.is_wide(x) else x
+        if x.data is not None and self.of.is_wide(x):
+            return Ref.constant(x.data.int().long(), x.name)
+        return self.low_words.get(x, x)
 
     def term(self, x: Any) -> Any:
         return x if isinstance(x, int) else self.g.term(self.low(x)).to(torch.int64)
@@ -194,10 +196,10 @@ class _Rewriter:
         return self.low(x)
 
     def on_low_bits(self, node: Node, meets_wide: bool) -> None:
-        if not meets_wide:
+        wide = [x for _, x in _wide_arguments(node, self.of)] if meets_wide else []
+        if all(isinstance(x, Ref) and self.low(x) is x for x in wide):
             self.g.nodes.append(node)
             return
-        wide = [x for _, x in _wide_arguments(node, self.of)]
         args = map_leaves(lambda x: self.low(x) if isinstance(x, Ref) or x in wide else x, node.args)
         self.g.nodes.append(Node(node.op, args, node.kwargs, results := _like(node.results), node.origin))
         for old, new in zip(node.results, map(self.g.term, results), strict=True):
