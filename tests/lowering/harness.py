@@ -11,9 +11,11 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from compiler.conversion import capture_program
+from compiler.devices.deploying import Compilation, with_deployed
 from compiler.errors import ConversionError, UnsupportedError, VerificationError
 from compiler.graph.program import Program
-from compiler.runtime.runners import open_program
+from compiler.runtime.runners import open_program, runner_of
+from compiler.spec.deployments import DEPLOYMENTS
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 from compiler.verify.exported import program_array
@@ -83,6 +85,19 @@ def _in_halves(attempt, cases):
     return _in_halves(attempt, cases[: len(cases) // 2]) | _in_halves(attempt, cases[len(cases) // 2 :])
 
 
+def _opened(graph, target, folder):
+    """`target` may also be a value of `deploy`, or that and " stored" for a bundle that was converted without it."""
+    device, _, stored = target.partition(" ")
+    target = DEPLOYMENTS[device].targets[0] if device in DEPLOYMENTS else target
+    lowered = write_programs({"main": graph}, Variant.of(target=target), folder)
+    if device not in DEPLOYMENTS:
+        return open_program(folder, lowered, lowered.programs[0])
+    program = with_deployed(
+        device, Compilation(folder, lowered, lowered.programs[0], folder, None if stored else graph)
+    )
+    return open_program(folder, lowered, program, runner_of(device))
+
+
 def _run(graph, owners, cases, target):
     """The part of the graph that belongs to these cases."""
     part = graph.copy()
@@ -90,9 +105,8 @@ def _run(graph, owners, cases, target):
     part.outputs = {name: ref for name, ref in graph.outputs.items() if owners[name] in cases}
     part.prune()
     with tempfile.TemporaryDirectory() as folder:
-        lowered = write_programs({"main": part}, Variant.of(target=target), Path(folder))
         arrays = [program_array(case.name, x) for case in cases for x in case.inputs]
-        results = iter(open_program(Path(folder), lowered, lowered.programs[0])(arrays))
+        results = iter(_opened(part, target, Path(folder))(arrays))
     found = {case: [difference(case, want, next(results)) for want in case.expected] for case in cases}
     return {case: (WRONG, "; ".join(filter(None, f))) if any(f) else (PASSED, "") for case, f in found.items()}
 

@@ -129,10 +129,11 @@ class ProductBuilder(LitertBuilder):
             inner = self.requantize(x.source, scales, zero_point, dtype, input_zero_point)
             return self.transpose(inner, x.attributes["order"])
         product = self._sums_of(x)
-        if product is None or not _LEAST_RATIO <= scales.min() <= scales.max() <= _MOST_RATIO:
+        if product is None or scales.max() > _MOST_RATIO:
             return super().requantize(x, scales, zero_point, dtype, input_zero_point)
-        product = replace(product, op=replace(product.op, zero_point=zero_point))
-        return self.reshape(self._kernel(product, torch.int8, scales.float()), x.shape)
+        bias = product.bias * self.const((scales >= _LEAST_RATIO).int())  # under that ratio, every sum rounds to zero
+        product = replace(product, op=replace(product.op, zero_point=zero_point), bias=bias)
+        return self.reshape(self._kernel(product, torch.int8, scales.float().clamp(min=_LEAST_RATIO)), x.shape)
 
     def _sums_of(self, x: Value) -> Product | None:
         return self.sums.get(x.source if x.kind == P.RESHAPE and x.shape[-1:] == x.source.shape[-1:] else x)

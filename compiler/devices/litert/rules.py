@@ -11,11 +11,14 @@ from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import matmul
 from compiler.lowering.dtypes import promoted
 from compiler.lowering.quantized import quantize, quantize_per_channel
-from compiler.lowering.quantized_values import dequantized, integers_of, requantized
-from compiler.lowering.registry import Rule
+from compiler.lowering.quantized_values import dequantized, integers_of, per_tensor_int8, requantized
+from compiler.lowering.registry import RULES, Rule
 from compiler.primitives.builder import narrowest_type, uniform
+from compiler.primitives.dag import constant_data
 from compiler.primitives.layout import replaced
 from compiler.primitives.value import Integers, Value
+
+_LARGEST_BIAS = 2**29
 
 
 def _gelu(b: LitertBuilder, x: Value, approximate: str = "none") -> Value:
@@ -71,7 +74,27 @@ def _quantize_channels(b: LitertBuilder, x: Value, scales: Value, zeros: Value, 
     return _quantize(b, steps, 1.0, 0, *storage)
 
 
+def _layer(b: LitertBuilder, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
+    """A kernel adds its bias in int32 steps of the product, so a dead channel's weights may need a coarser scale."""
+    inputs, stored = per_tensor_int8(b, x), integers_of(b, weight)
+    if inputs and stored and bias is not None and uniform(stored.zero) == 0:
+        weight = _coarse_enough(b, weight, stored, bias / inputs[1])
+    return RULES[b.op].lower(b, x, weight, bias, *geometry)
+
+
+def _coarse_enough(b: LitertBuilder, weight: Value, stored: Integers, bias: Value) -> Value:
+    values, scales, offsets = map(constant_data, (stored.values, stored.scale, b.along(bias, 0, weight.rank)))
+    if values is None or scales is None or offsets is None:
+        return weight
+    factors = (offsets.double().abs() / scales / _LARGEST_BIAS).clamp(min=1)
+    if factors.max() == 1:
+        return weight
+    coarser = b.const((values / factors).round().to(values.dtype)), b.const((scales * factors).float())
+    return dequantized(b, Integers(*coarser, stored.zero))
+
+
 OVERRIDES = {
+    **dict.fromkeys((aten.linear.default, aten.conv1d.default, aten.conv2d.default), Rule(_layer, moves=False)),
     quantized.quantize_per_channel.default: Rule(_quantize_channels, moves=True),
     aten.gelu.default: Rule(_gelu, moves=False),
     aten.scaled_dot_product_attention.default: Rule(_attention, moves=False),
