@@ -7,19 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
-from tosa_tools.tosa_reference_model import tosa_reference_model as reference
+from tosa_tools import tosa_reference_model as reference
 
 from compiler.errors import VerificationError
 
 _LIBC = ctypes.CDLL(None)
 _LIBC.fopen.restype = ctypes.c_void_p
 _C_STDOUT, _SINK = ctypes.c_void_p.in_dll(_LIBC, "stdout"), _LIBC.fopen(os.devnull.encode(), b"we")
-_OPENMP = ctypes.CDLL(reference.__file__)
+_OPENMP = ctypes.CDLL(reference.tosa_reference_model.__file__)
 # The reference model keeps its settings in globals.
 _ONE_AT_A_TIME = threading.Lock()
 
 
-def run_flatbuffer(flatbuffer: bytes, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+def run_flatbuffer(flatbuffer: bytes | bytearray, inputs: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
     os.environ["TOSA_MODEL_NO_BACKTRACE"] = "1"  # otherwise it starts a debugger on an invalid graph
     with _ONE_AT_A_TIME, _printf_hidden():
         _unregister_openmp()

@@ -92,14 +92,14 @@ def _mapped(file: Path) -> memoryview:
 
 def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
     from compiler.runtime.reference_model import run_flatbuffer  # these need tosa-tools
-    from compiler.runtime.tosa_pieces import run_in_pieces
+    from compiler.runtime.tosa_pieces import Pieces
 
-    flatbuffer = _mapped(folder / program.file)
+    pieces = Pieces(_mapped(folder / program.file))
 
     def run(arrays: Arguments) -> list[np.ndarray]:
         # It takes the floats that NumPy itself lacks as unsigned integers.
         words = [x.view(f"u{x.itemsize}") if x.dtype.name.startswith(("bfloat", "float8")) else x for x in arrays]
-        outputs = run_in_pieces(flatbuffer, words, run_flatbuffer)
+        outputs = pieces.run(words, run_flatbuffer)
         specs = zip(outputs, program.outputs, strict=True)
         return [np.asarray(y).reshape(-1).view(numpy_type(s.dtype)).reshape([*map(int, s.shape)]) for y, s in specs]
 

@@ -1,8 +1,9 @@
 """Run a large TOSA flatbuffer on Arm's reference model, a few operators at a time.
 
-The reference model holds several copies of every constant, and widens all weights before it uses the first. So it is
-given pieces: each is the file's own bytes, with the lists of operators and tensors cut down to a run of consecutive
-operators, and with only the weights that those read. What crosses between pieces becomes outputs and inputs.
+The reference model holds several copies of every constant, and widens all weights before it uses the first. Its time to
+build a graph also grows with the square of the operators. So it is given pieces: each is the file's own bytes, with the
+lists of operators and tensors cut down to a run of consecutive operators, and with only the weights that those read.
+What crosses between pieces becomes outputs and inputs.
 """
 
 import math
@@ -19,15 +20,15 @@ _GRAPH_REGIONS, _REGION_BLOCKS = 1, 1
 _OPERATORS, _TENSORS, _INPUTS, _OUTPUTS, _SHAPES = 1, 2, 3, 4, 5
 _OPERANDS, _RESULTS = 3, 4
 _NAME, _SHAPE, _TYPE, DATA = 0, 1, 2, 3
-# The types that the reference model reads back exactly as it wrote them, by their numbers in tosa.fbs.
+# The types that the reference model reads back exactly as it wrote them, by their numbers in tosa.fbs. 9 is bfloat16.
 _BOOL = 1
-_PLAIN_TYPES = {_BOOL: np.bool_, 3: np.int8, 4: np.int16, 5: np.int32, 7: np.float32}
+_PLAIN_TYPES = {_BOOL: np.bool_, 3: np.int8, 4: np.int16, 5: np.int32, 7: np.float32, 8: np.float16, 9: np.uint16}
 # The writer puts the data of every constant of this size, bools aside, after the rest of the file.
 _APPENDED_ELEMENTS = 1024
-_PIECE_ELEMENTS = 1 << 23
+_PIECE_ELEMENTS, _PIECE_OPERATORS = 1 << 23, 200
 
 # From a flatbuffer and its inputs to the bytes of its outputs.
-Run = Callable[[bytes, Sequence[np.ndarray]], Sequence[np.ndarray]]
+Run = Callable[[bytes | bytearray, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 
 def field(table: Table, position: int) -> int:
@@ -58,61 +59,74 @@ class _Operator:
     results: list[bytes]
 
 
-def run_in_pieces(data: memoryview, inputs: Sequence[np.ndarray], run: Run) -> Sequence[np.ndarray]:
-    """A small program, or one with loops, is a single piece: the file as it is."""
-    block, *others = blocks(data)
-    known = {_text(table, field(table, _NAME)): _tensor(table) for table in tensors(block)}
-    shapes = {_text(table, field(table, _NAME)): table for table in _children(block, _SHAPES)}
-    operators = [_Operator(op, _names(op, _OPERANDS), _names(op, _RESULTS)) for op in _children(block, _OPERATORS)]
-    constants = {op.results[0]: op for op in operators if not op.operands}
-    steps, outputs = [op for op in operators if op.operands], _names(block, _OUTPUTS)
-    last_use = {name: at for at, op in enumerate(steps) for name in op.operands} | dict.fromkeys(outputs, len(steps))
-    ends = [] if others or not constants.keys().isdisjoint(outputs) else _ends(steps, known, last_use)
-    if len(ends) < 2:
-        return run(bytes(data), inputs)
+class Pieces:
+    """A program, read once. A small one, or one with loops, is a single piece: the file as it is."""
 
-    # Appended weights follow each other to the end. Other large constants, such as a rescale's, are in the skeleton.
-    length = len(data)
-    for weight in sorted((each.weight for each in known.values() if each.weight), key=lambda at: -at.start):
-        length = weight.start - 4 if length - weight.stop < 16 else length
-    skeleton = data[:length]
-    values = dict(zip(_names(block, _INPUTS), inputs, strict=True))
-    for start, end in zip([0, *ends], ends, strict=False):
-        read = list(dict.fromkeys(name for op in steps[start:end] for name in op.operands))
-        chosen = [*(constants[name] for name in read if name in constants), *steps[start:end]]
-        given = [name for name in read if name in values]
-        wanted = [name for op in steps[start:end] for name in op.results if last_use.get(name, 0) >= end]
-        used = [known[name] for name in (*given, *(name for op in chosen for name in op.results)) if name in known]
+    def __init__(self, data: memoryview) -> None:
+        self.data, (self.block, *others) = data, blocks(data)
+        block = self.block
+        self.known = {_text(table, field(table, _NAME)): _tensor(table) for table in tensors(block)}
+        self.shapes = {_text(table, field(table, _NAME)): table for table in _children(block, _SHAPES)}
+        operators = [_Operator(op, _names(op, _OPERANDS), _names(op, _RESULTS)) for op in _children(block, _OPERATORS)]
+        self.constants = {op.results[0]: op for op in operators if not op.operands}
+        self.steps, self.outputs = [op for op in operators if op.operands], _names(block, _OUTPUTS)
+        self.last_use = {name: at for at, op in enumerate(self.steps) for name in op.operands}
+        self.last_use |= dict.fromkeys(self.outputs, len(self.steps))
+        is_whole = others or not self.constants.keys().isdisjoint(self.outputs)
+        self.ends = [] if is_whole else _ends(self.steps, self.known, self.last_use)
+        # Appended weights follow each other to the end. Others, such as a rescale's constants, are in the skeleton.
+        self.skeleton_length = len(data)
+        for weight in sorted((each.weight for each in self.known.values() if each.weight), key=lambda at: -at.start):
+            if self.skeleton_length - weight.stop < 16:
+                self.skeleton_length = weight.start - 4
 
-        piece = bytearray(skeleton)
+    def run(self, inputs: Sequence[np.ndarray], run: Run) -> Sequence[np.ndarray]:
+        if len(self.ends) < 2:
+            return run(bytes(self.data), inputs)
+        values = dict(zip(_names(self.block, _INPUTS), inputs, strict=True))
+        piece = bytearray(self.data[: self.skeleton_length])
+        for start, end in zip([0, *self.ends], self.ends, strict=False):
+            steps = self.steps[start:end]
+            read = list(dict.fromkeys(name for op in steps for name in op.operands))
+            given = [name for name in read if name in values]
+            wanted = [name for op in steps for name in op.results if self.last_use.get(name, 0) >= end]
+            constants = [self.constants[name] for name in read if name in self.constants]
+            self._cut(piece, [*constants, *steps], given, wanted)
+            for name, result in zip(wanted, run(piece, [values[name] for name in given]), strict=True):
+                dtype, raw = _PLAIN_TYPES.get(self.known[name].dtype), np.array(result).reshape(-1)
+                values[name] = raw.view(dtype).reshape(self.known[name].shape) if dtype else raw
+            for name in (name for name in given if self.last_use[name] < end):
+                del values[name]
+        return [values[name] for name in self.outputs]
+
+    def _cut(self, piece: bytearray, chosen: Sequence[_Operator], given: list[bytes], wanted: list[bytes]) -> None:
+        """Makes `piece` a program of these operators. It rewrites all that the piece before it changed and it reads."""
+        block, results = self.block, [name for op in chosen for name in op.results]
+        used = [self.known[name] for name in (*given, *results) if name in self.known]
+        del piece[self.skeleton_length :]
         _keep(piece, block, _OPERATORS, [op.table for op in chosen])
         _keep(piece, block, _TENSORS, [tensor.table for tensor in used])
-        if shapes:
-            _keep(piece, block, _SHAPES, [shapes[name] for op in chosen for name in op.results if name in shapes])
+        if self.shapes:
+            _keep(piece, block, _SHAPES, [self.shapes[name] for name in results if name in self.shapes])
         _set_names(piece, block, _INPUTS, given)
         _set_names(piece, block, _OUTPUTS, wanted)
         for tensor in used:
             if tensor.weight:
-                _append(piece, tensor.table.Pos + field(tensor.table, DATA), data[tensor.weight])
-        for name, result in zip(wanted, run(bytes(piece), [values[name] for name in given]), strict=True):
-            dtype, raw = _PLAIN_TYPES.get(known[name].dtype), np.array(result).reshape(-1)
-            values[name] = raw.view(dtype).reshape(known[name].shape) if dtype else raw
-        values = {name: value for name, value in values.items() if last_use.get(name, 0) >= end}
-    return [values[name] for name in outputs]
+                _append(piece, tensor.table.Pos + field(tensor.table, DATA), self.data[tensor.weight])
 
 
 def _ends(steps: Sequence[_Operator], known: dict[bytes, _Tensor], last_use: dict[bytes, int]) -> list[int]:
     """A piece ends once it is large enough, and nothing that a later one reads has an awkward type."""
-    ends, size, awkward_until = [], 0, -1
+    ends, size, awkward_until = [0], 0, -1
     for at, op in enumerate(steps):
         size += sum(math.prod(known[name].shape) for name in (*op.operands, *op.results) if name in known)
         for name in op.results:
             if name not in known or known[name].dtype not in _PLAIN_TYPES:
                 awkward_until = max(awkward_until, last_use.get(name, 0))
-        if size > _PIECE_ELEMENTS and awkward_until <= at:
+        if (size > _PIECE_ELEMENTS or at - ends[-1] >= _PIECE_OPERATORS) and awkward_until <= at:
             ends.append(at + 1)
             size = 0
-    return sorted({*ends, len(steps)})
+    return sorted({*ends[1:], len(steps)})
 
 
 def _tensor(table: Table) -> _Tensor:
