@@ -14,7 +14,7 @@ _FIRST = ("format_version", "name", "quantize", "status")
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / "README.md").write_text(readme(manifest, {path.name for path in folder.iterdir()}), encoding="utf-8")
+    (folder / "README.md").write_text(readme(manifest, folder), encoding="utf-8")
     paths = sorted(path for path in folder.rglob("*") if path.is_file() and path != folder / MANIFEST)
     with ThreadPoolExecutor(2) as pool:
         hashes = zip(paths, pool.map(sha256, paths), strict=True)
