@@ -1,0 +1,145 @@
+"""What holds for every kind of deployed file: it ran, a fault in it fails, and without a runtime it says so."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import compiler
+from compiler.devices import deploying
+from compiler.devices.vulkan import runner as vulkan
+from compiler.runtime.agreement import sqnr
+from compiler.runtime.manifests import read_manifest
+from compiler.runtime.runners import open_program
+from compiler.runtime.samples import replay, stored_samples
+from compiler.spec import entries
+from compiler.verify import programs
+from compiler.verify.check.runners import chosen_runner
+from tests.bundle.stored import FORMAT_1
+from tests.bundle.test_readme import blocks_of
+from tests.support import assert_matches, disturbed
+
+needs_mesa = pytest.mark.skipif(not vulkan.MESA.exists(), reason="needs `make vulkan`")
+needs_qemu = pytest.mark.skipif(not Path(sys.prefix, "iree-aarch64").exists(), reason="needs `make qemu`")
+slow = pytest.mark.slow
+TARGET_OF = {"litert": "stablehlo", "vgf": "tosa", "iree": "stablehlo", "iree-aarch64": "tosa", "iree-riscv64": "tosa"}
+
+
+def convert(folder, device, **keys):
+    model, x = disturbed(nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8))), torch.randn(3, 16)
+    bundle = compiler.convert(model, x, target=TARGET_OF[device], out_dir=folder, deploy=device, **keys)
+    return model, x, bundle.manifest["programs"][0]["deployed"][device]
+
+
+def run_readme(folder, device, environment=os.environ):
+    """What the README's lines for that device print."""
+    language, script = blocks_of(compiler.load_bundle(folder))[f"Run the file for {device}"]
+    command = [sys.executable, "-c", script] if language == "python" else ["sh", "-ec", script]
+    environment = environment | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    return subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=True, text=True).stdout
+
+
+@pytest.mark.parametrize("device", ["litert", pytest.param("iree", marks=slow)])
+def test_the_readme_runs_the_file_on_a_sample(tmp_path, device):
+    convert(tmp_path, device)
+    printed = re.search(r"-?\d+\.\d+", run_readme(tmp_path, device))[0]
+    assert float(printed) == pytest.approx(np.load(tmp_path / "samples/main.0/output_0.npy")[0, 0], rel=1e-3)
+
+
+@needs_mesa
+def test_an_integer_vgf_is_bit_exact_and_its_scenario_runs_as_stored(tmp_path):
+    calls = [(torch.randn(3, 16),) for _ in range(8)]
+    *_, deployed = convert(tmp_path / "bundle", "vgf", quantize="int8-integer", calibration=calls, max_loss=None)
+    assert deployed["status"] == "verified" and "min_sqnr_db" not in deployed
+    run_readme(tmp_path / "bundle", "vgf", vulkan.environment())
+    assert np.array_equal(
+        *(np.load(tmp_path / "bundle" / each / "output_0.npy") for each in ("results", "samples/main.0"))
+    )
+
+
+def test_without_a_driver_the_vgf_is_written_and_unverified(tmp_path, monkeypatch):
+    monkeypatch.setattr(vulkan, "MESA", tmp_path / "nothing")
+    *_, deployed = convert(tmp_path / "bundle", "vgf")
+    assert deployed["status"] == "unverified" and "make vulkan" in deployed["reason"]
+    assert (tmp_path / "bundle/main.vgf").read_bytes().startswith(b"VGF")
+
+
+@slow
+def test_iree_reads_external_weights_from_the_bundles_own_file(tmp_path):
+    model, x, deployed = convert(bundle := tmp_path / "bundle", "iree", weights="external")
+    assert deployed["status"] == "verified" and deployed["parameters"] == "weights.safetensors"
+    np.save(tmp_path / "x.npy", x.numpy())
+    command = [Path(sys.executable).with_name("iree-run-module"), "--module=main.vmfb", *deployed["run_flags"]]
+    subprocess.run([*command, "--input=@../x.npy", "--output=@../y.npy"], cwd=bundle, check=True)
+    assert sqnr(model(x).detach().numpy(), np.load(tmp_path / "y.npy")) > 100
+    assert_matches(compiler.load_bundle(bundle, deployed="iree"), model, (x,))
+
+
+@slow
+def test_a_file_for_a_processor_that_cannot_be_run_says_why(tmp_path):
+    *_, deployed = convert(tmp_path, "iree-riscv64")
+    assert deployed["status"] == "unverified" and "qemu-user" in deployed["reason"]
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        "litert",
+        pytest.param("vgf", marks=needs_mesa),
+        pytest.param("iree", marks=slow),
+        pytest.param("iree-aarch64", marks=[slow, needs_qemu]),
+    ],
+)
+def test_one_wrong_weight_in_the_file_fails_the_bundle(tmp_path, monkeypatch, device):
+    model = disturbed(nn.Linear(16, 32))
+    right = model.weight[3, 5].detach().numpy()
+
+    def with_a_fault(name, compilation):
+        program = deploying.with_deployed(name, compilation)
+        file = compilation.out / program.deployed[name].file
+        file.write_bytes(file.read_bytes().replace(right.tobytes(), (right + np.float32(0.1)).tobytes()))
+        return program
+
+    monkeypatch.setattr(programs, "with_deployed", with_a_fault)
+    with pytest.raises(compiler.VerificationError, match=f"its file for {device} is not: on sample 0 of main"):
+        compiler.convert(model, torch.randn(3, 16), target=TARGET_OF[device], out_dir=tmp_path / "out", deploy=device)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("runner", "bundle"),
+    [("litert", "net/none/stablehlo"), pytest.param("vulkan", "rounded/int8-dynamic/tosa", marks=needs_mesa)],
+)
+def test_check_runs_a_bundle_that_was_stored_without_the_file(runner, bundle):
+    folder = FORMAT_1 / "stored" / bundle
+    manifest = read_manifest(folder)
+    (program,) = manifest.programs
+    runtime = open_program(folder, manifest, program, chosen_runner(runner, manifest.target))
+    assert [each.miss() for each in replay(runtime, program, stored_samples(folder, program))] in ([None], [None] * 2)
+
+
+def variants(**keys):
+    return entries.expand(entries.checked({"id": "some/model", **keys}, Path())).variants
+
+
+def test_each_device_applies_to_the_targets_that_it_reads():
+    found = {each.target.name: each.target.deploy for each in variants(deploy=["litert", "vgf", "iree"])}
+    assert found == {"tosa": ("vgf", "iree"), "stablehlo": ("litert", "iree")}
+    with pytest.raises(compiler.InputError, match="vgf is made from tosa"):
+        variants(deploy="vgf", targets="stablehlo")
+    with pytest.raises(compiler.InputError, match="fixed sizes"):
+        variants(deploy="litert", batch_size="dynamic")
+
+
+@slow
+@needs_mesa
+@pytest.mark.parametrize("recipe", ["fp16", "int4-weight", "int8-static"])
+def test_a_vgf_of_each_kind_of_recipe_runs(tmp_path, recipe):
+    calls = [(torch.randn(3, 16),) for _ in range(8)]
+    assert convert(tmp_path, "vgf", quantize=recipe, calibration=calls, max_loss=None)[2]["status"] == "verified"
