@@ -16,7 +16,7 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pip install --quiet --editable '.[writers]'
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 ops: $(INSTALLED)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow tests/lowering $(ARGS)
