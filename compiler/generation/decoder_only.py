@@ -17,7 +17,7 @@ from compiler.generation.steps import CacheWiring, DecoderStep
 from compiler.generation.vision_language import PromptFeed
 from compiler.generation.wiring_check import TRIAL_CHUNK, DecoderTrial
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.generation import PROMPT_LENGTH, VALID_TOKENS, GenerationRules, ImageRules
+from compiler.spec.generation import PROMPT_LENGTH, ROTARY_POSITIONS, VALID_TOKENS, GenerationRules, ImageRules
 
 # A prefill holds a recurrence's ops once for each token, so it is short unless `sequence_length` says otherwise.
 _RECURRENT_CHUNK = 16
@@ -107,7 +107,10 @@ class _ProgramMaker:
         prompt, capacity = self._prompt_length, self.options.capacity
 
         def inputs(ids: torch.Tensor, position: int) -> Outputs:
-            return {"input_ids": ids, "position_ids": self._positions(position, 1)}
+            found = {"input_ids": ids, "position_ids": self._positions(position, 1)}
+            if ROTARY_POSITIONS in prefill.input_names:
+                found[ROTARY_POSITIONS] = torch.full((len(ids), 1, 3), position)
+            return found
 
         def steps(run: Run, prompt_inputs: Inputs, prefilled: Outputs) -> list[Inputs]:
             samples, logits, past = [], prefilled["logits"][:, :prompt][:, -1], present(prefilled)

@@ -1,4 +1,4 @@
-"""Which models take images in their prompts, how they are fed, and the program `vision`, which takes one tile."""
+"""Which models take images in their prompts, how they are fed, and the program `vision`."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -8,32 +8,43 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from msgspec import structs
 
 from compiler.data.batches import Data
 from compiler.data.metrics import IGNORED, Perplexity
 from compiler.data.modalities import Tensors, TextSource, setting
 from compiler.data.records import Record, passages
-from compiler.errors import InputError, UnsupportedError
+from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend.checkpoints.caches import cache_of
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import Feed, candidate_feeds, numbered_records
-from compiler.frontend.closeness import nearly_equal
 from compiler.frontend.shapes import SEQUENCE, Shape
 from compiler.frontend.subject import Subject
-from compiler.generation.cache_layout import CacheLayout
-from compiler.generation.pictures import PICTURE_SIZES, NoisePrompts, PicturePrompts, tiles_of
-from compiler.generation.programs import present
-from compiler.generation.rotary import RotaryRules
-from compiler.generation.steps import CacheWiring, DecoderStep, accepts
-from compiler.generation.vision import TileEncoder, image_embeddings
+from compiler.generation.image_embeddings import image_embeddings, token_types_keyword
+from compiler.generation.image_encoders import ImageEncoder, TileEncoder, encoder_for
+from compiler.generation.picture_check import as_prompt, faithful_rules, in_pytorch
+from compiler.generation.picture_prompts import TRIAL_SIZES, NoisePrompts, PicturePrompts
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.spec.generation import IMAGE_CACHE_LENGTH, IMAGE_FEATURES, TOKEN_TYPES, ImageRules
+from compiler.runtime.pictures import PATCH_GRID, PIXELS, TYPE_NAMES, Pictures, rotary_positions
+from compiler.spec.generation import (
+    IMAGE_CACHE_LENGTH,
+    IMAGE_FEATURES,
+    IMAGE_TOKENS,
+    ROTARY_POSITIONS,
+    TOKEN_TYPES,
+    ImageRules,
+)
+from compiler.spec.manifest import Annotation
 from compiler.spec.recipes import RECIPES
 from compiler.spec.variant import Shapes, Variant
 
 logger = logging.getLogger("compiler")
 
 _LEAST_ANSWER_TOKENS = 24
+# Of the pictures in samples, where a picture's size sets its count of tokens: all samples must have one shape.
+_SAMPLE_SIZE = (224, 280)
+# Of a picture that shows the most tokens that a processor gives.
+_HUGE_SIZE = (2048, 2048)
 _TEXT_SUFFIXES = (".txt", ".md", ".csv", ".tsv", ".json", ".jsonl")
 
 
@@ -57,7 +68,10 @@ def with_default_cache(checkpoint: Checkpoint, variant: Variant) -> Variant:
 
 
 class PromptFeed(Feed):
-    """Each row is a question about one tile, and then the record's text as the answer."""
+    """Each row is a question about one call's worth of a picture, and then the record's text as the answer."""
+
+    # Of a row of features. The first call of the encoder shows it.
+    width = 0
 
     def __init__(self, checkpoint: Checkpoint, pad_id: int, variant: Variant) -> None:
         self.model, self.pad_id, self.token_id = checkpoint.model, pad_id, checkpoint.model.config.image_token_id
@@ -67,54 +81,77 @@ class PromptFeed(Feed):
         files = [path for path in (variant.data.calibration, variant.data.evaluation) if path is not None]
         self._kind = "text" if files and all(path.suffix.lower() in _TEXT_SUFFIXES for path in files) else "image"
         processor = checkpoint.preprocessors.combined
-        pictures = self._noise() if processor is None else PicturePrompts(processor)
-        self.sources = {"image": pictures, "text": text}
-        prompts = [pictures.encode([Record(seed=number)], 0) for number in range(len(PICTURE_SIZES))]
-        tiles = [tiles_of(prompt) for prompt in prompts]
-        if processor is not None:
-            self.encoder = TileEncoder(self.model, tiles[0][-1])
-        for prompt, cut in zip(prompts, tiles, strict=True):
-            same_shape = cut[0]["pixel_values"].shape == tiles[0][0]["pixel_values"].shape
-            if not same_shape or (prompt["input_ids"] == self.token_id).sum() != len(cut) * self.encoder.shape[0]:
-                raise UnsupportedError("its tiles, or the tokens for each, depend on the picture's size")
-        self.causal_token_type = None
-        if TOKEN_TYPES in prompts[0] and accepts(self.model, TOKEN_TYPES):
-            types = prompts[0][TOKEN_TYPES]
-            self.causal_token_type = 1 - int(types[prompts[0]["input_ids"] == self.token_id][0])
-        self.token_names = ["input_ids", "attention_mask", *[TOKEN_TYPES] * (self.causal_token_type is not None)]
-        self.names = [*self.token_names, *self.encoder.names]
-        self.question_length = self._question(Record(seed=0), 1)["input_ids"].shape[1]
+        self.prompts = NoisePrompts(self.model) if processor is None else PicturePrompts(processor)
+        self.sources = {"image": self.prompts, "text": text}
 
-    def _noise(self) -> NoisePrompts:
-        config = self.model.config.vision_config
-        sides = (config.image_size,) * 2 if isinstance(config.image_size, int) else config.image_size
-        shape = (1, getattr(config, "num_channels", 3), *sides)
-        try:
-            self.encoder = TileEncoder(self.model, {"pixel_values": torch.ones(shape)})
-        except ValueError:  # it has an axis for the pictures of each prompt
-            shape = (1, *shape)
-            self.encoder = TileEncoder(self.model, {"pixel_values": torch.ones(shape)})
-        word = 5 + (self.token_id == 5)
-        ids = [word, *[self.token_id] * self.encoder.shape[0], word]
-        return NoisePrompts(shape, ids, [int(token == self.token_id) for token in ids])
+        trials = [self.prompts.encode([Record(seed=number)], 0) for number in range(len(TRIAL_SIZES))]
+        self.encoder = encoder_for(self.model, trials[0])
+        self.images = ImageRules(self.token_id, "", None, self.encoder.patches_merged, self.encoder.tile_grids)
+        rows, self.width = self.encoder(self.model, self._calls(trials[0])[-1])[IMAGE_FEATURES].shape
+        self.tile_tokens = self.encoder.tile_tokens(rows)
+        if isinstance(self.encoder, TileEncoder):
+            trials = [self._with_two_tiles(trials)]
+        self.images = faithful_rules(self.model, self.encoder, self.width, trials)
+        # The most tokens of one call of `vision`.
+        self.call_tokens = self._picture_capacity(variant.shapes) if self.images.patches_merged else rows
+
+        self.token_names = ["input_ids", "attention_mask"]
+        self.token_names += [TOKEN_TYPES] * (self.images.causal_token_type is not None)
+        self.token_names += [ROTARY_POSITIONS] * self.images.has_rotary_axes
+        question = self._question(Record(seed=0))
+        self.picture_names = list(self.encoder.shapes(trials[0]))
+        self.names = [*self.token_names, *self.picture_names]
+        self.question_length = question["input_ids"].shape[1]
 
     @property
     def kind(self) -> str:
         return self._kind
 
-    def _question(self, record: Record, tiles: int) -> Tensors:
-        """Without all but the picture's last tiles, which for a processor that adds an overview include that."""
-        prompt = self.sources["image"].encode([record], 0)
-        kept, places = tiles_of(prompt)[-tiles:], (prompt["input_ids"][0] == self.token_id).nonzero()[:, 0]
-        order = torch.arange(prompt["input_ids"].shape[1])
-        keep = (order < places[0]) | (order >= places[-len(kept) * self.encoder.shape[0]])
-        axis = kept[0]["pixel_values"].ndim - 4
-        return {name: prompt[name][:, keep] for name in self.token_names if name != "attention_mask"} | {
-            name: torch.cat([tile[name] for tile in kept], axis) for name in self.encoder.names
-        }
+    def _pictures(self, prompt: Tensors) -> Pictures:
+        return in_pytorch(self.model, self.encoder, self.images, self.encoder.shapes(prompt), self.width)
+
+    def _calls(self, prompt: Tensors) -> list[Tensors]:
+        calls = self._pictures(prompt).calls(as_prompt(prompt).media)
+        return [{name: torch.tensor(x) for name, x in call.items()} for call in calls]
+
+    def _picture_capacity(self, shapes: Shapes) -> int:
+        if shapes.image_tokens is not None:
+            return shapes.image_tokens
+        limits = [IMAGE_TOKENS, shapes.kv_cache or IMAGE_TOKENS]
+        if self.prompts.preprocessor is not None:
+            limits.append(int((self.prompts.encode([Record()], 0, _HUGE_SIZE)["input_ids"] == self.token_id).sum()))
+        return min(limits)
+
+    def _with_two_tiles(self, prompts: Sequence[Tensors]) -> Tensors:
+        """A prompt that is quick to try. Each of `prompts` must have as many tokens for a tile as the first has."""
+        for prompt in prompts:
+            count = int((prompt["input_ids"] == self.token_id).sum())
+            is_alike = self.encoder.shapes(prompt) == self.encoder.shapes(prompts[0])
+            if not is_alike or count != len(self._calls(prompt)) * (self.tile_tokens or 0):
+                raise UnsupportedError("its tiles, or the tokens for each, depend on the picture's size")
+        kept = self._calls(prompts[0])[-2:]
+        axis = kept[0][PIXELS].ndim - 4
+        tiles = {name: torch.cat([tile[name] for tile in kept], axis) for name in kept[0]}
+        return self._text_for(prompts[0], len(kept)) | tiles
+
+    def _text_for(self, prompt: Tensors, calls: int) -> Tensors:
+        """The tokens and their types, with the image tokens of only so many calls."""
+        ids = prompt["input_ids"][0]
+        order, places = torch.arange(len(ids)), (ids == self.token_id).nonzero()[:, 0]
+        keep = (order < places[0]) | (order >= places[-calls * self.tile_tokens if self.tile_tokens else 0])
+        return {name: prompt[name][:, keep] for name in ("input_ids", *TYPE_NAMES) if name in prompt}
+
+    def _question(self, record: Record) -> Tensors:
+        """Of several tiles it keeps the last, which is the overview for most processors that add one."""
+        prompt = self.prompts.encode([record], 0, None if self.tile_tokens else _SAMPLE_SIZE)
+        text = self._text_for(prompt, 1)
+        row = {"input_ids": text["input_ids"], **self._calls(prompt)[-1]}
+        if self.images.causal_token_type is not None:
+            row[TOKEN_TYPES] = text[str(token_types_keyword(self.model))]
+        return row
 
     def _answered(self, record: Record, length: int) -> Tensors:
-        row, text = self._question(record, 1), record.text or passages()[record.seed % len(passages())]
+        row, text = self._question(record), record.text or passages()[record.seed % len(passages())]
         if self.tokenizer is None:
             answer = self.sources["text"].encode([Record(text, seed=record.seed)], length)["input_ids"][0].tolist()
         else:
@@ -124,8 +161,10 @@ class PromptFeed(Feed):
         row["attention_mask"] = (torch.arange(length) < len(ids)).long()[None]
         if TOKEN_TYPES in row:
             row[TOKEN_TYPES] = torch.nn.functional.pad(
-                row[TOKEN_TYPES], (0, length - row[TOKEN_TYPES].shape[1]), value=self.causal_token_type
+                row[TOKEN_TYPES], (0, length - row[TOKEN_TYPES].shape[1]), value=self.images.causal_token_type
             )
+        if self.images.has_rotary_axes:
+            row[ROTARY_POSITIONS] = torch.from_numpy(rotary_positions(as_prompt(row), self.images))[None]
         return row
 
     def encode(self, records: Sequence[Record], length: int) -> Tensors:
@@ -133,12 +172,12 @@ class PromptFeed(Feed):
         return {name: torch.cat([row[name] for row in rows]) for name in self.names}
 
     def numbered(self, number: int, shape: Shape) -> Inputs:
-        """Always one row, since `vision` takes one tile."""
+        """Always one row, since `vision` takes one tile or picture."""
         return self.inputs(numbered_records(number, 1), shape.get(SEQUENCE, 0))
 
     def chunk(self, shapes: Shapes) -> int:
-        """The tokens of one call of prefill, which must hold those of a tile where they attend to each other."""
-        least = 1 if self.causal_token_type is None else self.encoder.shape[0]
+        """The tokens of one call of prefill, which must hold those of an image where they attend to each other."""
+        least = 1 if self.images.causal_token_type is None else self.call_tokens
         if shapes.sequence_length is None:
             usual = max(int(shapes.lengths[0]), 0 if least == 1 else self.question_length + _LEAST_ANSWER_TOKENS)
             return max(least, min(usual, shapes.kv_cache or usual))
@@ -149,54 +188,39 @@ class PromptFeed(Feed):
             )
         return int(shapes.lengths[0])
 
-    def _features(self, row: Tensors) -> torch.Tensor:
-        features = torch.zeros(*row["input_ids"].shape, self.encoder.shape[1])
-        tiles = [self.encoder(self.model, [tile[name] for name in self.encoder.names]) for tile in tiles_of(row)]
-        features[row["input_ids"] == self.token_id] = torch.cat(tiles)
-        return features
-
     def columns(self, number: int, rows: int, count: int) -> Outputs:
         """What prefill takes for `count` tokens that reach into the picture. The example, 0, has no features."""
         row = self.encode(numbered_records(number, 1), count + self.question_length)
-        start = max(int((row["input_ids"][0] == self.token_id).nonzero()[0]) - count // 2, 0)
-        blank = torch.zeros(*row["input_ids"].shape, self.encoder.shape[1])
-        given = {"input_ids": row["input_ids"], "image_features": self._features(row) if number else blank}
-        given |= {name: row[name] for name in row if name == TOKEN_TYPES}
+        is_image = row["input_ids"] == self.token_id
+        given = {"input_ids": row["input_ids"], IMAGE_FEATURES: torch.zeros(*is_image.shape, self.width)}
+        if number:
+            features = self.encoder(self.model, {name: row[name] for name in self.picture_names})[IMAGE_FEATURES]
+            given[IMAGE_FEATURES][is_image] = features[: int(is_image.sum())]
+        given |= {name: row[name] for name in (TOKEN_TYPES, ROTARY_POSITIONS) if name in row}
+        start = max(int(is_image[0].nonzero()[0]) - count // 2, 0)
+        if ROTARY_POSITIONS in given:
+            given[ROTARY_POSITIONS] = (given[ROTARY_POSITIONS] - start).clamp(min=0)
         return {name: torch.cat([x[:, start : start + count]] * rows) for name, x in given.items()}
 
     def vision_program(self) -> Program:
-        def tile(number: int) -> Inputs:
-            row = self._question(Record(seed=number), 1)
-            return tuple(row[name] for name in self.encoder.names)
+        merged, tokens = self.images.patches_merged, self.call_tokens
 
-        module = _Vision(self.model, self.encoder)
-        return Program("vision", module, self.encoder.names, tile(0), cache(lambda: [tile(1), tile(2)]), role="vision")
+        def inputs(number: int) -> Inputs:
+            if merged is None:
+                size = TRIAL_SIZES[number % len(TRIAL_SIZES)]
+                return tuple(self._calls(self.prompts.encode([Record(seed=number)], 0, size))[-1].values())
+            # One picture nearly fills the program, and the other leaves most of it to filler.
+            lines = max(1, round(tokens**0.5) // (1 + number))
+            grid = torch.tensor([[1, lines * merged, max(1, tokens // lines // number**2 if number else 1) * merged]])
+            patches, index = self._question(Record(seed=number))[PIXELS], torch.arange(tokens * merged**2)
+            return patches[index % len(patches)] * (index < grid.prod())[:, None], grid
 
-    def require_faithful(self) -> None:
-        """Tile by tile and with a cache, a prompt and one more token must give the logits of the plain model."""
-        row = self._question(Record(seed=0), 2)
-        ids, types = row["input_ids"], [row[name] for name in row if name == TOKEN_TYPES]
-        count, more, features = ids.shape[1], ids[:, -1:], self._features(row)
-        longer = {"input_ids": torch.cat([ids, more], 1)}
-        if types:
-            longer[TOKEN_TYPES] = torch.nn.functional.pad(row[TOKEN_TYPES], (0, 1), value=self.causal_token_type)
-        expected = self.model(**row | longer, use_cache=True)
-        layout = CacheLayout.of(cache_of(expected), count + 2, None)
-        empty, names = layout.zeros(cache_of(expected), 1), [IMAGE_FEATURES, *[TOKEN_TYPES] * len(types)]
-        for pass_positions in dict.fromkeys((accepts(self.model, "position_ids"), False)):
-            wiring = CacheWiring(layout, RotaryRules(self.model, count + 2), pass_positions)
-            step, prefill = (
-                DecoderStep(self.model, wiring),
-                DecoderStep(self.model, wiring, names, images=self.rules("")),
-            )
-            first = prefill(ids, torch.arange(count)[None], features, *types, *empty)
-            second = step(more, torch.tensor([[count]]), *present(first))
-            if nearly_equal(expected.logits, torch.cat([first["logits"], second["logits"]], 1)):
-                return
-        raise UnsupportedError("it does more with a picture than to put its features in the place of its image tokens")
+        annotations = {PATCH_GRID: Annotation(range=(1, tokens * merged))} if merged else {}
+        module, samples = _Vision(self.model, self.encoder, self.picture_names), cache(lambda: [inputs(1), inputs(2)])
+        return Program("vision", module, self.picture_names, inputs(0), samples, role="vision", annotations=annotations)
 
     def rules(self, prefill: str) -> ImageRules:
-        return ImageRules(self.token_id, prefill, self.causal_token_type)
+        return structs.replace(self.images, prefill=prefill)
 
     def completing(self, subject: Subject) -> Subject:
         """With the processor among its files, and judged by how well it predicts the answers."""
@@ -223,25 +247,29 @@ class PromptFeed(Feed):
 
 
 class _Vision(torch.nn.Module):
-    def __init__(self, model: Any, encoder: TileEncoder) -> None:
+    def __init__(self, model: Any, encoder: ImageEncoder, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self.encoder, self.training = model, encoder, False
+        self.model, self.encoder, self.names, self.training = model, encoder, names, False
 
-    def forward(self, *tile: torch.Tensor) -> Outputs:
-        return {"image_features": self.encoder(self.model, tile)}
+    def forward(self, *tensors: torch.Tensor) -> Outputs:
+        return self.encoder(self.model, dict(zip(self.names, tensors, strict=True)))
 
 
 class Whole(_Vision):
     """Both halves without a cache, on which quantization is calibrated and judged."""
 
     def __init__(self, feed: PromptFeed) -> None:
-        super().__init__(feed.model, feed.encoder)
+        super().__init__(feed.model, feed.encoder, feed.picture_names)
         self.token_names, self.token_id, self.fixed = feed.token_names, feed.token_id, {"use_cache": False}
 
     def forward(self, *tensors: torch.Tensor) -> Outputs:
         text = dict(zip(self.token_names, tensors, strict=False))
-        features, is_image = self.encoder(self.model, tensors[len(text) :]), text["input_ids"] == self.token_id
+        features, is_image = super().forward(*tensors[len(text) :])[IMAGE_FEATURES], text["input_ids"] == self.token_id
         rows = features[(is_image.cumsum(1) - 1).clamp(0, len(features) - 1)]
+        if TOKEN_TYPES in text:
+            text[str(token_types_keyword(self.model))] = text.pop(TOKEN_TYPES)
+        if ROTARY_POSITIONS in text:
+            text["position_ids"] = text.pop(ROTARY_POSITIONS).permute(2, 0, 1)
         with image_embeddings(self.model, is_image, rows):
             return {"logits": self.model(**text, **self.fixed).logits}
 
@@ -272,13 +300,14 @@ def _checked_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> Prom
     try:
         with torch.no_grad():
             feed = PromptFeed(checkpoint, pad_id, variant)
-            feed.require_faithful()
-    except (InputError, MemoryError):
+    except MemoryError:
         raise
-    except Exception as error:  # a model may reject a lone tile with any exception
-        reason = str(error) if isinstance(error, UnsupportedError) else f"{type(error).__name__}: {error}"
+    except Exception as error:  # a model may reject a lone tile, or filler, with any exception
+        reason = str(error) if isinstance(error, ConversionError) else f"{type(error).__name__}: {error}"
         raise UnsupportedError(
-            f"{type(checkpoint.model).__name__} cannot be split into a program for one tile and a cached decoder: "
+            f"{type(checkpoint.model).__name__} cannot be split into a program for its pictures and a cached decoder: "
             + " ".join(reason.split())[:300].rstrip(".")
         ) from error
+    if variant.shapes.image_tokens is not None and not feed.images.patches_merged:
+        logger.warning("image_tokens has no effect: this model's processor gives tiles or patches of one size")
     return feed

@@ -1,6 +1,7 @@
 """Feeding tokens to a bundle's cached programs, with the cache kept on the device between calls."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,14 @@ import numpy as np
 from compiler.errors import InputError
 from compiler.runtime.agreement import FLOAT_FLOOR_DB
 from compiler.runtime.history import Columns, History, Snapshot, Turn
+from compiler.runtime.pictures import TYPE_NAMES, Pictures
 from compiler.runtime.programs import Programs
 from compiler.runtime.prompts import Arrays, Prompt
 from compiler.runtime.session import Session
 from compiler.spec.generation import (
     IMAGE_FEATURES,
     PROMPT_LENGTH,
+    ROTARY_POSITIONS,
     TOKEN_TYPES,
     VALID_TOKENS,
     GenerationRules,
@@ -51,7 +54,7 @@ class Decoder:
         return int(self._prefill.inputs[0].shape[1])
 
     def _call(self, name: str, **given: Any) -> np.ndarray:
-        """The first output: the logits, or an image's features."""
+        """The first output: the logits."""
         return next(iter(self.session.call(name, given).values()))
 
     def step(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
@@ -64,8 +67,11 @@ class Decoder:
 
     def _decode(self, rows: Sequence[Sequence[int]]) -> np.ndarray:
         positions = [[len(row) - 1] for row in rows][: int(self.decode.inputs[1].shape[0])]
-        self.fed, ids = (), [[row[-1]] for row in rows]
-        logits = self._call(self.decode.name, input_ids=ids, position_ids=positions, **self.context)[:, 0]
+        self.fed, given = (), {"input_ids": [[row[-1]] for row in rows], "position_ids": positions, **self.context}
+        if self.rules.images and self.rules.images.has_rotary_axes:
+            pairs = zip(self.prompts, rows, strict=True)
+            given[ROTARY_POSITIONS] = np.stack([_rotary_after(prompt, len(row))[-1:] for prompt, row in pairs])
+        logits = self._call(self.decode.name, **given)[:, 0]
         self.fed = () if np.isnan(logits[0, 0]) else list(rows[0])
         return logits
 
@@ -184,42 +190,18 @@ class Decoder:
         text = self._at(prompt, np.arange(length, len(ids))) | {"input_ids": np.array(ids[length:], int)}
         if IMAGE_FEATURES in text:
             text[IMAGE_FEATURES][:] = 0
+        if ROTARY_POSITIONS in text:
+            text[ROTARY_POSITIONS] = _rotary_after(prompt, len(ids))
         return {name: np.concatenate([prompt[name], text[name]]) for name in prompt}
 
     def _columns(self, prompt: Prompt) -> Columns:
-        ids, images = np.array(prompt.ids), self.rules.images
-        if images is None:
-            if unknown := [name for name, x in prompt.media.items() if name != "token_type_ids" or x.any()]:
+        if self.rules.images is None:
+            if unknown := [name for name, x in prompt.media.items() if name not in TYPE_NAMES or x.any()]:
                 raise InputError(f"this bundle takes only input_ids, not {', '.join(unknown)}")
-            return {"input_ids": ids}
-        columns = {"input_ids": ids, "image_features": self._image_features(prompt, images)}
-        if images.causal_token_type is not None:
-            if "token_type_ids" not in prompt.media and images.token_id in prompt.ids:
-                raise InputError("this model's prompt needs token_type_ids with its images, as its processor gives")
-            types = prompt.media.get("token_type_ids", np.full_like(ids, images.causal_token_type))
-            columns["token_type_ids"] = types.reshape(ids.shape)
-        return columns
-
-    def _image_features(self, prompt: Prompt, images: ImageRules) -> np.ndarray:
-        """A row for each token: zeros, but for the image tokens."""
+            return {"input_ids": np.array(prompt.ids)}
         (vision,) = self.programs.with_role("vision")
-        tiles: Arrays = {}
-        for spec in vision.inputs if prompt.media.keys() - {"token_type_ids"} else ():
-            shape, array = [*map(int, spec.shape)], prompt.media.get(spec.name)
-            if array is None or [*array.shape[-2:]] != shape[-2:] or array.size % np.prod(shape):
-                raise InputError(f"the prompt must give {spec.name} as tiles of the shape {shape}")
-            tiles[spec.name] = array.reshape(-1, *shape)
-        is_image, (each, width) = np.array(prompt.ids) == images.token_id, map(int, vision.outputs[0].shape)
-        count = len(next(iter(tiles.values()), ()))
-        if is_image.sum() != count * each:
-            raise InputError(
-                f"the prompt has {is_image.sum()} image tokens, but its {count} tiles fill {count * each}. "
-                "Give each image as a part of a message, and leave the image token out of the text."
-            )
-        features = np.zeros((len(is_image), width), np.float32)
-        for tile, rows in enumerate(np.flatnonzero(is_image).reshape(count, each)):
-            features[rows] = self._call(vision.name, **{name: array[tile] for name, array in tiles.items()})
-        return features
+        shapes, width = {x.name: [*map(int, x.shape)] for x in vision.inputs}, int(vision.outputs[0].shape[1])
+        return Pictures(self.rules.images, shapes, width, partial(self.session.call, vision.name)).columns(prompt)
 
     def _joint(self, columns: Columns) -> np.ndarray:
         """Which tokens also attend to those after them in their run."""
@@ -241,3 +223,9 @@ class Decoder:
                 )
             starts.append(min(start, self.rules.cache_length - chunk))
         return starts
+
+
+def _rotary_after(prompt: Columns, length: int) -> np.ndarray:
+    """The rotary positions of the text that follows a prompt, up to a total of `length` tokens."""
+    own = prompt[ROTARY_POSITIONS]
+    return np.repeat(own.max() + 1 + np.arange(length - len(own))[:, None], own.shape[1], 1)

@@ -6,6 +6,8 @@ from compiler.spec.quality import Quality
 
 # The `kv_cache` of a vision-language model that is given none.
 IMAGE_CACHE_LENGTH = 2048
+# The default `image_tokens`, unless the cache or the processor allows fewer.
+IMAGE_TOKENS = 1024
 # The default `max_loss` of a float model whose cache is narrower than float32.
 CACHE_MAX_LOSS = 0.02
 
@@ -15,10 +17,12 @@ TOKEN_TYPES = "token_type_ids"
 ROTARY_POSITIONS = "rotary_positions"
 VALID_TOKENS = "valid_tokens"
 PROMPT_LENGTH = "prompt_length"
+# The output of `vision` that says how many rows of its features stand for the picture.
+VALID_FEATURES = "valid_features"
 
 
 class ImageRules(Struct, frozen=True, omit_defaults=True):
-    """How a vision-language model's prompt takes in what the program `vision` makes of each tile."""
+    """How a vision-language model's prompt takes in what the program `vision` makes of each tile or picture."""
 
     # The token that holds the place of one row of `image_features`.
     token_id: int
@@ -27,6 +31,12 @@ class ImageRules(Struct, frozen=True, omit_defaults=True):
     # Where that also takes `token_type_ids`: the type of a token that sees only those before it. A run of tokens of
     # another type see each other, so one call must hold the run's end together with the rest.
     causal_token_type: int | None = None
+    # Where `vision` takes a whole picture as a list of patches: the side of the square of them that makes one token.
+    patches_merged: int | None = None
+    # Where tiles are put together by the picture's shape: the grids, as (rows, columns), that a picture may be cut in.
+    tile_grids: list[tuple[int, int]] | None = None
+    # Whether prefill and decode take `rotary_positions`, which have an axis each for time, line and column.
+    has_rotary_axes: bool = False
 
 
 class GenerationRules(Struct, frozen=True, kw_only=True, omit_defaults=True):

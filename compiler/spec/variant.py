@@ -78,6 +78,11 @@ class Shapes:
     )
     cache_dtype: str | None = _word_key("The cache's type", readers.CACHE_DTYPES, written="kv_cache.dtype")
     cache_logits: str | None = _word_key("Which positions get logits", ("all", "last"), written="kv_cache.logits")
+    image_tokens: int | None = checkpoint_key(
+        "The most tokens of one picture",
+        partial(values.count, limit=readers.MAX_SEQUENCE_LENGTH),
+        count(readers.MAX_SEQUENCE_LENGTH),
+    )
     components: tuple[str, ...] | None = checkpoint_key(
         "One program for each tower", readers.components, one_or_more(one_of(readers.COMPONENTS))
     )
