@@ -1,4 +1,4 @@
-"""python -m benchmarks.sweep [MODEL_TYPE ...] [--retry STATUS ...] [--fresh]"""
+"""python -m benchmarks.sweep [MODEL_TYPE ...] [--task text|picture] [--retry STATUS ...] [--fresh]"""
 
 import argparse
 import contextlib
@@ -28,7 +28,7 @@ import torch
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from benchmarks.sweep import report, trial
+from benchmarks.sweep import generating, report, trial
 from compiler import conversion
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.spec.variant import Variant
@@ -97,36 +97,41 @@ def main() -> int:
     statuses = (trial.FAILED, trial.NOT_CAPTURED, trial.NOT_LOADED, trial.NOT_BUILT)
     parser = argparse.ArgumentParser(description="Without arguments, goes on from where the last run stopped.")
     parser.add_argument("model_types", nargs="*", help="run these, even if they have a result")
+    parser.add_argument("--task", choices=generating.TASKS, help="generate, in place of one forward pass")
     parser.add_argument("--retry", nargs="+", default=[], choices=statuses, help="also run those that ended so")
     parser.add_argument("--fresh", action="store_true", help="forget earlier results")
     parser.add_argument("--minutes", type=float, default=math.inf, help="start no model after this long")
-    parser.add_argument("--results", type=Path, default=ROOT / "build" / "sweep.jsonl")
+    parser.add_argument("--results", type=Path, help="by default a file in build/ for each task")
     parser.add_argument("--page", type=Path, default=ROOT / "docs" / "architectures.md")
     arguments = parser.parse_args()
-    if unknown := set(arguments.model_types) - set(MODEL_MAPPING_NAMES):
+    task = generating.TASKS.get(arguments.task)
+    model_types, steps = (set(task.model_types), task.outcomes) if task else (set(MODEL_MAPPING_NAMES), trial.outcomes)
+    arguments.results = arguments.results or ROOT / "build" / f"sweep{f'-{arguments.task}' if task else ''}.jsonl"
+    if unknown := set(arguments.model_types) - model_types:
         parser.error(f"transformers has no model type {', '.join(sorted(unknown))}")
 
     def saved() -> dict[str, trial.Outcome]:
         rows = msgspec.json.Decoder(trial.Outcome).decode_lines(arguments.results.read_bytes())
-        return {row.model_type: row for row in rows if row.model_type in MODEL_MAPPING_NAMES}
+        return {row.model_type: row for row in rows if row.model_type in model_types}
 
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     arguments.results.open("w" if arguments.fresh else "a").close()
     done = {name for name, outcome in saved().items() if outcome.status not in arguments.retry}
     _warm_up()
     # In a scrambled order, so that a run that stops early is a fair sample.
-    waiting = sorted(set(MODEL_MAPPING_NAMES) - done, key=lambda name: zlib.crc32(name.encode()))
+    waiting = sorted(model_types - done, key=lambda name: zlib.crc32(name.encode()))
     end = time.monotonic() + 60 * arguments.minutes
     for name in itertools.takewhile(lambda _: time.monotonic() < end, arguments.model_types or waiting):
-        outcome = run_isolated(name)
+        outcome = run_isolated(name, steps)
         with arguments.results.open("a") as file:
             print(msgspec.json.encode(outcome).decode(), file=file)
         print(f"{name}: {outcome.status} {outcome.cause} {outcome.reason}", flush=True)
 
     results = saved()
-    print(report.summary(results))
-    if not arguments.model_types or set(results) == set(MODEL_MAPPING_NAMES):  # a few must not replace the table
-        arguments.page.write_text(report.page(results), encoding="utf-8")
+    print(report.task_summary(task, results) if task else report.summary(results))
+    if not arguments.model_types or set(results) == model_types:  # a few must not replace the table
+        old = arguments.page.read_text(encoding="utf-8") if arguments.page.exists() else ""
+        arguments.page.write_text(report.updated(old, task, results), encoding="utf-8")
     return 0
 
 

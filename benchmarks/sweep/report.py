@@ -9,6 +9,7 @@ from collections.abc import Iterable
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
+from benchmarks.sweep.generating import TASKS, Task
 from benchmarks.sweep.trial import FAILED, NOT_BUILT, NOT_CAPTURED, NOT_LOADED, TARGETS, VERIFIED, Outcome
 
 _INTRODUCTION = """\
@@ -17,6 +18,8 @@ _INTRODUCTION = """\
 <!-- Written by `make sweep`. -->
 
 The compiler has no code for any one architecture, so this page is a measurement and not a list of what is allowed.
+It counts one forward pass first, and then [language models](#causal-language-models) and
+[vision-language models](#vision-language-models) by whether they generate.
 
 `make sweep` takes the model types that `AutoModel` knows in transformers {version}, in a fixed random order. It shrinks
 each default config to one layer of each kind, makes every parameter random, and saves the model as a checkpoint. That
@@ -35,6 +38,7 @@ This took {minutes:.0f} minutes of CPU time on an AMD EPYC (2 cores, 24 GiB).
 | `make sweep ARGS="bert t5"` | The named types |
 | `make sweep ARGS="--retry failed"` | Also those that ended so |
 | `make sweep ARGS=--fresh` | Everything again |
+| `make sweep ARGS="--task text"` | The language models, or with `picture` the vision-language models |
 """
 _SECTIONS = {
     FAILED: ("Captured, but not verified", "These are refused by a target, or miss on it."),
@@ -93,3 +97,35 @@ def page(results: dict[str, Outcome]) -> str:
         if found := [outcome for outcome in outcomes if outcome.status == status]:
             lines += ["", f"## {title}", "", textwrap.fill(meaning, 120), "", *_table(status, found)]
     return "\n".join(lines) + "\n"
+
+
+def task_summary(task: Task, results: dict[str, Outcome]) -> str:
+    counts, known = Counter(outcome.status for outcome in results.values()), len(task.model_types)
+    tried = f"all {known} model types" if len(results) == known else f"a random sample of {len(results)} of the {known}"
+    prompt = "a prompt" if task is TASKS["text"] else "a prompt with a picture"
+    return (
+        f"**Of {tried}, {counts[VERIFIED]} generate**: converted with `kv_cache`, each is verified on StableHLO and "
+        f"continues {prompt} with the tokens of transformers' `generate`."
+    )
+
+
+def task_section(task: Task, results: dict[str, Outcome]) -> str:
+    outcomes = [outcome for _, outcome in sorted(results.items())]
+    passed = _listed(outcome for outcome in outcomes if outcome.status == VERIFIED)
+    misses = [
+        f"| `{o.model_type}` | {o.status} | {_cell(o.reason or o.cause)} |" for o in outcomes if o.status != VERIFIED
+    ]
+    paragraphs = [textwrap.fill(text, 120, break_on_hyphens=False) for text in (task_summary(task, results), passed)]
+    table = "\n".join(["| Model type | Outcome | Reason |", "|---|---|---|", *misses] if misses else [])
+    return "\n\n".join(filter(None, [f"## {task.title}", *paragraphs, table])) + "\n"
+
+
+def updated(old: str, task: Task | None, results: dict[str, Outcome]) -> str:
+    """The page with the part of one task written anew. None stands for the forward pass."""
+    headings = "|".join(f"(?=^## {each.title}$)" for each in TASKS.values())
+    first, *others = re.split(headings, old, flags=re.MULTILINE)
+    sections = {text.partition("\n")[0]: text for text in others}
+    if task is not None:
+        sections[f"## {task.title}"] = task_section(task, results)
+    parts = [page(results) if task is None else first, *(text for _, text in sorted(sections.items()))]
+    return "\n\n".join(part.rstrip() for part in parts) + "\n"

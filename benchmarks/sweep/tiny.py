@@ -47,16 +47,16 @@ def default_processors(config: Any) -> Iterator[Any]:
             yield found()
 
 
-def random_model(config: Any) -> Any:
+def random_model(config: Any, auto_class: Any = transformers.AutoModel) -> Any:
     """With every parameter and norm statistic random: zero biases would hide a lowering that drops them."""
-    if isinstance(classes := transformers.MODEL_MAPPING[type(config)], tuple):
+    if auto_class is transformers.AutoModel and isinstance(classes := transformers.MODEL_MAPPING[type(config)], tuple):
         config.architectures = [classes[0].__name__]
     with torch.device("meta"):
-        count = sum(parameter.numel() for parameter in transformers.AutoModel.from_config(config).parameters())
+        count = sum(parameter.numel() for parameter in auto_class.from_config(config).parameters())
     if count > MAX_PARAMETERS:
         raise ValueError(f"the shrunken config still has {count // 10**6} million parameters")
     torch.manual_seed(0)
-    model = transformers.AutoModel.from_config(config).float().eval()
+    model = auto_class.from_config(config).float().eval()
     with torch.no_grad():
         for parameter in filter(torch.is_floating_point, model.parameters()):
             inputs = parameter[0].numel() if parameter.dim() > 1 and len(parameter) else 1

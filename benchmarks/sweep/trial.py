@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ class Outcome(Struct):
     cpu_seconds: float = 0
 
 
-def _failure(model_type: str, status: str, error: Exception) -> Outcome:
+def failure(model_type: str, status: str, error: Exception) -> Outcome:
     lines = str(error).strip().splitlines()
     text = " ".join(lines[:-1] if isinstance(error, UnsupportedError) and len(lines) > 1 else lines)  # not the advice
     reason = re.sub(r"(?<![\w.:/])/(?:[\w.+-]+/)+", "", " ".join(text.split()))[:400] or type(error).__name__
@@ -61,21 +61,23 @@ def _loaded(checkpoint: Path, config: Any) -> Subject:
     return load_subject(checkpoint, _OPTIONS)
 
 
-def _subject(model_type: str, folder: Path) -> Subject | Outcome:
-    """Of the most shrunken config that works, or the failure that got furthest."""
+def first_subject(
+    model_type: str, folder: Path, build: Callable[[Any], Any], load: Callable[[Path, Any], Subject]
+) -> tuple[Subject, Path] | Outcome:
+    """Of the most shrunken config that works, with its checkpoint, or the failure that got furthest."""
     failures = []
     for index, config in enumerate(tiny.candidates(model_type)):
         status, checkpoint = NOT_BUILT, folder / f"checkpoint{index}"
         try:
-            tiny.random_model(config).save_pretrained(checkpoint)
+            build(config).save_pretrained(checkpoint)
             status = NOT_LOADED
-            return _loaded(checkpoint, config)
+            return load(checkpoint, config), checkpoint
         except Exception as error:  # a model may reject a config or an input with any exception
-            failures.append(_failure(model_type, status, error))
+            failures.append(failure(model_type, status, error))
             # Without a cause, it was not the model that failed, so another size will not help.
             if isinstance(error, ImportError) or (isinstance(error, UnsupportedError) and error.__cause__ is None):
                 break
-    return min(failures, key=lambda failure: failure.status == NOT_BUILT)
+    return min(failures, key=lambda each: each.status == NOT_BUILT)
 
 
 def outcomes(model_type: str) -> Iterator[Outcome]:
@@ -84,11 +86,11 @@ def outcomes(model_type: str) -> Iterator[Outcome]:
         status = NOT_BUILT
         try:
             yield Outcome(model_type, status)
-            if isinstance(subject := _subject(model_type, Path(scratch)), Outcome):
-                yield subject
+            if isinstance(found := first_subject(model_type, Path(scratch), tiny.random_model, _loaded), Outcome):
+                yield found
                 return
             yield Outcome(model_type, status := NOT_CAPTURED)
-            exported, figures = conversion.export(subject, None), {}
+            exported, figures = conversion.export(found[0], None), {}
             for target in TARGETS:
                 yield Outcome(model_type, status := FAILED, reason=f"on {target}")
                 (folder := Path(scratch, target)).mkdir()
@@ -98,4 +100,4 @@ def outcomes(model_type: str) -> Iterator[Outcome]:
                 figures[target] = verified.verification.min_sqnr_db
             yield Outcome(model_type, VERIFIED, "", sqnr_db=figures)
         except Exception as error:
-            yield _failure(model_type, status, error)
+            yield failure(model_type, status, error)

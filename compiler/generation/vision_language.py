@@ -15,7 +15,6 @@ from compiler.data.metrics import IGNORED, Perplexity
 from compiler.data.modalities import Tensors, TextSource, setting
 from compiler.data.records import Record, passages
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend.checkpoints.caches import cache_of
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import Feed, candidate_feeds, numbered_records
 from compiler.frontend.shapes import SEQUENCE, Shape

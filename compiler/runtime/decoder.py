@@ -20,7 +20,6 @@ from compiler.spec.generation import (
     TOKEN_TYPES,
     VALID_TOKENS,
     GenerationRules,
-    ImageRules,
 )
 from compiler.spec.manifest import ProgramSpec
 

@@ -53,7 +53,11 @@ class Pictures:
         tiles: Arrays = {}
         for name, shape in self.shapes.items():
             array, sizes = media.get(name), [size for size in shape if size != 1][-2:]
-            if array is None or [n for n in array.shape if n != 1][-len(sizes) :] != sizes or array.size % np.prod(shape):
+            if (
+                array is None
+                or [n for n in array.shape if n != 1][-len(sizes) :] != sizes
+                or array.size % np.prod(shape)
+            ):
                 raise InputError(f"the prompt must give {name} as tiles of the shape {list(shape)}")
             tiles[name] = array.reshape(-1, *shape)
         if self.rules.tile_grids is not None:  # each picture is padded with tiles, up to the count of the largest

@@ -3,12 +3,14 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
-from benchmarks.sweep import report, tiny, trial
+from benchmarks.sweep import generating, report, tiny, trial
 from compiler.graph.torch_internals import aten
 from compiler.lowering.registry import RULES, Rule
+from compiler.runtime.decoder import Decoder
 from tests.support import converts
 
 
@@ -30,6 +32,17 @@ def test_the_sweep_notices_a_norm_that_drops_its_bias(monkeypatch):
     found = outcome("distilbert")
     assert found.status == trial.FAILED
     assert "| `distilbert` | not verified | " in report.page({"distilbert": found})
+
+
+@pytest.mark.slow
+def test_a_language_model_is_scored_by_its_tokens(monkeypatch):
+    task = generating.TASKS["text"]
+    right = list(task.outcomes("gpt2"))[-1]
+    monkeypatch.setattr(Decoder, "_decode", lambda self, rows: np.arange(256.0)[None])
+    wrong = list(task.outcomes("gpt2"))[-1]
+    assert (right.status, wrong.cause) == (trial.VERIFIED, "other tokens")
+    page = report.updated(report.updated("# Kept\n", task, {"gpt2": right}), task, {"gpt2": wrong})
+    assert page.startswith("# Kept") and page.count("## Causal") == 1 and "| `gpt2` | failed | after 3" in page
 
 
 @pytest.mark.slow

@@ -63,6 +63,64 @@ def gemma3():
     ), processor
 
 
+def llava_next():
+    """Its tiles are put together by the picture's shape."""
+    tokenizer, grids = (
+        _tokenizer(image_token="<image>"),
+        {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32], [16, 48]]},
+    )
+    sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
+    settings = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    images, template = transformers.LlavaNextImageProcessorPil(**sizes, **grids), TEMPLATE.replace("IMAGE", "'<image>'")
+    processor = transformers.LlavaNextProcessor(images, tokenizer, chat_template=template, **settings)
+    vision = {**tiny.VIT, "model_type": "clip_vision_model", "num_hidden_layers": 2, "patch_size": 4}
+    parts = {"vision_config": vision, "text_config": {**TEXT, "model_type": "llama", "max_position_embeddings": 256}}
+    return _model("llava_next", **parts, **grids, image_token_id=tokenizer.image_token_id), processor
+
+
+def _qwen(model_type, processor_class, videos_class, vision, **text):
+    """A picture is a list of patches, and positions have three axes."""
+    special = {f"{role}_token": f"<{role}>" for role in ("image", "video", "vision_start", "vision_end")}
+    tokenizer, patches = _tokenizer(**special), {"patch_size": 4, "temporal_patch_size": 2}
+    pixels = {"size": {"shortest_edge": 64, "longest_edge": 64 * 40}, "merge_size": 2, **patches}
+    template = TEMPLATE.replace("IMAGE", "'<vision_start><image><vision_end>'")
+    images, videos = transformers.Qwen2VLImageProcessorPil(**pixels), videos_class(**pixels)
+    processor = processor_class(images, tokenizer, videos, chat_template=template)
+    rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = TEXT | {"num_attention_heads": 2, "head_dim": 8, "rope_parameters": rotary} | text
+    vision = {"depth": 2, "num_heads": 2, "hidden_size": 16, "intermediate_size": 8, "out_hidden_size": 16} | vision
+    ids = {f"{role}_id": tokenizer.convert_tokens_to_ids(token) for role, token in special.items()}
+    return _model(model_type, text_config=text, vision_config=vision | patches, **ids), processor
+
+
+def qwen2_5_vl():
+    """Its encoder attends within windows."""
+    classes = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
+    return _qwen("qwen2_5_vl", *classes, {"window_size": 16, "fullatt_block_indexes": [1]})
+
+
+def qwen3_vl():
+    """Its encoder interpolates learned positions, and also feeds a later layer of the decoder."""
+    classes = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+    return _qwen(
+        "qwen3_vl", *classes, {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}, num_hidden_layers=2
+    )
+
+
+def gemma4():
+    """Its processor pads a picture's patches to a fixed count, and a picture's tokens attend to each other."""
+    tokenizer = _tokenizer(image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
+    patches = {"patch_size": 2, "pooling_kernel_size": 2}
+    images = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70, **patches)
+    others = transformers.Gemma4AudioFeatureExtractor(), images, tokenizer, transformers.Gemma4VideoProcessor()
+    processor = transformers.Gemma4Processor(*others, chat_template=TEMPLATE.replace("IMAGE", "'<soft>'"))
+    layers = {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+    text = TEXT | layers | {"global_head_dim": 8, "hidden_size_per_layer_input": 0, "max_position_embeddings": 256}
+    vision = {**tiny.VIT, **patches, "num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 64}
+    text["use_bidirectional_attention"] = "vision"
+    return _model("gemma4", text_config=text, vision_config=vision, image_token_id=tokenizer.image_token_id), processor
+
+
 def clip():
     model = tiny.build("AutoModel", "clip", {"text_config": tiny.TEXT, "vision_config": tiny.VIT, "projection_dim": 8})
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})

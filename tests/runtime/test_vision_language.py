@@ -5,6 +5,9 @@ import transformers
 
 from compiler.data.media import synthetic_image
 from compiler.errors import InputError, UnsupportedError
+from compiler.generation.image_encoders import encoder_for
+from compiler.generation.picture_check import as_prompt, in_pytorch
+from compiler.spec.generation import ImageRules
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime import multimodal
@@ -57,7 +60,7 @@ def test_any_number_of_pictures_and_tiles(tiled, tmp_path):
 @pytest.mark.parametrize(
     ("prompt", "message"),
     [
-        ("the <image> river", "1 image tokens, but its 0 tiles"),
+        ("the <image> river", "1 image tokens, but its pictures fill 0"),
         ([{"role": "user", "content": [{"type": "image", "image": "missing.jpg"}]}], "cannot read the image"),
         (
             [{"role": "user", "content": [{"type": "image", "url": "https://example.invalid/a.jpg"}]}],
@@ -70,6 +73,48 @@ def test_any_number_of_pictures_and_tiles(tiled, tmp_path):
 def test_bad_prompts_are_errors(tiled, prompt, message):
     with pytest.raises(InputError, match=message):
         tiled[2].generate(prompt)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("make", "keys"),
+    [
+        (multimodal.qwen2_5_vl, {"target": "tosa"}),
+        (multimodal.qwen3_vl, {"batch_size": (2,), "cache_logits": "last"}),
+        (multimodal.llava_next, {"kv_cache": 256}),
+        (multimodal.gemma4, {"kv_cache": 256, "sequence_length": (80,)}),
+    ],
+)
+def test_the_count_of_image_tokens_follows_the_pictures_shape(make, keys, tmp_path):
+    model, processor = make()
+    bundle = bundle_of(model, processor, tmp_path, **SIZES | {"sequence_length": (32,)} | keys)
+    tall = synthetic_image(7, (45, 9))
+    conversations = [asking(WIDE, "the river"), asking("a", tall, "or", SQUARE), asking("the river")]
+    expected = [greedy(model, processor, conversation) for conversation in conversations]
+    assert bundle.generate(conversations, max_new_tokens=6, return_ids=True) == expected
+    assert bundle.status == "verified" and not bundle.manifest["warnings"]
+
+
+@pytest.mark.slow
+def test_a_picture_beyond_the_capacity_is_an_error_also_when_quantized(tmp_path):
+    model, processor = multimodal.qwen2_5_vl()
+    bundle = bundle_of(model, processor, tmp_path, image_tokens=20, quantize="int8-weight", **SIZES)
+    assert len(bundle.generate(asking(WIDE), max_new_tokens=2, return_ids=True)) == 2
+    with pytest.raises(InputError, match=r"has 36 tokens, and this bundle takes 20\. .* larger image_tokens"):
+        bundle.generate(asking(SQUARE))
+
+
+def test_tiles_are_stitched_as_the_model_does_it_for_any_shape():
+    model, processor = multimodal.llava_next()
+    sizes = np.random.default_rng(0).integers(3, 90, (25, 2)).tolist()
+    prompts = [processed(processor, asking(synthetic_image(0, size))) for size in sizes]
+    encoder = encoder_for(model, prompts[0])
+    rules = ImageRules(model.config.image_token_id, "", tile_grids=encoder.tile_grids)
+    pictures = in_pytorch(model, encoder, rules, encoder.shapes(prompts[0]), 16)
+    for prompt in prompts:
+        (expected,) = model.get_image_features(prompt["pixel_values"], prompt["image_sizes"]).pooler_output
+        found = pictures.columns(as_prompt(prompt))["image_features"][prompt["input_ids"][0] == rules.token_id]
+        np.testing.assert_allclose(found, expected.detach(), atol=1e-3)
 
 
 @pytest.mark.slow
