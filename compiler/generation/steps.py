@@ -15,12 +15,19 @@ from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
 from compiler.frontend.checkpoints.feed import DECODER_INPUT
 from compiler.generation.cache_kinds import Tokens
 from compiler.generation.cache_layout import CacheLayout, FixedCache
+from compiler.generation.image_embeddings import image_embeddings, token_types_keyword
 from compiler.generation.masks import masks_by_position
 from compiler.generation.rotary import RotaryRules
 from compiler.generation.short_clips import MASK, FrameCount, UpToTheEnd, whole_frames
-from compiler.generation.vision import image_embeddings
 from compiler.graph.program import Outputs
-from compiler.spec.generation import IMAGE_FEATURES, PROMPT_LENGTH, TOKEN_TYPES, VALID_TOKENS, ImageRules
+from compiler.spec.generation import (
+    IMAGE_FEATURES,
+    PROMPT_LENGTH,
+    ROTARY_POSITIONS,
+    TOKEN_TYPES,
+    VALID_TOKENS,
+    ImageRules,
+)
 
 CROSS_MASK = "cross.mask"
 
@@ -65,7 +72,9 @@ class DecoderStep(torch.nn.Module):
         tokens = Tokens(position_ids, given.get(VALID_TOKENS))
         cache = FixedCache(self.wiring.layout, rest[len(given) :], tokens)
         arguments = cache_arguments(self.model, cache)
-        if self.wiring.passes_positions:
+        if ROTARY_POSITIONS in given:
+            arguments["position_ids"] = given[ROTARY_POSITIONS].permute(2, 0, 1)
+        elif self.wiring.passes_positions:
             arguments["position_ids"] = position_ids
         with ExitStack() as stack:
             stack.enter_context(self.wiring.applied(tokens, given.get(PROMPT_LENGTH)))
@@ -76,7 +85,7 @@ class DecoderStep(torch.nn.Module):
                 # The mask is evaluated over the whole cache, so the model gets a type for every position.
                 types = given[TOKEN_TYPES]
                 causal = types.new_full((len(types), cache.layout.capacity), self.images.causal_token_type)
-                arguments[TOKEN_TYPES] = causal.scatter(1, position_ids, types)
+                arguments[str(token_types_keyword(self.model))] = causal.scatter(1, position_ids, types)
                 for layer in cache.layers:
                     layer.is_initialized = False  # some models apply the types only to a prompt, and tell it by this
             if self.last_logits and (head := self.model.get_output_embeddings()) is not None:
