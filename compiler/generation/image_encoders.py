@@ -16,6 +16,7 @@ from compiler.errors import UnsupportedError
 from compiler.generation.patch_grid import PatchGrid
 from compiler.generation.static_sizes import StaticSizes
 from compiler.graph.program import Outputs
+from compiler.graph.torch_internals import tolist_seen_by_modes
 from compiler.runtime.pictures import PATCH_GRID, PICTURE_SIZES, PIXELS, TYPE_NAMES
 from compiler.spec.generation import IMAGE_FEATURES, VALID_FEATURES
 
@@ -116,7 +117,7 @@ class PatchEncoder(ImageEncoder):
 
     def __call__(self, model: Any, inputs: Tensors) -> Outputs:
         grid = PatchGrid(inputs[PATCH_GRID], len(inputs[PIXELS]), self.patches_merged)
-        with grid.in_place_of_vision_utils(model), StaticSizes(grid.capacity):
+        with grid.in_place_of_vision_utils(model), tolist_seen_by_modes(), StaticSizes(grid.capacity):
             features = _features(model, {PIXELS: inputs[PIXELS], PATCH_GRID: grid.with_filler})
         return {IMAGE_FEATURES: features, VALID_FEATURES: grid.count[None] // self.patches_merged**2}
 
@@ -129,7 +130,7 @@ class PaddedPatchEncoder(ImageEncoder):
         return {name: (1, *x.shape[1:]) for name, x in prompt.items() if name not in text and x.ndim > 1}
 
     def __call__(self, model: Any, inputs: Tensors) -> Outputs:
-        with StaticSizes(inputs[PIXELS].shape[1]) as mode:
+        with tolist_seen_by_modes(), StaticSizes(inputs[PIXELS].shape[1]) as mode:
             features = _features(model, inputs)
         return {IMAGE_FEATURES: features} | ({} if mode.valid is None else {VALID_FEATURES: mode.valid[None]})
 

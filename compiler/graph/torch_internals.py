@@ -6,6 +6,7 @@ import itertools
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -339,3 +340,8 @@ def _plain(expression: sympy.Basic) -> sympy.Basic:
 def without_storage(cls: Any, like: torch.Tensor) -> Any:
     """An instance of a tensor subclass that has the other's type and layout, and answers every op itself."""
     return cls._make_wrapper_subclass(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype)
+
+
+def tolist_seen_by_modes() -> AbstractContextManager[object]:
+    """While tracing, `tolist` has an implementation of its own, which no `TorchFunctionMode` would see."""
+    return mock.patch.object(FakeTensor, "tolist", torch.Tensor.tolist)
