@@ -10,6 +10,7 @@ from typing import Any
 import transformers
 
 from compiler.data.text_files import read_text
+from compiler.runtime.prompts import combined_processor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "*.model", "*.spm")
 
@@ -70,7 +71,7 @@ def load_preprocessors(folder: Path, trust_remote_code: bool = False) -> Preproc
     if found.tokenizer and found.images and any(settings.get("processor_class") for settings in files):
         # It may have parts that need other packages, such as one for video, and few conversions need it.
         with suppress(ImportError, ValueError):
-            found.combined = transformers.AutoProcessor.from_pretrained(folder, backend="pil", **source)
+            found.combined = combined_processor(folder, **source)
     return found
 
 

@@ -57,9 +57,6 @@ def encoder_for(model: Any, prompt: Tensors) -> ImageEncoder:
 class TileEncoder(ImageEncoder):
     """Tiles of one size, each of which fills the same number of tokens."""
 
-    def __init__(self) -> None:
-        self._counts: list[Any] | None = None
-
     def shapes(self, prompt: Tensors) -> dict[str, tuple[int, ...]]:
         """Of the pixels and of each mask of the pixels. The axes that count tiles stay, with size 1."""
         pixels = prompt[PIXELS]
@@ -70,10 +67,8 @@ class TileEncoder(ImageEncoder):
         }
 
     def __call__(self, model: Any, inputs: Tensors) -> Outputs:
-        with _OneValidTile(self._counts) as mode:
-            features = _features(model, inputs)
-        self._counts = mode.counts
-        return {IMAGE_FEATURES: features}
+        with _NoPaddingTile():
+            return {IMAGE_FEATURES: _features(model, inputs)}
 
     def tile_tokens(self, rows: int) -> int:
         return rows
@@ -113,12 +108,12 @@ class PatchEncoder(ImageEncoder):
         self.patches_merged = merged
 
     def shapes(self, prompt: Tensors) -> dict[str, tuple[int, ...]]:
-        return {PIXELS: tuple(prompt[PIXELS].shape), PATCH_GRID: (1, 3)}
+        return {PIXELS: (1, *prompt[PIXELS].shape), PATCH_GRID: (1, 3)}
 
     def __call__(self, model: Any, inputs: Tensors) -> Outputs:
-        grid = PatchGrid(inputs[PATCH_GRID], len(inputs[PIXELS]), self.patches_merged)
+        grid = PatchGrid(inputs[PATCH_GRID], inputs[PIXELS].shape[1], self.patches_merged)
         with grid.in_place_of_vision_utils(model), tolist_seen_by_modes(), StaticSizes(grid.capacity):
-            features = _features(model, {PIXELS: inputs[PIXELS], PATCH_GRID: grid.with_filler})
+            features = _features(model, {PIXELS: inputs[PIXELS][0], PATCH_GRID: grid.with_filler})
         return {IMAGE_FEATURES: features, VALID_FEATURES: grid.count[None] // self.patches_merged**2}
 
 
@@ -135,22 +130,10 @@ class PaddedPatchEncoder(ImageEncoder):
         return {IMAGE_FEATURES: features} | ({} if mode.valid is None else {VALID_FEATURES: mode.valid[None]})
 
 
-class _OneValidTile(TorchFunctionMode):
-    """Answers the questions that a model asks of its pixels as they are answered for one tile that is no padding.
-
-    Models drop the tiles that only pad a batch, and count the rest, which no program of fixed shapes can do. Without
-    `counts`, the answers are taken from the tensors, and noted.
-    """
-
-    def __init__(self, counts: Sequence[Any] | None) -> None:
-        super().__init__()
-        self.known = None if counts is None else iter(counts)
-        self.counts: list[Any] = []
+class _NoPaddingTile(TorchFunctionMode):
+    """Models drop the tiles that only pad a batch, which no program of fixed shapes can do. The one tile stays."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.Tensor.tolist:
-            self.counts.append(func(*args) if self.known is None else next(self.known))
-            return self.counts[-1]
         if func is torch.Tensor.__getitem__ and getattr(args[1], "dtype", None) == torch.bool and args[1].shape == (1,):
             return args[0]
         return func(*args, **(kwargs or {}))

@@ -75,7 +75,7 @@ def _with_one_more(prompt: Tensors) -> Tensors:
 def _agrees(model: Any, encoder: ImageEncoder, rules: ImageRules, width: int, prompt: Tensors, expected: Any) -> bool:
     shapes = encoder.shapes(prompt)
     if rules.patches_merged:
-        shapes[PIXELS] = (shapes[PIXELS][0] + _FILLER_TOKENS * rules.patches_merged**2, shapes[PIXELS][1])
+        shapes[PIXELS] = (1, shapes[PIXELS][1] + _FILLER_TOKENS * rules.patches_merged**2, shapes[PIXELS][2])
     columns = in_pytorch(model, encoder, rules, shapes, width).columns(as_prompt(prompt))
     given = {name: torch.from_numpy(x)[None] for name, x in columns.items()}
     ids = given.pop("input_ids")

@@ -211,8 +211,8 @@ class PromptFeed(Feed):
             # One picture nearly fills the program, and the other leaves most of it to filler.
             lines = max(1, round(tokens**0.5) // (1 + number))
             grid = torch.tensor([[1, lines * merged, max(1, tokens // lines // number**2 if number else 1) * merged]])
-            patches, index = self._question(Record(seed=number))[PIXELS], torch.arange(tokens * merged**2)
-            return patches[index % len(patches)] * (index < grid.prod())[:, None], grid
+            patches, index = self._question(Record(seed=number))[PIXELS][0], torch.arange(tokens * merged**2)
+            return (patches[index % len(patches)] * (index < grid.prod())[:, None])[None], grid
 
         annotations = {PATCH_GRID: Annotation(range=(1, tokens * merged))} if merged else {}
         module, samples = _Vision(self.model, self.encoder, self.picture_names), cache(lambda: [inputs(1), inputs(2)])

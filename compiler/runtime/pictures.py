@@ -66,7 +66,7 @@ class Pictures:
         return [dict(zip(tiles, arrays, strict=True)) for arrays in zip(*tiles.values(), strict=True)]
 
     def _patch_calls(self, media: Arrays, merged: int) -> list[Arrays]:
-        capacity, width = self.shapes[PIXELS]
+        _, capacity, width = self.shapes[PIXELS]
         patches, grids = media.get(PIXELS), media.get(PATCH_GRID, np.zeros(0))
         if patches is None or grids.shape[1:] != (3,) or patches.shape != (grids.prod(1).sum(), width):
             raise InputError(f"the prompt must give {PIXELS} as patches of {width} values, with their {PATCH_GRID}")
@@ -78,7 +78,7 @@ class Pictures:
                 "Make the picture smaller, or convert with a larger image_tokens."
             )
         return [
-            {PIXELS: np.pad(own, ((0, capacity - len(own)), (0, 0))), PATCH_GRID: grid[None]}
+            {PIXELS: np.pad(own, ((0, capacity - len(own)), (0, 0)))[None], PATCH_GRID: grid[None]}
             for own, grid in zip(np.split(patches, grids.prod(1).cumsum()[:-1]), grids, strict=True)
         ]
 

@@ -31,6 +31,17 @@ class Prompt:
     media: Arrays = field(default_factory=dict)
 
 
+def combined_processor(folder: Path, **options: Any) -> Any:
+    """The processor of text and pictures, which resizes with Pillow, so that pixels are the same on every machine."""
+    import transformers
+
+    # `backend` would also apply to a processor's part for video, which has no such backend.
+    processor = transformers.AutoProcessor.from_pretrained(folder, **options)
+    if getattr(processor, "image_processor", None) is not None:
+        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+    return processor
+
+
 class Prompts:
     """The tokenizer and processors of one bundle. They load on first use, since token ids need none."""
 
@@ -63,12 +74,15 @@ class Prompts:
         except ImportError as error:
             raise InputError("images and audio are prepared by transformers. Install it, or pass a dict.") from error
 
-        loader: Any = transformers.AutoProcessor if self.takes_images else transformers.AutoImageProcessor
         try:
             with self.programs.reading_settings():
                 if self.facts.sampling_rate:
                     return transformers.AutoFeatureExtractor.from_pretrained(self.folder, trust_remote_code=False)
-                return loader.from_pretrained(self.folder, trust_remote_code=False, backend="pil")
+                if self.takes_images:
+                    return combined_processor(self.folder, trust_remote_code=False)
+                return transformers.AutoImageProcessor.from_pretrained(
+                    self.folder, trust_remote_code=False, backend="pil"
+                )
         except (ImportError, OSError, ValueError) as error:
             reason = " ".join(str(error).split())[:300]
             raise InputError(f"transformers cannot load this bundle's processor: {reason} Pass a dict.") from error

@@ -109,7 +109,8 @@ def qwen3_vl():
 
 def gemma4():
     """Its processor pads a picture's patches to a fixed count, and a picture's tokens attend to each other."""
-    tokenizer = _tokenizer(image_token="<soft>", boi_token="<boi>", eoi_token="<eoi>")
+    marks = {f"{role}_token": f"<{role}>" for role in ("boi", "eoi", "boa", "eoa")}
+    tokenizer = _tokenizer(image_token="<soft>", **marks)
     patches = {"patch_size": 2, "pooling_kernel_size": 2}
     images = transformers.Gemma4ImageProcessorPil(max_soft_tokens=70, **patches)
     others = transformers.Gemma4AudioFeatureExtractor(), images, tokenizer, transformers.Gemma4VideoProcessor()
