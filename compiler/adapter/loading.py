@@ -66,7 +66,7 @@ def pipeline(programs: Programs, **options: Any) -> Any:
 def _preprocessors(programs: Programs, task: str) -> dict[str, Any]:
     prompts = Prompts(programs)
     if task == "image-text-to-text":
-        return {"processor": _loaded(transformers.AutoProcessor, programs)}
+        return {"processor": prompts.processor}
     media = {INPUT_MEDIA.get(x.name) for program in programs.spec.programs for x in program.inputs}
     found = {}
     if "tokenizer_config.json" in programs.spec.files or media == {"text", None}:

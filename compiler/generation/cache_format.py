@@ -51,4 +51,5 @@ class RoundingCache(cache_utils.DynamicCache):
         self.format = format
 
     def update(self, key_states: torch.Tensor, value_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        return super().update(*self.format.decode(self.format.encode(key_states, value_states)), *args, **kwargs)
+        keys, values = self.format.decode(self.format.encode(key_states, value_states))
+        return super().update(keys, values, *args, **kwargs)

@@ -33,7 +33,8 @@ def decoder_only_programs(
     def tokens(number: int, rows: int, count: int) -> torch.Tensor:
         return feed.sources["text"].encode(numbered_records(number, rows, count), count)["input_ids"]
 
-    trial = DecoderTrial(model, tokens(0, 1, 2 * TRIAL_CHUNK + 2), options.capacity)
+    causal_type = feed.images.causal_token_type if isinstance(feed, PromptFeed) else None
+    trial = DecoderTrial(model, tokens(0, 1, 2 * TRIAL_CHUNK + 2), options.capacity, causal_type)
     if not options.is_chunk_given and trial.is_recurrent:
         options = replace(options, chunk=min(options.chunk, _RECURRENT_CHUNK))
     try:

@@ -86,8 +86,8 @@ class DecoderStep(torch.nn.Module):
                 types = given[TOKEN_TYPES]
                 causal = types.new_full((len(types), cache.layout.capacity), self.images.causal_token_type)
                 arguments[str(token_types_keyword(self.model))] = causal.scatter(1, position_ids, types)
-                for layer in cache.layers:
-                    layer.is_initialized = False  # some models apply the types only to a prompt, and tell it by this
+                for layer in cache.layers:  # some models apply the types only to a prompt, and tell it by this
+                    vars(layer)["is_initialized"] = False
             if self.last_logits and (head := self.model.get_output_embeddings()) is not None:
                 stack.enter_context(head.register_forward_pre_hook(lambda _, args: _last_valid(args[0], tokens)))
             logits = self.model(input_ids=input_ids, **arguments).logits

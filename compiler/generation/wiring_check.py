@@ -16,6 +16,7 @@ from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
 from compiler.frontend.closeness import nearly_equal
 from compiler.generation.cache_kinds import Attention, Recurrence
 from compiler.generation.cache_layout import CacheLayout
+from compiler.generation.image_embeddings import token_types_keyword
 from compiler.generation.programs import present
 from compiler.generation.rotary import RotaryRules
 from compiler.generation.steps import CacheWiring, DecoderStep, accepts
@@ -71,21 +72,20 @@ def at_last_position(call: Callable[[], torch.Tensor], capacity: int) -> torch.T
 
 
 class DecoderTrial:
-    """Of a decoder-only model, on the tokens `ids`."""
+    """Of a decoder-only model, on the tokens `ids`. `causal_type` is the token type that makes its attention causal."""
 
-    def __init__(self, model: Any, ids: torch.Tensor, capacity: int) -> None:
+    def __init__(self, model: Any, ids: torch.Tensor, capacity: int, causal_type: int | None = None) -> None:
         self.model, self.ids, self.capacity = model, ids[:, :capacity], capacity
         self.rotary = RotaryRules(model, capacity)
         # transformers' own cache after one token, which gives each state's shape.
         self.own = cache_of(model(input_ids=ids[:, :1], use_cache=True))
         self.is_recurrent = any(isinstance(kind, Recurrence) for kind in CacheLayout.of(self.own, capacity, None).kinds)
-        self.expected = model(input_ids=self.ids, use_cache=False).logits
+        types = {} if causal_type is None else {str(token_types_keyword(model)): torch.full_like(self.ids, causal_type)}
+        self.expected = model(input_ids=self.ids, **types, use_cache=False).logits
         self.full = copy.deepcopy(self.own)
         fill_with_noise(self.full, capacity - 1)
         arguments = cache_arguments(model, copy.deepcopy(self.full))
         self.expected_last = at_last_position(lambda: model(input_ids=ids[:, 1:2], **arguments).logits, capacity)
-        if self.rotary.limit is not None:
-            model(input_ids=ids[:, :1], use_cache=False)  # transformers keeps the long frequencies until a short call
 
     def wiring(self, chunk: int) -> CacheWiring:
         wirings = [
