@@ -133,7 +133,8 @@ def clip():
 def paligemma():
     """Its whole prompt attends to itself, and it has no chat template."""
     tokenizer, images = _tokenizer(), transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16})
-    tokenizer.bos_token, images.image_seq_length = "[CLS]", 4
+    tokenizer.add_special_tokens({"bos_token": "[CLS]"})
+    images.image_seq_length = 4
     processor = transformers.PaliGemmaProcessor(images, tokenizer)
     vision = {**tiny.VIT, "model_type": "siglip_vision_model", "vision_use_head": False}
     text = {**TEXT, "vocab_size": 1400, "model_type": "gemma"}
