@@ -89,7 +89,7 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     if variant.shapes.components:
         programs = components.tower_programs(module, feed, family, sizes, variant, notes)
 
-    if "text" in feed.sources and not feed.decoder and variant.shapes.kv_cache is None:
+    if feed.token_names and variant.shapes.kv_cache is None:
         stated = checkpoint.sentence_parts.rules if checkpoint.sentence_parts else TextRules()
         facts.text = text_rules(stated, module, feed, pad_id, shape[SEQUENCE])
         if stated.max_tokens:

@@ -13,7 +13,14 @@ from compiler.errors import InputError
 from compiler.runtime.chat import is_conversation
 from compiler.runtime.decoder import Decoder
 from compiler.runtime.decoding import Row, Sampler, cache_full, decoder_prompt, next_scores
-from compiler.runtime.generation_settings import SEARCHES, SETTINGS, UNSUPPORTED, require_valid, with_settings
+from compiler.runtime.generation_settings import (
+    SEARCHES,
+    SETTINGS,
+    UNSUPPORTED,
+    require_known_tokens,
+    require_valid,
+    with_settings,
+)
 from compiler.runtime.history import History
 from compiler.runtime.programs import Programs
 from compiler.runtime.prompts import Arrays, Prompt, Prompts, are_token_ids
@@ -115,6 +122,7 @@ class Generator:
                 f"generate does not have {', '.join(names)}. If the checkpoint asks for that, turn it off in the call, "
                 f"as in {names[0]}={UNSUPPORTED.get(names[0])!r}, or remove it from its generation_config.json."
             )
+        require_known_tokens(rules, int(self.programs.with_role("decode")[0].outputs[0].shape[-1]))
         if not rules.do_sample and any(keywords.get(name) is not None for name in ("top_k", "top_p", "seed")):
             logger.warning("top_k, top_p and seed have no effect without do_sample or a temperature")
         return Options(rules, settings, **{name: keywords[name] for name in own if name in keywords})

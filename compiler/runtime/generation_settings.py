@@ -70,3 +70,13 @@ def require_valid(settings: Mapping[str, Any]) -> None:
             raise InputError(f"{name} must be above 0 and at most 1, not {value!r}")
         if name in _AMOUNTS and not (is_number and 0 <= value < math.inf):
             raise InputError(f"{name} must be a number, 0 or more, not {value!r}")
+
+
+def require_known_tokens(rules: GenerationRules, vocabulary: int) -> None:
+    """Of the settings that raise a token's score. Banning one that the model lacks does no harm."""
+    words = [word for word, _ in rules.sequence_bias or ()]
+    if not all((*words, *(rules.bad_words_ids or ()))):
+        raise InputError("sequence_bias and bad_words_ids cannot hold an empty word. Leave it out.")
+    favoured = [*(word[-1] for word in words), *(rules.forced_eos_token_id or ()), rules.forced_bos_token_id or 0]
+    if unknown := [token for token in favoured if not 0 <= token < vocabulary]:
+        raise InputError(f"a setting forces or favours the token {unknown[0]}, and the model has {vocabulary} tokens")

@@ -27,6 +27,9 @@ class Tokenizer:
 
             self.backend: Any = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
             self.backend.encode_special_tokens = bool(self.config.get("split_special_tokens"))
+            # The file may remember how the tokenizer was last called, which transformers does not go by.
+            self.backend.no_truncation()
+            self.backend.no_padding()
             is_bpe = isinstance(self.backend.model, tokenizers.models.BPE)
         else:
             self.backend, is_bpe = self.of_transformers(), False

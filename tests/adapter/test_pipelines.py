@@ -165,3 +165,14 @@ def test_the_config_names_no_path_of_the_machine(classifier):
 def test_a_plain_module_is_no_transformers_model():
     with pytest.raises(InputError, match="Give its tensors to `run`"):
         compiler.load_bundle(FORMAT_1 / "stored/net/none/tosa").as_transformers()
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_an_encoder_decoder_in_one_pass_takes_texts_of_two_lengths(tmp_path):
+    model = tiny.build("AutoModelForSeq2SeqLM", "t5", tiny.T5)
+    adapted = converted(tmp_path, model, tiny.tokenizer(), target="tosa").as_transformers()
+    given = {"input_ids": torch.randint(5, 99, (2, 6)), "decoder_input_ids": torch.randint(5, 99, (2, 3))}
+    torch.testing.assert_close(dict(adapted(**given)), dict(model(**given, use_cache=False)), atol=1e-4, rtol=1e-4)
+    with pytest.raises(InputError, match="kv_cache"):
+        adapted.generate(given["input_ids"])

@@ -142,3 +142,11 @@ def test_a_cut_character_takes_no_other_with_it(tokenizers):
         ids = tokenizer.encode("é🙂🙂")
         assert tokenizer.decode(ids[:-1]) == "é🙂\N{REPLACEMENT CHARACTER}"
         assert tokenizer.decode(ids[1:]) == "\N{REPLACEMENT CHARACTER}🙂🙂"
+
+
+def test_a_tokenizer_that_was_saved_cutting_cuts_nothing(tmp_path):
+    backend = Backend.from_file(str(tiny.saved(tmp_path, tiny.tokenizer(causal=True)) / "tokenizer.json"))
+    backend.enable_truncation(2)
+    backend.enable_padding(length=9)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert len(Tokenizer(tmp_path).encode("the old river")) == 3

@@ -280,6 +280,7 @@ def test_a_bare_prompt_that_ends_at_once_gets_a_hint(windowed, monkeypatch, capl
         ("a", {"temperature": 1, "top_k": 1.5}, "top_k must be"),
         ("a", {"beams": 2}, "no option beams"),
         ("a", {"num_beams": 0}, "num_beams must be"),
+        ("a", {"forced_eos_token_id": 999}, "favours the token 999"),
         ("a", {"suppress_tokens": "a"}, "not valid.*suppress_tokens"),
         ("a", {"penalty_alpha": 0.5}, "does not have penalty_alpha"),
         ("a", {"language": "fr"}, "no language 'fr'"),
