@@ -37,7 +37,7 @@ def as_transformers(programs: Programs) -> BundleModel:
         settings, generation = (read_object(folder / name) for name in ("config.json", "generation_config.json"))
     if not settings:
         raise InputError(f"{folder / 'config.json'} is damaged. Copy the bundle again, or convert the model again.")
-    kind = settings.get("model_type")
+    kind = str(settings.get("model_type"))
     is_known = kind in transformers.CONFIG_MAPPING  # that of a checkpoint with its own code is not
     config = (transformers.CONFIG_MAPPING[kind] if is_known else transformers.PreTrainedConfig).from_dict(settings)
     base: Any = ForwardModel if facts.generation is None else SpeechModel if kind == "whisper" else GeneratingModel
@@ -52,7 +52,7 @@ def as_transformers(programs: Programs) -> BundleModel:
 def pipeline(programs: Programs, **options: Any) -> Any:
     """`options` are those of `transformers.pipeline`. With `task`, it is another pipeline that the model fits."""
     model, facts = as_transformers(programs), programs.spec.model
-    task = options.pop("task", None) or _PIPELINE_NAMES.get(str(facts.task), facts.task)
+    task: Any = options.pop("task", None) or _PIPELINE_NAMES.get(str(facts.task), facts.task)
     if task not in get_supported_tasks() and task == facts.task:
         remedy = "generate" if facts.generates else "predict"
         raise InputError(f"transformers has no pipeline for {task}. Use `{remedy}` or `as_transformers`.")

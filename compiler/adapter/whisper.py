@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, WhisperModel
+from transformers import WhisperConfig, WhisperModel
 from transformers.models.whisper.generation_whisper import WhisperGenerationMixin
 
 from compiler.adapter.generating import GeneratingModel
@@ -20,7 +20,7 @@ class _OneWindow(GeneratingModel):
 
 
 class SpeechModel(WhisperGenerationMixin, _OneWindow):
-    def __init__(self, config: PreTrainedConfig, programs: Programs) -> None:
+    def __init__(self, config: WhisperConfig, programs: Programs) -> None:
         super().__init__(config, programs)
         with torch.device("meta"):  # `generate` reads the strides from it. It holds no weights, and is no sub-module.
             vars(self)["model"] = WhisperModel(config)

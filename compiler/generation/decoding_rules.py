@@ -28,7 +28,8 @@ def decoding_rules(model: Any, cache_length: int, decoder_start: int | None, war
     """`decoder_start` is None for a decoder-only model."""
     settings = vars(model.generation_config).items()
     stated = {name: value for name, value in settings if value not in (None, []) and not name.startswith("_")}
-    is_whisper, prompt = hasattr(model, "detect_language"), None if decoder_start is None else [decoder_start]
+    is_whisper = hasattr(model, "detect_language")
+    prompt: list[int | None] | None = None if decoder_start is None else [decoder_start]
     rules = GenerationRules(cache_length=cache_length, end_token_ids=[], suppress_tokens=[], decoder_prompt=prompt)
     try:
         rules = with_settings(rules, stated)

@@ -38,7 +38,7 @@ class UpToTheEnd(TorchFunctionMode):
         self.steps, self.counts = mask.sum(-1), {mask.shape[-1]: FrameCount()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        own = {torch.conv1d: self._conv1d, torch.nn.functional.group_norm: self._group_norm}.get(func)
+        own: Any = {torch.conv1d: self._conv1d, torch.nn.functional.group_norm: self._group_norm}.get(func)
         is_over_time = own is not None and args[0].ndim == 3 and args[0].shape[-1] in self.counts
         return (own if own and is_over_time else func)(*args, **(kwargs or {}))
 
