@@ -17,6 +17,8 @@ from compiler.spec.manifest import ELEMENT_TYPES, Input, Manifest, Output, Progr
 from compiler.spec.recipes import NONE, RECIPES
 from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION
 
+# What starts emphasis, code, a link, a picture, a cell or a formula. An underscore inside a word starts nothing.
+_MARKUP = re.compile(r"[\\`*\[\]~|$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 _NEWEST_IN_JAXLIB = [1, 17, 0]
 _RUNNER_TEMPLATES = {REFERENCE_MODEL: "tosa.py.jinja", XLA: "xla.py.jinja", IREE: "iree.py.jinja"}
 
@@ -118,7 +120,8 @@ def _meaning(x: Input | Output) -> str:
 
 
 def _text(text: str) -> str:
-    return html.escape(" ".join(text.split()), quote=False).replace("|", "&#124;").replace("```", "'''")
+    """A note or a warning, which may quote a file's name. It stays text on one line, in a table too."""
+    return _MARKUP.sub(r"\\\g<0>", html.escape(" ".join(text.split()), quote=False))
 
 
 def _code(text: str) -> str:

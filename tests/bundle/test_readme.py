@@ -11,10 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from PIL import Image
 from torch import nn
 
 import compiler
+from compiler.bundle import readme
 from compiler.loading import load_subject
 from compiler.spec.variant import Variant
 from tests import tiny
@@ -244,3 +248,15 @@ def test_a_script_refuses_what_run_refuses(tmp_path):
     with pytest.raises(ValueError, match=r"must lie in \[0, 4\]"):
         run_here(bundle, blocks_of(bundle)["Run a sample"][1] + "load(programs['main'])([[1, 5]])")
     assert kept["outputs"][0].shape == (2, 2)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(
+    st.lists(st.sampled_from([*"\\`*_[]()!<>&|~#\n a1", "```", "**", "&amp;", "<img src=x>", "http://a.b"])).map(
+        "".join
+    )
+)
+def test_any_note_stays_text(note):
+    shown = f"Note: {' '.join(note.split())}".strip()
+    (_, inline, _) = MarkdownIt().enable(["table", "strikethrough"]).parse(f"Note: {readme._text(note)}")
+    assert [(token.type, token.content) for token in inline.children] == [("text", shown)]
