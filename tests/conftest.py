@@ -1,9 +1,12 @@
 import gc
+import os
 import random
 
 import numpy as np
 import pytest
 import torch
+
+os.environ["HF2MLIR_COMPILE_CACHE"] = ""  # tests leave the user's cache alone
 
 
 def _seed():

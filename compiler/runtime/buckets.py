@@ -17,6 +17,7 @@ Sizes = dict[str, int]
 
 # Shorter sequences take no less time.
 _SHORTEST_ROUND_SEQUENCE = 16
+_FINER_FROM = 256
 
 
 def run_bucketed(session: Session, facts: Buckets, inputs: Mapping[str, Any]) -> Arrays:
@@ -32,7 +33,7 @@ def run_bucketed(session: Session, facts: Buckets, inputs: Mapping[str, Any]) ->
     program = _smallest_fit(programs, facts, sizes)
     needed = sizes | _bucket_of(program, facts)
     rounded = needed | {
-        symbol: _round_size(facts, symbol, sizes[symbol]) for symbol in program.symbols if symbol in sizes
+        symbol: round_size(facts, symbol, sizes[symbol]) for symbol in program.symbols if symbol in sizes
     }
     if rounded != needed:
         with contextlib.suppress(InputError):  # rounding only saves compilations, so it must not cost an answer
@@ -40,15 +41,16 @@ def run_bucketed(session: Session, facts: Buckets, inputs: Mapping[str, Any]) ->
     return _padded_call(session, program, facts, arrays, sizes, needed)
 
 
-def _round_size(facts: Buckets, symbol: str, size: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on. That makes few shapes, and under a third of padding."""
-    if symbol not in facts.padded or size not in (valid := facts.padded_sizes(symbol)):
+def round_size(facts: Buckets | None, symbol: str, size: int) -> int:
+    """The size at which a symbolic program runs: if it may be padded, the next of 1, 2, 3, 4, 6, 8, 12 and so on.
+
+    From 256, where padding costs most, each doubling has four steps.
+    """
+    if facts is None or symbol not in facts.padded or size not in (valid := facts.padded_sizes(symbol)):
         return size
-    power = 1 << (size - 1).bit_length()
-    wanted = max(
-        power * 3 // 4 if size <= power * 3 // 4 else power, 1 if symbol == BATCH else _SHORTEST_ROUND_SEQUENCE
-    )
-    return valid[min(max(math.ceil((wanted - valid.start) / valid.step), 0), len(valid) - 1)]
+    step = max((1 << (size - 1).bit_length()) // (4 if size <= _FINER_FROM else 8), 1)
+    wanted = max(math.ceil(size / step) * step, 1 if symbol == BATCH else _SHORTEST_ROUND_SEQUENCE)
+    return valid[min(math.ceil((wanted - valid.start) / valid.step), len(valid) - 1)]
 
 
 def _smallest_fit(programs: list[ProgramSpec], facts: Buckets, sizes: Sizes) -> ProgramSpec:

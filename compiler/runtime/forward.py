@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.runtime.buckets import run_bucketed
+from compiler.runtime.buckets import round_size, run_bucketed
 from compiler.runtime.session import Arrays, Session
 from compiler.spec.manifest import Input, ProgramSpec, Size
 from compiler.spec.tasks import INPUT_MEDIA
 
 TOKEN_IDS = ("decoder_input_ids", "input_ids")
 # Of one call with a symbolic batch size. Larger calls are no faster on a CPU, and take more memory.
-_MOST_ROWS, _MOST_TOKENS = 32, 2048
+_MOST_ROWS, _MOST_TOKENS = 32, 512
 
 
 def run_forward(session: Session, inputs: Mapping[str, Any]) -> Arrays:
@@ -56,7 +56,9 @@ class Calls:
 
     def most_rows(self, length: int = 1) -> int:
         if isinstance(self.batches, range):
-            return min(self.batches[-1], _MOST_ROWS, max(1, _MOST_TOKENS // length))
+            # One number of rows for each length that is run, so that few shapes are compiled.
+            rows = max(_MOST_TOKENS // round_size(self.session.programs.spec.model.buckets, "sequence", length), 1)
+            return min(self.batches[-1], _MOST_ROWS, 1 << (rows.bit_length() - 1))
         return self.batches[-1]
 
     def run(self, rows: Sequence[Arrays]) -> list[Arrays]:

@@ -1,6 +1,7 @@
 """Each target's own runtime, called on the file that ships."""
 
 import contextlib
+import functools
 import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from compiler.errors import InputError, VerificationError, install_command
-from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_to
+from compiler.runtime import xla_cache
+from compiler.runtime.stablehlo_passes import QUANTIZED_TO_PLAIN, after_passes, refining_passes
 from compiler.runtime.weights import external_weights, numpy_type
 from compiler.spec.deployments import DEPLOYMENTS
 from compiler.spec.manifest import Lowered, ProgramSpec, Tensor
-from compiler.spec.targets import TARGETS
+from compiler.spec.targets import DEFAULT_STABLEHLO_VERSION, TARGETS
 
 Arguments = Sequence[np.ndarray]
 Runtime = Callable[[Arguments], list[np.ndarray]]
@@ -23,6 +25,8 @@ Buffer = Any
 
 # By default XLA dequantizes every weight before it uses the first.
 XLA_OPTIONS = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
+_WIDEST_VECTORS = ("xla_cpu_prefer_vector_width", 512)
+_MOST_SHAPES, _MOST_BYTES_OF_SHAPES = 64, 1 << 29
 IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--mlir-print-op-on-diagnostic=false"]
 
 
@@ -106,19 +110,19 @@ def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Ru
     return run
 
 
-def _compiling(compile: Callable[[Sequence[str]], Runtime], program: ProgramSpec) -> Runtime:
-    """`compile` takes the passes to run first. A program with symbolic sizes is compiled for the shapes of a call."""
+def _compiling(compile: Callable[[Sequence[str]], Runtime], program: ProgramSpec, size: int) -> Runtime:
+    """`compile` takes the passes to run first. A program with symbolic sizes is compiled for the shapes of a call.
+
+    The shapes that were used last are kept. Each holds a copy of the program's constants, which have `size` bytes.
+    """
     if not program.symbols:
         return compile([])
-    compiled: dict[object, Runtime] = {}
 
-    def run(arrays: Arguments) -> list[np.ndarray]:
-        if (shapes := tuple(x.shape for x in arrays)) not in compiled:
-            compiled.clear()  # each holds a copy of the weights
-            compiled[shapes] = compile(refining_to(arrays))
-        return compiled[shapes](arrays)
+    @functools.lru_cache(max(min(_MOST_SHAPES, _MOST_BYTES_OF_SHAPES // size), 1))
+    def compiled(*types: tuple[tuple[int, ...], np.dtype]) -> Runtime:
+        return compile(refining_passes([(shape, dtype.name) for shape, dtype in types]))
 
-    return run
+    return lambda arrays: compiled(*((tuple(x.shape), x.dtype) for x in arrays))(arrays)
 
 
 @contextlib.contextmanager
@@ -132,19 +136,25 @@ def _failing_as(what: str, *errors: type[Exception]) -> Iterator[None]:
 
 def _xla(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
     import jax
-    from jax.extend.backend import get_backend
-    from jaxlib.xla_client import CompileOptions
+
+    from compiler.runtime import xla_rewrites
 
     assert lowered.stablehlo is not None
-    cpu, section = get_backend("cpu"), lowered.stablehlo
-    options, stored = CompileOptions(), _mapped(folder / program.file)
-    options.env_option_overrides = XLA_OPTIONS
+    section, stored, weights = lowered.stablehlo, _mapped(folder / program.file), list[Buffer]()
+    version, options, rewrite = section.version, XLA_OPTIONS, None
+
+    def take_out_weights(module: Any) -> None:
+        weights.extend(map(_to_xla, xla_rewrites.take_out_weights(module)))
+
+    if program.symbols:
+        stored = memoryview(after_passes(bytes(stored), version, [], take_out_weights))
+        version, options = DEFAULT_STABLEHLO_VERSION, [*options, _WIDEST_VECTORS]
+        rewrite = xla_rewrites.use_unsigned_products if "avx512_vnni" in xla_cache.cpu_features() else None
 
     def compile(refining: Sequence[str]) -> Runtime:
         passes = [*[QUANTIZED_TO_PLAIN] * section.quantized_types, *refining]
-        artifact = after_passes(bytes(stored), section.version, passes)
         with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
-            executable = cpu.compile_and_load(artifact, cpu.local_devices()[:1], options)
+            executable = xla_cache.compiled(after_passes(bytes(stored), version, passes, rewrite), options)
 
         def run(arrays: Arguments) -> list[np.ndarray]:
             with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
@@ -153,7 +163,8 @@ def _xla(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
 
         return run
 
-    return _compiling(compile, program)
+    run = _compiling(compile, program, len(stored))
+    return lambda arrays: run([*arrays, *weights])
 
 
 def _to_xla(array: np.ndarray) -> Buffer:
@@ -199,7 +210,7 @@ def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
 
         return run
 
-    return _compiling(compile, program)
+    return _compiling(compile, program, len(stored))
 
 
 REFERENCE_MODEL = Runner("Arm's TOSA reference model", _reference_model, ("tosa",), 4e8)

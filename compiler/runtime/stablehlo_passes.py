@@ -1,6 +1,7 @@
 """StableHLO without the features that a runtime refuses, made by the passes that come with jaxlib."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +26,10 @@ def refining_to(arguments: Sequence[np.ndarray]) -> list[str]:
     return refining_passes([(x.shape, x.dtype.name) for x in arguments])
 
 
-def after_passes(artifact: bytes, version: str, passes: Sequence[str]) -> bytes:
-    """In a version that jaxlib reads."""
+def after_passes(
+    artifact: bytes, version: str, passes: Sequence[str], rewrite: Callable[[Any], object] | None = None
+) -> bytes:
+    """In a version that jaxlib reads. `rewrite` changes the module after the passes."""
     from jax.interpreters.mlir import make_ir_context
     from jaxlib.mlir import ir, passmanager
     from jaxlib.mlir.dialects import stablehlo
@@ -35,7 +38,7 @@ def after_passes(artifact: bytes, version: str, passes: Sequence[str]) -> bytes:
         from compiler.runtime import mlir  # jaxlib trails the StableHLO release that wrote the file
 
         artifact = mlir.serialize(mlir.deserialize(artifact), DEFAULT_STABLEHLO_VERSION)
-    if not passes:
+    if not (passes or rewrite):
         return artifact
     stablehlo.register_stablehlo_passes()
     with make_ir_context() as context:
@@ -44,4 +47,6 @@ def after_passes(artifact: bytes, version: str, passes: Sequence[str]) -> bytes:
             passmanager.PassManager.parse(f"builtin.module({','.join(passes)})").run(module.operation)
         except ir.MLIRError as error:
             raise VerificationError(f"StableHLO's passes cannot prepare the program: {str(error)[:600]}") from None
+        if rewrite:
+            rewrite(module)
         return stablehlo.serialize_portable_artifact(module, DEFAULT_STABLEHLO_VERSION)
