@@ -138,6 +138,7 @@ class Generator:
             rows = [Row(list(prompt.ids), prompt.ids) for prompt in prompts]
             if rules.search:
                 return rows, self._searched([_as_batch(prompt) for prompt in prompts], rows, options)
+            self.programs.runtime(decoder.decode.name)  # or the text would stall after its first token
             logits = decoder.prefill(prompts + prompts[:1] * spare)
         else:
             self._require_capacity(len(opening))

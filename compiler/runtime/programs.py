@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
@@ -35,19 +36,26 @@ class Programs:
             raise InputError(f"this bundle has no program {name!r}, only {', '.join(self.specs)}")
         with self._opening:
             if name not in self._runtimes:
-                program = self.specs[name]
+                program, placed = self.specs[name], dict(self._weights)
                 with self.reading(program.deployed[self.device].files if self.device else program.needed_files):
-                    opened = open_program(self.path, self.spec, program, self.runner, self._weights)
-                self._runtimes[name] = opened
+                    opened = open_program(self.path, self.spec, program, self.runner, placed)
+                self._runtimes[name], self._weights = opened, placed
             return self._runtimes[name]
 
     @contextmanager
     def reading(self, names: Sequence[str], *, may_be_edited: bool = False) -> Iterator[None]:
         """Raises unless the files that the block reads are those of the bundle that was loaded."""
         self._require_same_bundle(names)
-        if not may_be_edited:
-            self._require_intact(names)
-        yield
+        hashed = [] if may_be_edited else names
+        # Weights are only mapped, and their hash takes as long as starting a runtime, so the two go side by side.
+        weights = [name for name in hashed if name.endswith(".safetensors")]
+        self._require_intact([name for name in hashed if name not in weights])
+        with ThreadPoolExecutor(1) as pool:
+            checked = pool.submit(self._require_intact, weights)
+            try:
+                yield
+            finally:
+                checked.result()
         self._require_same_bundle(names)
 
     def reading_settings(self) -> AbstractContextManager[None]:
