@@ -27,13 +27,21 @@ from benchmarks.subjects import DEVICE_MODELS, load
 _TURNS = 12
 
 
-def onnx_files(model: Any, args: tuple[Any, ...], folder: Path) -> dict[str, Path]:
+def onnx_files(model: Any, args: tuple[Any, ...], folder: Path, axes: dict[int, str] | None = None) -> dict[str, Path]:
+    """`axes` are the symbolic axes of every input."""
     from onnxruntime import quantization
 
     files = {"float": folder / "float.onnx", "int8": folder / "int8.onnx"}
     if not files["int8"].exists():
         names = [f"x{index}" for index in range(len(args))]
-        torch.onnx.export(model, args, files["float"], input_names=names, dynamo=False)
+        torch.onnx.export(
+            model,
+            args,
+            files["float"],
+            input_names=names,
+            dynamic_axes=axes and dict.fromkeys(names, axes),
+            dynamo=False,
+        )
         if args[0].is_floating_point():
             feeds = iter([{"x0": args[0].numpy()}])
             quantization.quantize_static(*files.values(), SimpleNamespace(get_next=partial(next, feeds, None)))
