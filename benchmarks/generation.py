@@ -62,7 +62,12 @@ def main() -> int:
         expected, end = expected_tokens(model_id, arguments.speech)
         for entry in (entry for entry in entries if entry["name"] == model_id.replace("/", "--")):
             bundle = compiler.load_bundle(arguments.artifacts / entry["path"])
-            found = before(end, bundle.generate(prompt or arguments.speech, max_new_tokens=TOKENS, return_ids=True))
+            found = before(
+                end,
+                bundle.generate(
+                    prompt or arguments.speech, max_new_tokens=TOKENS, return_ids=True, do_sample=False, num_beams=1
+                ),
+            )
             agreed.append(found == before(end, expected))
             print(f"| {model_id} | {entry['target']} | {len(found)} | {'yes' if agreed[-1] else 'no'} |", flush=True)
     return not (agreed and all(agreed))

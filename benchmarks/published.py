@@ -73,7 +73,8 @@ def compare(name: str, folder: Path) -> bool:
     bundle = compiler.load_bundle(folder / "artifacts" / name / "none/stablehlo")
     expected = json.loads((folder / "expected.json").read_text())
     equal = sum(
-        bundle.generate(p, max_new_tokens=NEW_TOKENS) == text for p, text in zip(PROMPTS, expected, strict=True)
+        bundle.generate(p, max_new_tokens=NEW_TOKENS, do_sample=False) == text
+        for p, text in zip(PROMPTS, expected, strict=True)
     )
     program = bundle.manifest["programs"][0]
     size = (bundle.path / program.get("weights", program)["file"]).stat().st_size

@@ -176,3 +176,10 @@ def test_an_encoder_decoder_in_one_pass_takes_texts_of_two_lengths(tmp_path):
     torch.testing.assert_close(dict(adapted(**given)), dict(model(**given, use_cache=False)), atol=1e-4, rtol=1e-4)
     with pytest.raises(InputError, match="kv_cache"):
         adapted.generate(given["input_ids"])
+
+
+def test_a_bundle_without_its_config_says_so(classifier):
+    manifest = classifier[1].manifest
+    files = {name: digest for name, digest in manifest["files"].items() if "model_config" not in name}
+    with pytest.raises(InputError, match="earlier release"):
+        compiler.Bundle(classifier[1].path, manifest | {"files": files}).pipeline()
