@@ -55,8 +55,7 @@ print(repr({expression}))
 def test_the_versions_are_those_of_the_full_install():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     served = {line for file in (ROOT / "requirements").iterdir() for line in listed(file.name)}
-    (tokenizers,) = map(Requirement, served - {*project["dependencies"], *project["optional-dependencies"]["iree"]})
-    assert metadata.version(tokenizers.name) in tokenizers.specifier and "1.0.0" not in tokenizers.specifier
+    assert served <= {*project["dependencies"], *project["optional-dependencies"]["iree"]}
 
 
 @pytest.mark.parametrize(

@@ -214,14 +214,14 @@ def test_a_slow_verification_is_announced_and_can_be_left_out(net, tmp_path, mon
 
 
 def test_a_cache_that_is_not_carried_on_fails(tmp_path, monkeypatch):
-    def forgetful(folder, lowered, program, **keys):
+    def forgetful(folder, lowered, program, *rest):
         def run(arrays):
             logits, *present = runtime(arrays)
             calls.append(program.name)
             # The samples themselves pass. Only the generation that follows them loses its cache.
             return [logits, *(arrays[2:] if "decode" in calls[:-1] and program.name == "prefill" else present)]
 
-        runtime = open_program(folder, lowered, program, **keys)
+        runtime = open_program(folder, lowered, program, *rest)
         return run
 
     calls = []
