@@ -42,6 +42,7 @@ class Call:
             if isinstance(leaf, np.ndarray):
                 raise InputError(f"argument {name} is a NumPy array. Pass a tensor: torch.from_numpy({name}).")
             if isinstance(leaf, torch.Tensor):
+                _require_dense(leaf, f"argument {name}")
                 self._slots.append(slot)
                 names.append(name)
             elif dataclasses.is_dataclass(leaf) and any(isinstance(v, torch.Tensor) for v in vars(leaf).values()):
@@ -113,6 +114,11 @@ def unique_names(names: Iterable[str], taken: Iterable[str] = ()) -> list[str]:
     return result
 
 
+def _require_dense(tensor: torch.Tensor, what: str) -> None:
+    if tensor.layout != torch.strided:
+        raise UnsupportedError(f"{what} is a sparse tensor, and programs take and give dense ones. Call to_dense().")
+
+
 def _own_copy(tensor: torch.Tensor) -> torch.Tensor:
     # Separate storage, or export would take one tensor that is passed twice for one input.
     return tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -144,6 +150,7 @@ def _key(entry: Any) -> str | int:
 
 def _output_tensors(value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
+        _require_dense(value, "an output")
         yield path, value
     elif dtype := next((dtype for kind, dtype in _NUMBER_TYPES.items() if isinstance(value, kind)), None):
         yield path, torch.scalar_tensor(value, dtype=dtype)

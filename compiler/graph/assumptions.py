@@ -18,7 +18,7 @@ TRACED_SIZES = AssumptionKind(
 )
 ASSERTED = AssumptionKind(
     "assertions_hold",
-    "these inputs fail an assertion of the model, or give sizes that an op was not traced for, in {places}. "
+    "these inputs fail an assertion of the model or of an op, such as that a matrix has an inverse, in {places}. "
     "Check the inputs. If a size that depends on the data is 1 there, expand that tensor in place of broadcasting it.",
 )
 NOT_SQUEEZED = AssumptionKind(

@@ -46,6 +46,12 @@ from compiler.graph.trees import leaves, map_leaves
 _FRAME = re.compile(r'File "([^"]+)", line (\d+)')
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
 _VIEWS = (aten.view.default, aten._unsafe_view.default)
+# The last result of these is not 0 for a matrix that is singular or not positive definite. The functions that call
+# them then raise, by an op that decomposing drops.
+_REPORT_FAILURE = (
+    aten.linalg_inv_ex.default, aten._linalg_solve_ex.default,
+    aten.linalg_cholesky_ex.default, aten.linalg_lu_factor_ex.default,
+)  # fmt: skip
 _CONTROL_FLOW = {
     "cond": ControlFlow.cond,
     "while_loop": ControlFlow.while_loop,
@@ -268,6 +274,8 @@ class _Importer:
             if problem is None:
                 self._normalize(node, source)
                 made = iter(self._add(node))
+                if node.op in _REPORT_FAILURE and (kwargs.get("check_errors") or not node.origin.op.endswith("_ex")):
+                    self.p.assume(ASSERTED, self.p[node.results[-1]].equals(0))
                 return map_leaves(lambda leaf: next(made) if isinstance(leaf, Ref) else leaf, results)
         except Refusal as refusal:
             problem = Problem(str(node.op), node.origin, str(refusal))

@@ -12,6 +12,7 @@ BORROWED: list[Any] = [
     *(aten._addmm_activation, aten.addmv, aten.dist, aten.grid_sampler_2d, aten.linalg_vector_norm),
     *(aten._batch_norm_no_update, aten._native_batch_norm_legit_functional, aten.native_batch_norm),
     *(aten.narrow_copy, aten.permute_copy, aten.unbind_copy, aten.view_copy.default, aten.new_empty_strided),
+    *(aten.native_layer_norm_backward, aten.native_group_norm_backward),
 ]
 
 

@@ -207,6 +207,11 @@ def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def attribute_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold the module's own parameters, buffers and other attributes."""
+    return [module._parameters, module._buffers, vars(module)]
+
+
 def replacing_kernel(name: str, replacement: Callable[..., Any]) -> Any:
     """A context in which `torch.nn` calls `replacement(the original, *args)` in place of a built-in function."""
     return mock.patch.object(torch._VF, name, functools.partial(replacement, getattr(torch._VF, name)))

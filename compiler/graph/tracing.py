@@ -16,6 +16,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from compiler.errors import UnsupportedError
+from compiler.graph import substitutes
 from compiler.graph.example_values import ExampleValues
 from compiler.graph.ir import Origin, symbol
 from compiler.graph.program import Program
@@ -81,11 +82,19 @@ class Trace:
 
 
 def trace(program: Program) -> Trace:
-    try:
-        return _export(program)
-    except UnsupportedError as error:
-        if not needed_a_value(error):
-            raise
+    with substitutes.sparse_as_dense(program.module):
+        try:
+            return _export(program)
+        except UnsupportedError as error:
+            if substitutes.takes_gradients(program):
+                return _export(substitutes.with_gradients_spelled_out(program))
+            if not needed_a_value(error):
+                raise
+        return _export_along_example(program)
+
+
+def _export_along_example(program: Program) -> Trace:
+    """Where Python needs a tensor's value, it gets the one that the tensor has on the example."""
     module, branches, found = program.module, dict[sympy.Basic, Origin](), list[ExampleValues]()
     real: list[torch.Tensor] = [tensor for _, tensor in module.named_parameters(remove_duplicate=False)]
     real += [tensor.clone() for _, tensor in module.named_buffers(remove_duplicate=False)]
@@ -134,28 +143,10 @@ def _catching_nothing(program: Program) -> Iterator[None]:
         if needed_a_value(error) or function in _READS_MEMORY:
             caught.append((error, _current_place(program)))
 
-    with when_a_call_fails(note, _TRACEABLE):
+    with when_a_call_fails(note, substitutes.FUNCTIONS):
         yield
     if caught:
         raise _failure(*caught[0]) from caught[0][0]
-
-
-def _all(x: torch.Tensor) -> torch.Tensor:
-    return x.logical_not().any().logical_not()
-
-
-def _allclose(x: torch.Tensor, other: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    return bool(_all(torch.isclose(x, other, *args, **kwargs)))
-
-
-# By name: the functions that a trace cannot follow, in terms of those that it can.
-_TRACEABLE: dict[str, Any] = {
-    "allclose": _allclose,
-    "equal": lambda x, other: x.shape == other.shape and bool(_all(x == other)),
-    "_assert_async": lambda x, message="": aten._assert_scalar(x.bool().item(), message),
-    "_is_all_true": _all,
-    "_is_any_true": torch.any,
-}
 
 
 def _max_pool1d(
@@ -250,6 +241,8 @@ def _failure(error: Exception, place: Origin) -> UnsupportedError:
     if needed_a_value(error):
         reason = "its control flow or a size depends on a tensor's values"
         remedy = "Use torch.where or a mask in place of the branch, or make the value a constant."
+    elif "sparse" in text.lower():
+        remedy = "Make that sparse tensor a buffer of the module, or dense."
     return UnsupportedError(f"torch.export cannot capture {place}: {reason}\n{remedy}")
 
 

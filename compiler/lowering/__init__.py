@@ -7,6 +7,7 @@ from compiler.lowering import (  # noqa: F401
     elementwise,
     functions,
     indexing,
+    linear_algebra,
     loops,
     matmul,
     norms,

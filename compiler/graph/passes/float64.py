@@ -80,6 +80,11 @@ def _loses(g: NodeBuilder, of: Intervals, node: Node) -> Term | None:
     if family in PRODUCTS:
         x, y = args[1:3] if family in (aten.addmm, aten.baddbmm) else args[:2]
         return dwarfs(peak(x) * peak(y), result)
+    if family in (aten.linalg_inv_ex, aten._linalg_solve_ex):  # this much is a lower bound on the condition number
+        return dwarfs(peak(args[0]) * peak(result), args[1] if family is aten._linalg_solve_ex else 1)
+    if family is aten.linalg_cholesky_ex:
+        diagonal = g.term(result).apply(aten.diagonal.default, 0, -2, -1, shape=result.shape[:-1])
+        return ~(peak(args[0]) <= diagonal * diagonal * _MAX_GAIN)
     if family in _SUMS:
         return dwarfs(peak(args[0]), result) if of[args[0]].low < 0 or family not in (aten.sum, aten.mean) else None
     if family in (aten.softmax, aten._softmax, aten._safe_softmax, aten.log_softmax, aten._log_softmax):
