@@ -33,6 +33,10 @@ def rule(*ops: Op, moves: bool = False) -> Callable[[Function], Function]:
     return lambda lower: _register(RULES, ops, Rule(lower, moves), lower)
 
 
+def moving_ops() -> set[Op]:
+    return {op for op, each in RULES.items() if each.moves}
+
+
 def fusion(*ops: Op | OpFamily) -> Callable[[Function], Function]:
     return lambda fuse: _register(FUSIONS, ops, fuse, fuse)
 

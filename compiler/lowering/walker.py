@@ -6,32 +6,31 @@ from typing import Any
 
 import torch
 
-from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_leaves, map_refs, numel
+from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_refs, numel
+from compiler.graph.passes.complex_numbers import has_complex_numbers, split_complex_numbers
 from compiler.graph.refusals import Problem, Refusal, unsupported
-from compiler.graph.torch_internals import aten
 from compiler.lowering import curves, qdq_fusion
-from compiler.lowering.complex_numbers import COMPLEX_RULES, Complex, as_complex
 from compiler.lowering.dtypes import narrow, stored_type, working_type
 from compiler.lowering.quantized_values import defer, per_tensor_int8
-from compiler.lowering.registry import FUSIONS, RULES
+from compiler.lowering.registry import FUSIONS, RULES, moving_ops
 from compiler.primitives.builder import Builder
 from compiler.primitives.dag import settle_views
 from compiler.primitives.value import Function, Value
-
-# These move data, but also bring in numbers, which the two parts of a complex tensor must not share.
-_FILLING = (aten.full, aten.full_like, aten.ones, aten.ones_like, aten.new_ones, aten.new_full, aten.scatter)
 
 
 class Walker:
     def __init__(self, b: Builder) -> None:
         self.b = b
-        self.values: dict[Ref, Value | Complex | Refusal] = {}
+        self.values: dict[Ref, Value | Refusal] = {}
         self.curves: dict[Ref, tuple[Any, curves.Curve]] = {}
         self.problems: list[Problem] = []
 
     def lower(self, graph: Graph) -> Function:
         """Raises one error that lists every op that could not be lowered."""
         b, function = self.b, Function({}, {})
+        if any(map(has_complex_numbers, graph.nodes)):
+            graph = graph.copy()
+            self.problems += split_complex_numbers(graph, moving_ops())
         for name, ref in graph.inputs.items():
             with self._collecting(f"input {name}", Origin(), [ref]):
                 function.inputs[name] = self.input(name, ref)
@@ -70,26 +69,19 @@ class Walker:
         self.values.update(self._results(node))
 
     def output(self, name: str, ref: Ref) -> Value:
-        value = self.value(ref)
         stored_type(ref.dtype)
-        return value
+        return self.value(ref)
 
     def value(self, ref: Ref) -> Any:
         if ref not in self.values:
             if ref.data is None:
                 raise Skipped
-            if ref.dtype.is_complex:
-                data = ref.data.resolve_conj()
-                self.values[ref] = Complex(*(self.b.const(narrow(part), ref.name) for part in (data.real, data.imag)))
-            else:
-                self.values[ref] = self.b.const(narrow(ref.data), ref.name)
+            self.values[ref] = self.b.const(narrow(ref.data), ref.name)
         if isinstance(value := self.values[ref], Refusal):
             raise value
         return value
 
     def apply(self, node: Node) -> Any:
-        if any(ref.dtype.is_complex for ref in (*node.operands, *node.results)):
-            return self._apply_to_complex(node)
         if node.op not in RULES:
             raise Refusal("it has no lowering rule")
         b, rule = self.b, self.b.overrides.get(node.op) or RULES[node.op]
@@ -115,26 +107,6 @@ class Walker:
             return self.curves.get(ref)
         return self.value(ref), lambda x: x
 
-    def _apply_to_complex(self, node: Node) -> Any:
-        b, (args, kwargs) = self.b, map_refs(self.value, (node.args, node.kwargs))
-        if node.op in COMPLEX_RULES:
-            return COMPLEX_RULES[node.op](b, *args, **kwargs)
-        fills = node.op.overloadpacket in _FILLING or (node.op is aten.constant_pad_nd.default and args[2] != 0)
-        if node.op not in RULES or not RULES[node.op].moves or fills:
-            raise Refusal("it has no lowering rule for complex numbers")
-        if node.op is aten.cat.default:
-            args = ([as_complex(b, part) for part in args[0]], *args[1:])
-        elif node.op is aten.copy.default:
-            args = (as_complex(b, args[0]), as_complex(b, args[1]))
-        b.results = [Ref(ref.shape, torch.float32) for ref in node.results]
-
-        def moved(part: str) -> list[Value]:
-            parts = map_leaves(lambda leaf: getattr(leaf, part) if isinstance(leaf, Complex) else leaf, args)
-            results = RULES[node.op].lower(b, *parts, **kwargs)
-            return [results] if isinstance(results, Value) else results
-
-        return list(map(Complex, moved("real"), moved("imag")))
-
     def _results(self, node: Node) -> dict[Ref, Any]:
         if all(0 in ref.shape for ref in node.results):
             return {ref: self._fitted(None, ref) for ref in node.results}
@@ -145,15 +117,12 @@ class Walker:
             if not all(is_static(ref.shape) for ref in (*node.operands, *node.results)):
                 raise Refusal("it needs a size that is symbolic here to be a number") from error
             raise
-        lowered = [lowered] if isinstance(lowered, Value | Complex) else lowered
+        lowered = [lowered] if isinstance(lowered, Value) else lowered
         return {ref: self._fitted(value, ref) for ref, value in zip(node.results, lowered, strict=True)}
 
     def _fitted(self, value: Any, ref: Ref) -> Any:
         """A rule's result in the shape and type that PyTorch gives."""
         b = self.b
-        if ref.dtype.is_complex:
-            parts = as_complex(b, 0 if value is None else value)
-            return parts.each(lambda part: self._fitted(part, Ref(ref.shape, torch.float32)))
         if 0 in ref.shape:
             return b.full(ref.shape, 0, stored_type(ref.dtype))
         if isinstance(value, Refusal):

@@ -4,7 +4,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-from compiler.lowering.complex_numbers import COMPLEX_RULES
+from compiler.graph.passes.complex_numbers import COMPLEX_RULES
 from compiler.lowering.registry import RULES
 from tests.lowering import table
 
@@ -20,7 +20,7 @@ def generated():
     by_file, left_out = defaultdict(list), defaultdict(list)
     for op, rule in RULES.items():
         by_file[Path(sys.modules[rule.lower.__module__].__file__).name].append(op.overloadpacket.__name__)
-    by_file["complex_numbers.py"] = [op.overloadpacket.__name__ for op in COMPLEX_RULES]
+    by_file["../graph/passes/complex_numbers.py"] = [family.__name__ for family in COMPLEX_RULES]
     with_rule = {name for names in by_file.values() for name in names}
     for name, reason in table.CORE_LEFT_OUT.items():
         left_out[reason].append(name)

@@ -210,7 +210,13 @@ def test_complex_numbers_inside_a_model():
     def rotate(x):
         return torch.view_as_real(torch.view_as_complex(x.reshape(2, 5, 4, 2)) * turns[None]).flatten(2)
 
+    def arithmetic(x, y):
+        z, w = torch.complex(x, y[0]), torch.fft.rfft2(y)[:, :1]
+        joined = torch.cat([torch.sub(x, z / w, alpha=2), x, torch.zeros_like(z), (z / 3).exp() * y[1], 1j - z.flip(0)])
+        return torch.view_as_real(joined), z.angle(), torch.fft.rfft(x - 9).angle(), z.imag
+
     cases = [
+        close("arithmetic", arithmetic, *torch.randn(2, 3, 4)),
         close("rotary", rotate, torch.randn(2, 5, 8)),
         close("polar", lambda x: torch.view_as_real(torch.polar(x.abs(), x).T[1:] * 2j + 1), torch.randn(3, 4)),
         close("mixing", lambda x: torch.fft.fftn(x, dim=(1, 2)).real, torch.randn(2, 5, 6)),

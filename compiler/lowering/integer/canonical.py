@@ -1,6 +1,7 @@
 """The float graph in the form that integer rules work on, and names for its tensors that any trace shares."""
 
 from collections import Counter
+from typing import Any
 
 import torch
 
@@ -8,6 +9,7 @@ from compiler.graph import layers
 from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref, fixed_refs
 from compiler.graph.op_sets import QUANTIZATION
+from compiler.graph.passes.building import NodeBuilder
 from compiler.graph.passes.rms_norms import recognize_rms_norms
 from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
@@ -28,9 +30,7 @@ def prepared(graph: Graph) -> Graph:
     without_complex_numbers(graph)
     with_tables_by_position(graph)
     recognize_rms_norms(graph)  # a norm's squares span too many octaves for any one scale, so it is done whole
-    producers = graph.producers()
-    graph.nodes = [part for node in graph.nodes for part in _without_select(node, producers)]
-    graph.prune()
+    _split_prelus(graph)
     return graph
 
 
@@ -72,18 +72,24 @@ def _with_constants_folded(graph: Graph) -> Graph:
     return graph
 
 
-def _without_select(node: Node, producers: dict[Ref, Node]) -> list[Node]:
+def _split_prelus(graph: Graph) -> None:
     """PReLU is captured as `where(x > 0, x, slope * x)`. As a sum of two clamps it needs no bools."""
+    g, producers = NodeBuilder(()), graph.producers()
+    for node in graph.nodes:
+        if (slope := _prelu_slope(node, producers)) is not None:
+            g.origin, x = node.origin, g.term(node.args[1])
+            above, below = x.apply(aten.relu.default), x.apply(aten.clamp.default, None, 0)
+            node.op, node.args = aten.add.Tensor, (above.ref, below.apply(aten.mul.Tensor, slope).ref)
+        g.nodes.append(node)
+    graph.nodes = g.nodes
+    graph.prune()
+
+
+def _prelu_slope(node: Node, producers: dict[Ref, Node]) -> Any:
     if node.op is not aten.where.self or not all(ref in producers for ref in node.args[::2]):
-        return [node]
+        return None
     x, (test, product) = node.args[1], (producers[ref] for ref in node.args[::2])
     is_sign = test.op.overloadpacket in (aten.gt, aten.ge) and test.args[0] is x and test.args[1] == 0
     if not is_sign or product.op is not aten.mul.Tensor or x not in product.args or x.shape != node.results[0].shape:
-        return [node]
-    above, below, scaled = (Ref(x.shape, x.dtype) for _ in range(3))
-    return [
-        Node(aten.relu.default, (x,), {}, [above], node.origin),
-        Node(aten.clamp.default, (x, None, 0), {}, [below], node.origin),
-        Node(aten.mul.Tensor, (below, product.args[product.args[0] is x]), {}, [scaled], node.origin),
-        Node(aten.add.Tensor, (above, scaled), {}, node.results, node.origin),
-    ]
+        return None
+    return product.args[product.args[0] is x]
