@@ -60,7 +60,9 @@ def main() -> None:
         return seconds(partial(generators[0].generate, [*history, *range(100, 116)], max_new_tokens=1))
 
     fresh, later = medians(rounds, partial(first_token, False), partial(first_token, True))
-    print(f"| How much sooner the first token comes after {_HISTORY} known ones | {fresh / later:.1f} | {later:.2f} s |")
+    print(
+        f"| How much sooner the first token comes after {_HISTORY} known ones | {fresh / later:.1f} | {later:.2f} s |"
+    )
 
     def process(script: str, folder: Path) -> float:
         command = [sys.executable, "-c", script, str(folder), PROMPT]

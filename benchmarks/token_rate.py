@@ -41,15 +41,20 @@ CHUNK, NEW_TOKENS = 32, 64
 _GGUF_TYPES = ("F32", "Q8_0", "Q4_0")
 
 
-def bundle_of(snapshot: Path, variant: Variant, folder: Path) -> compiler.Bundle:
+def bundle_of(snapshot: Path, variant: Variant, parent: Path, model: str, verified: bool = False) -> compiler.Bundle:
+    """Made in a folder under `parent`, unless it is there already."""
+    settings = [model, variant.recipe.name, variant.target.weights, *variant.target.deploy, variant.shapes.kv_cache]
+    folder = parent / re.sub(r"\W", "-", " ".join(map(str, [*settings, variant.shapes.cache_dtype or "float32"])))
     if not folder.exists():
+        parent.mkdir(exist_ok=True)
         subject = load_subject(snapshot, variant)
-        exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=False)
+        exported = conversion.export(subject, conversion.quantize(subject, variant), thorough=verified)
         with new_bundle(folder) as new:
             lowered = conversion.lower(exported, variant, new)
             for device in variant.target.deploy:
                 lowered = conversion.deploy(exported, lowered, new, variant, device, new)
-            complete_bundle(new, exported, lowered, None, variant, Source())
+            result = conversion.verify(exported, lowered, new, variant, parent / "mismatch") if verified else None
+            complete_bundle(new, exported, lowered, result, variant, Source())
     return compiler.load_bundle(folder)
 
 
@@ -118,9 +123,8 @@ def main() -> None:
     keys = {"kv_cache": arguments.cache, "cache_dtype": arguments.cache_dtype, "weights": arguments.weights}
     keys |= {"deploy": tuple(each for each in arguments.runners.split(",") if each != "xla"), "verify": False}
     for recipe in arguments.recipes.split(","):
-        name = re.sub(r"\W", "-", " ".join(map(str, [arguments.model, recipe, *keys.values()])))
         variant = Variant.of(quantize=recipe, sequence_length=(CHUNK,), cache_logits="last", **keys)
-        bundle = bundle_of(snapshot, variant, arguments.folder / name)
+        bundle = bundle_of(snapshot, variant, arguments.folder, arguments.model)
         for runner in arguments.runners.split(","):
             generate = partial(endless(bundle, runner).generate, PROMPT, max_new_tokens=NEW_TOKENS)
             timers[runner.upper(), recipe] = partial(seconds, generate)

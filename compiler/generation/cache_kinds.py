@@ -83,6 +83,26 @@ class SlidingWindow(Attention):
 
 
 @dataclass(frozen=True)
+class IndexKeys(CacheKind):
+    """The small keys by which sparse attention picks the tokens to attend to, as [batch, 1, slots, size]."""
+
+    name: str
+    slots: int
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    def taken_from(self, layer: Any) -> Tensors:
+        keys = layer.compressed_states[self.name][:, None]
+        return (torch.nn.functional.pad(keys, (0, 0, 0, self.slots - keys.shape[2])),)
+
+    def advance(self, past: Tensors, tokens: Tokens, new: Sequence[torch.Tensor]) -> tuple[Tensors, Tensors]:
+        present = _written(past[0], new[0][:, None], tokens.positions)
+        return (present,), (present[:, 0],)
+
+
+@dataclass(frozen=True)
 class Convolution(CacheKind):
     """The latest inputs of a causal convolution, as [batch, channels, kernel size]."""
 

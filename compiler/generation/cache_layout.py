@@ -10,11 +10,20 @@ from transformers import cache_utils
 
 from compiler.errors import UnsupportedError
 from compiler.generation.cache_format import CacheFormat, Tensors
-from compiler.generation.cache_kinds import Attention, CacheKind, Convolution, Recurrence, SlidingWindow, Tokens
+from compiler.generation.cache_kinds import (
+    Attention,
+    CacheKind,
+    Convolution,
+    IndexKeys,
+    Recurrence,
+    SlidingWindow,
+    Tokens,
+)
 from compiler.graph.program import Outputs
 
 _KNOWN_LAYERS = (
     cache_utils.DummyLayer,
+    cache_utils.DynamicCompressedLayer,
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.LinearAttentionLayer,
@@ -73,6 +82,8 @@ class CacheLayout:
 def _require_known(cache: Any) -> None:
     if type(cache) is not cache_utils.DynamicCache:
         kept = "no cache" if cache is None else f"a {type(cache).__name__}"
+    elif any(getattr(layer, "compression_tails", None) for layer in cache.layers):
+        kept = "keys that it merges in groups"
     else:
         kept = ", ".join(sorted({type(x).__name__ for x in cache.layers if type(x) not in _KNOWN_LAYERS}))
     if kept:
@@ -86,6 +97,7 @@ def _kinds_in(layer: Any, capacity: int, chunk: int | None) -> Iterator[CacheKin
     if getattr(layer, "keys", None) is not None:
         ring = layer.sliding_window + chunk - 1 if layer.is_sliding and chunk else capacity
         yield SlidingWindow(ring) if ring < capacity else Attention(capacity)
+    yield from (IndexKeys(name, capacity) for name in getattr(layer, "compressed_states", ()))
     if isinstance(layer, cache_utils.LinearAttentionLayer):
         yield from (Convolution(index) for index, x in layer.conv_states.items() if x is not None)
         yield from (Recurrence(index) for index, x in layer.recurrent_states.items() if x is not None)
@@ -99,6 +111,12 @@ class FixedCache(cache_utils.Cache):
         self.layout = layout
         self.states = [{kind: tuple(islice(remaining, len(kind.parts))) for kind in kinds} for kinds in layout.layers]
         super().__init__(layers=[_layer_of(states, tokens) for states in self.states])
+
+    def update_compressed_states(
+        self, states: torch.Tensor, layer_idx: int, *args: Any, name: str = "indexer", **kwargs: Any
+    ) -> torch.Tensor:
+        layer: Any = self.layers[layer_idx]
+        return layer.advance(IndexKeys(name, self.layout.capacity), [states])[0]
 
     def present(self) -> Outputs:
         tensors = [x for states in self.states for parts in states.values() for x in parts]
@@ -171,5 +189,5 @@ def _layer_of(states: dict[CacheKind, Tensors], tokens: Tokens) -> Any:
     """transformers tells a layer's kind by its class."""
     if not states:
         return cache_utils.DummyLayer()
-    attends = [isinstance(kind, Attention) for kind in states]
-    return (_AttentionLayer if all(attends) else _HybridLayer if any(attends) else _RecurrentLayer)(states, tokens)
+    recurs = [isinstance(kind, Convolution | Recurrence) for kind in states]
+    return (_RecurrentLayer if all(recurs) else _HybridLayer if any(recurs) else _AttentionLayer)(states, tokens)

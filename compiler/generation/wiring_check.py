@@ -56,10 +56,16 @@ def fill_with_noise(cache: Any, length: int) -> None:
     """Lengthens transformers' own cache to `length` tokens, far faster than the model would."""
     generator = torch.Generator().manual_seed(0)
     missing = length - int(cache.get_seq_length())
+
+    def noise(like: torch.Tensor) -> torch.Tensor:
+        shape = (*like.shape[:-2], missing, like.shape[-1])
+        return torch.randn(shape, generator=generator) * like.square().mean().sqrt()
+
     for layer in cache.layers if missing > 0 else ():
         if getattr(layer, "keys", None) is not None:
-            shapes = ((x, (*x.shape[:2], missing, x.shape[3])) for x in (layer.keys, layer.values))
-            layer.update(*(torch.randn(shape, generator=generator) * x.square().mean().sqrt() for x, shape in shapes))
+            layer.update(noise(layer.keys), noise(layer.values))
+        for name, keys in getattr(layer, "compressed_states", {}).items():
+            layer.compressed_states[name] = torch.cat([keys, noise(keys)], 1)
         if hasattr(layer, "cumulative_length_linear"):
             layer.cumulative_length_linear.add_(missing)
 
