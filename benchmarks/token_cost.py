@@ -1,4 +1,4 @@
-"""What a language model's bundle spends on a long cache, a later turn, a new process and its stored samples.
+"""What a language model's bundle spends on a long cache, a later turn and its stored samples.
 
     python -m benchmarks.token_cost FOLDER [--model ID]
 
@@ -7,8 +7,6 @@ FOLDER keeps the two bundles for the next run. Each time is the median of turns 
 
 import argparse
 import statistics
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,12 +18,6 @@ from benchmarks.token_rate import CHUNK, NEW_TOKENS, PROMPT, bundle_of, endless,
 from compiler.spec.variant import Variant
 
 _SHORT, _LONG, _HISTORY = 512, 4096, 320
-_OUR_START = "import compiler, sys; compiler.load_bundle(sys.argv[1]).generate(sys.argv[2], max_new_tokens=3)"
-_THEIR_START = (
-    "import sys, torch, transformers as t; "
-    "model = t.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32); "
-    "model.generate(**t.AutoTokenizer.from_pretrained(sys.argv[1])(sys.argv[2], return_tensors='pt'), max_new_tokens=3)"
-)
 
 
 def medians(rounds: int, *timers: Callable[[], float]) -> list[float]:
@@ -63,13 +55,6 @@ def main() -> None:
     print(
         f"| How much sooner the first token comes after {_HISTORY} known ones | {fresh / later:.1f} | {later:.2f} s |"
     )
-
-    def process(script: str, folder: Path) -> float:
-        command = [sys.executable, "-c", script, str(folder), PROMPT]
-        return seconds(partial(subprocess.run, command, check=True, capture_output=True))
-
-    ours, theirs = medians(1, partial(process, _OUR_START, short.path), partial(process, _THEIR_START, snapshot))
-    print(f"| A new process to its third token, over transformers' time | {ours / theirs:.2f} | {ours:.1f} s |")
 
     files = [file.stat() for file in long.path.glob("samples/*/*.npy")]
     on_disk = sum({file.st_ino: 512 * file.st_blocks for file in files}.values())

@@ -84,7 +84,8 @@ class DecoderTrial:
         self.model, self.ids, self.capacity = model, ids[:, :capacity], capacity
         self.rotary = RotaryRules(model, capacity)
         # transformers' own cache after one token, which gives each state's shape.
-        self.own = cache_of(model(input_ids=ids[:, :1], use_cache=True))
+        own = cache_of(model(input_ids=ids[:, :1], use_cache=True))
+        self.own = getattr(own, "self_attention_cache", own)  # BERT and its kin are ready for an encoder
         self.is_recurrent = any(isinstance(kind, Recurrence) for kind in CacheLayout.of(self.own, capacity, None).kinds)
         types = {} if causal_type is None else {str(token_types_keyword(model)): torch.full_like(self.ids, causal_type)}
         self.expected = model(input_ids=self.ids, **types, use_cache=False).logits

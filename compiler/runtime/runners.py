@@ -23,9 +23,8 @@ Runtime = Callable[[Arguments], list[np.ndarray]]
 # An array in a runner's own memory.
 Buffer = Any
 
-# By default XLA dequantizes every weight before it uses the first.
-XLA_OPTIONS = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
-_WIDEST_VECTORS = ("xla_cpu_prefer_vector_width", 512)
+# By default XLA dequantizes every weight before it uses the first, and leaves half of an AVX-512 register unused.
+XLA_OPTIONS = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"), ("xla_cpu_prefer_vector_width", 512)]
 _MOST_SHAPES, _MOST_BYTES_OF_SHAPES = 64, 1 << 29
 IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--mlir-print-op-on-diagnostic=false"]
 
@@ -141,20 +140,20 @@ def _xla(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
 
     assert lowered.stablehlo is not None
     section, stored, weights = lowered.stablehlo, _mapped(folder / program.file), list[Buffer]()
-    version, options, rewrite = section.version, XLA_OPTIONS, None
+    version, rewrite = section.version, None
 
     def take_out_weights(module: Any) -> None:
         weights.extend(map(_to_xla, xla_rewrites.take_out_weights(module)))
 
     if program.symbols:
         stored = memoryview(after_passes(bytes(stored), version, [], take_out_weights))
-        version, options = DEFAULT_STABLEHLO_VERSION, [*options, _WIDEST_VECTORS]
+        version = DEFAULT_STABLEHLO_VERSION
         rewrite = xla_rewrites.use_unsigned_products if "avx512_vnni" in xla_cache.cpu_features() else None
 
     def compile(refining: Sequence[str]) -> Runtime:
         passes = [*[QUANTIZED_TO_PLAIN] * section.quantized_types, *refining]
         with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
-            executable = xla_cache.compiled(after_passes(bytes(stored), version, passes, rewrite), options)
+            executable = xla_cache.compiled(after_passes(bytes(stored), version, passes, rewrite), XLA_OPTIONS)
 
         def run(arrays: Arguments) -> list[np.ndarray]:
             with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
