@@ -95,10 +95,11 @@ def _options(feed: Feed, variant: Variant) -> CacheOptions:
             "so one prefill would not fit. Raise the first or lower the second."
         )
     # An integer-only recipe gives the cache its integers, as it does every other tensor.
-    is_plain = shapes.cache_dtype is None or RECIPES[variant.recipe.name].integer_only
+    integer_only = RECIPES[variant.recipe.name].integer_only
+    is_plain = shapes.cache_dtype is None or integer_only
     format = FLOAT32 if is_plain else CacheFormat(getattr(torch, str(shapes.cache_dtype)))
     is_given, last_logits = shapes.sequence_length is not None, shapes.cache_logits == "last"
-    return CacheOptions(int(shapes.batches[0]), chunk, is_given, shapes.kv_cache, format, last_logits)
+    return CacheOptions(int(shapes.batches[0]), chunk, is_given, shapes.kv_cache, format, last_logits, integer_only)
 
 
 @torch.no_grad()

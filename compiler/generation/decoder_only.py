@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from compiler.errors import UnsupportedError
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
 from compiler.frontend.checkpoints.feed import Feed, numbered_records
 from compiler.generation.cache_kinds import OneTokenOnly
@@ -37,12 +38,18 @@ def decoder_only_programs(
     trial = DecoderTrial(model, tokens(0, 1, 2 * TRIAL_CHUNK + 2), options.capacity, causal_type)
     if not options.is_chunk_given and trial.is_recurrent:
         options = replace(options, chunk=min(options.chunk, _RECURRENT_CHUNK))
+    if options.integer_only and trial.is_recurrent:
+        raise UnsupportedError(
+            "an integer-only recipe takes its scales from one forward pass, where a recurrence runs other ops than it "
+            "does token by token. Use int8-static."
+        )
+    rings = not options.integer_only  # an NPU has no remainder to find a slot with
     try:
-        wiring = trial.wiring(options.chunk)
+        wiring = trial.wiring(options.chunk, rings)
     except OneTokenOnly:
         notes.append("prefill takes one token at a time, since this model's recurrence cannot leave out filler.")
         options = replace(options, chunk=1)
-        wiring = trial.wiring(options.chunk)
+        wiring = trial.wiring(options.chunk, rings)
     limit = wiring.rotary.limit
     rules = structs.replace(
         rules,

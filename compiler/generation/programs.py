@@ -26,6 +26,7 @@ class CacheOptions:
     capacity: int
     format: CacheFormat
     last_logits: bool
+    integer_only: bool
 
 
 def cached_program(

@@ -47,7 +47,7 @@ def first_faithful(model: Any, wirings: Iterable[CacheWiring], agrees: Callable[
     )
 
 
-def layouts(own: Any, capacity: int, chunk: int) -> list[CacheLayout]:
+def layouts(own: Any, capacity: int, chunk: int | None) -> list[CacheLayout]:
     """The smallest first. A model that finds a key's position by its slot cannot have a ring for its window."""
     return [CacheLayout.of(own, capacity, each) for each in (chunk, None)]
 
@@ -94,10 +94,10 @@ class DecoderTrial:
         arguments = cache_arguments(model, copy.deepcopy(self.full))
         self.expected_last = at_last_position(lambda: model(input_ids=ids[:, 1:2], **arguments).logits, capacity)
 
-    def wiring(self, chunk: int) -> CacheWiring:
+    def wiring(self, chunk: int, rings: bool) -> CacheWiring:
         wirings = [
             CacheWiring(layout, self.rotary, passes_positions)
-            for layout in layouts(self.own, self.capacity, chunk)
+            for layout in layouts(self.own, self.capacity, chunk if rings else None)
             for passes_positions in (accepts(self.model, "position_ids"), False)
         ]
         width = min(chunk, TRIAL_CHUNK)
