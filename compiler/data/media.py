@@ -12,6 +12,7 @@ from compiler.data.records import Record
 from compiler.data.tables import labels_by_file
 from compiler.data.tables.rows import MAX_ROWS
 from compiler.errors import InputError
+from compiler.files import without_folders
 from compiler.runtime.media import decodes
 from compiler.spec.data_files import DataFile
 from compiler.spec.variant import DataFiles
@@ -63,7 +64,7 @@ def _listed_labels(files: list[Path], settings: DataFiles) -> tuple[dict[Path, t
         try:
             labels |= {table.parent / name: each for name, each in labels_by_file(table, settings, MAX_FILES).items()}
         except InputError as error:
-            warnings.append(f"no labels are taken from {table.name}: {error}")
+            warnings.append(without_folders(f"no labels are taken from {table.name}: {error}", [table.parent]))
     return labels if any(file in labels for file in files) else {}, warnings
 
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
+from compiler.files import without_folders
 from pipelines.check.cases import Case
 
 _NOT_IN_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -29,11 +30,15 @@ def junit_text(cases: Sequence[Case], runner: str) -> str:
             _add(element, "skipped", message=case.reason)
         elif case.result == "failed":
             failure = _add(element, "failure", message=case.reason)
-            failure.text = _NOT_IN_XML.sub("?", "\n\n".join(filter(None, [case.reason, case.located, case.log])))
+            failure.text = _passed_on("\n\n".join(filter(None, [case.reason, case.located, case.log])))
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
 
 
 def _add(parent: ElementTree.Element | None, tag: str, /, **attributes: object) -> ElementTree.Element:
-    texts = {key: _NOT_IN_XML.sub("?", str(value)) for key, value in attributes.items()}
+    texts = {key: _passed_on(str(value)) for key, value in attributes.items()}
     return ElementTree.Element(tag, texts) if parent is None else ElementTree.SubElement(parent, tag, texts)
+
+
+def _passed_on(text: str) -> str:
+    return _NOT_IN_XML.sub("?", without_folders(text))

@@ -284,6 +284,14 @@ def test_a_metadata_table_gives_the_labels_of_the_files_beside_it(tmp_path, suff
     assert ({record.file.name: record.label for record in records}, read.warnings) == ({"a.png": "1", "b.png": "0"}, [])
 
 
+def test_a_broken_metadata_table_costs_only_its_labels_and_shows_no_folder(tmp_path):
+    media.synthetic_image(0, (4, 4)).save(tmp_path / "7_a.png")
+    (tmp_path / "metadata.jsonl").write_text("{")
+    (record,), read = media.media_records(tmp_path, "image", DataFiles())
+    assert record.label == "7"
+    assert "metadata.jsonl, line 1" in read.warnings[0] and str(tmp_path) not in read.warnings[0]
+
+
 @pytest.mark.parametrize(
     ("name", "before", "after"),
     [
