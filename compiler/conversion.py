@@ -19,6 +19,7 @@ from compiler.graph.slicing import activations, subgraph
 from compiler.lowering.plan import Plan
 from compiler.lowering.registry import RULES
 from compiler.quantize.plans import apply_plan, make_plan
+from compiler.quantize.rotation.rewriting import rotated
 from compiler.spec.manifest import Lowered
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.recipes import RECIPES
@@ -47,8 +48,10 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
     """Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified."""
     captured = {program.name: capture_program(program) for program in subject.programs}
     buckets = with_proved_padding(subject.facts.buckets, subject.programs, captured, capture_program)
-    graphs = captured if plan is None else apply_plan(plan, captured)
     programs = [as_captured(program, captured[program.name]) for program in subject.programs]
+    if plan is not None:
+        captured = {name: rotated(graph, plan.rotations) for name, graph in captured.items()}
+    graphs = captured if plan is None else apply_plan(plan, captured)
     samples = references.samples_of(programs, captured, None if plan is None else graphs, thorough)
     rules = {}
     if plan is not None and plan.integer is not None and thorough:

@@ -13,6 +13,8 @@ from compiler.formats.base import Format
 # A wider layer is split into spans that compensate on their own, so memory and time grow only linearly with width.
 _MAX_SPAN = 4096
 _DAMPING = 0.02
+# With few rows for its columns, a Gram matrix shows directions as unused that other inputs do use.
+_DAMPING_FOR_FEW_ROWS = 0.35
 
 
 def empty_hessians(channels: int) -> list[torch.Tensor]:
@@ -28,6 +30,7 @@ class Compensation:
     first: int
     order: torch.Tensor
     feedback: torch.Tensor  # [k, j]: how much of the error of the j-th column in `order` is added to the k-th
+    error_share: float  # of the loss from rounding to nearest, what it is expected to leave
 
     def codes(
         self, span: torch.Tensor, format: Format, scales: torch.Tensor, zeros: torch.Tensor | None, group: int
@@ -52,18 +55,21 @@ class Compensation:
         return format.encode(wanted, None if zeros is None else zeros.t()[groups])[self.order.argsort()].t()
 
 
-def compensations(hessians: Sequence[torch.Tensor], smoothing: torch.Tensor | None) -> list[Compensation]:
-    """Empty if a matrix cannot be factored, as when the inputs overflow."""
+def compensations(hessians: Sequence[torch.Tensor], smoothing: torch.Tensor | None, rows: int) -> list[Compensation]:
+    """From the Gram matrices of this many rows. Empty if one cannot be factored, as when the inputs overflow."""
     found, first = [], 0
     for hessian in hessians:
         divisors = torch.ones(len(hessian)) if smoothing is None else smoothing[first : first + len(hessian)]
         # The columns with the largest inputs are rounded first, and come last in the factor.
         backwards = (hessian.diagonal() / divisors.square()).argsort(descending=True, stable=True).flip(0)
         matrix = hessian[backwards][:, backwards].div_(divisors[backwards]).div_(divisors[backwards, None])
-        matrix.diagonal().add_(_DAMPING * (matrix.diagonal() + matrix.diagonal().median()) + 1e-12)
+        damping = max(_DAMPING, _DAMPING_FOR_FEW_ROWS * min(len(hessian) / max(rows, 1), 1))
+        matrix.diagonal().add_(damping * (matrix.diagonal() + matrix.diagonal().median()) + 1e-12)
         factor, failed = torch.linalg.cholesky_ex(matrix)
         if failed or not factor.sum().isfinite():
             return []
-        found.append(Compensation(first, backwards.flip(0), factor.div_(factor.diagonal().clone()).t().flip(0, 1)))
+        share = float(factor.diagonal().square().sum() / matrix.diagonal().sum())
+        feedback = factor.div_(factor.diagonal().clone()).t().flip(0, 1)
+        found.append(Compensation(first, backwards.flip(0), feedback, share))
         first += len(hessian)
     return found

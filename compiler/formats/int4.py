@@ -63,8 +63,8 @@ class Int4(Format):
         return dequantize_groups(x.values.flatten(1), x.scales.reshape(len(x.values), -1), x.zeros, INT4_RANGE)
 
     def squared_errors(self, rows: Tensor, scheme: Scheme) -> Tensor:
-        if scheme.group is None:  # clipping decides too much for an estimate
-            return super().squared_errors(rows, scheme)
+        if scheme.group is None:  # clipping takes a step part of the way from a seventh of the peak to 0.3 deviations
+            return rows.abs().amax(1, keepdim=True) / 7 * 0.3 * rows.square().mean(1, keepdim=True).sqrt() / 12
         groups = in_groups(rows, scheme)
         return ((groups.amax(-1) - groups.amin(-1)) / 15).square() / 12
 

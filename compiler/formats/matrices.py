@@ -20,6 +20,14 @@ class QuantizedMatrix(QuantizedTensor):
     smoothing: torch.Tensor | None = None
     checksum: list[float] = field(default_factory=list)
 
+    def is_of(self, matrix: torch.Tensor) -> bool:
+        """Whether it was made from this matrix. A rotated one may differ in its last bits from machine to machine."""
+        found, rank = checksum(matrix), matrix.dim()
+        if len(found) != len(self.checksum) or found[:rank] != self.checksum[:rank]:
+            return False
+        now, then = torch.tensor(found[rank:]), torch.tensor(self.checksum[rank:])
+        return bool((now - then).abs().max() <= 1e-4 * then.abs().max())
+
 
 def require_supported(recipe: Recipe) -> Scheme:
     """The scheme of the recipe's weights. Raises if no format quantizes to one of its schemes."""

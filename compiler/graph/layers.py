@@ -14,6 +14,8 @@ from compiler.graph.passes.batch_norms import is_plain_convolution, without_batc
 from compiler.graph.torch_internals import aten
 from compiler.graph.weights import identity, row_chunks
 
+# The `Origin.op` of the products that rotate activations. They are no layers, and their small matrices stay exact.
+ROTATION = "rotation"
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.matmul.default)
 _BANK_USERS = (*_PRODUCTS, aten.index.Tensor, aten.index_select.default, aten.convolution.default)
 # Remembered, since finding out reads the whole weight.
@@ -96,7 +98,7 @@ def prepared(graph: Graph) -> Graph:
 def find_sites(graph: Graph) -> dict[str, Site]:
     sites, ordinals, fixed = {}, Counter[tuple[str, str]](), fixed_refs(graph)
     for node in graph.nodes:
-        if node.results[0] not in fixed and (found := _classify(node, fixed)):
+        if node.results[0] not in fixed and node.origin.op != ROTATION and (found := _classify(node, fixed)):
             key = f"{node.origin.module}:{found[0]}:{ordinals[node.origin.module, found[0]]}"
             ordinals[node.origin.module, found[0]] += 1
             sites[key] = Site(key, found[0], node, found[1])

@@ -41,12 +41,22 @@ class IntegerPlan:
     int32_outputs: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Rotated:
+    """How each side of a layer is rotated: with the residual "stream", with attention's "heads", or at "run time"."""
+
+    input: str | None = None
+    output: str | None = None
+
+
 @dataclass
 class Plan:
     recipe: str
     # By module path, op and ordinal, since node names change from one trace to the next.
     layers: dict[str, Layer] = field(default_factory=dict)
     weights: dict[str, QuantizedMatrix] = field(default_factory=dict)
+    # The float graph is rotated first, and the rest of the plan is for the rotated graph.
+    rotations: dict[str, Rotated] = field(default_factory=dict)
     integer: IntegerPlan | None = None
     report: QuantizationReport | None = None
     warnings: list[str] = field(default_factory=list)

@@ -11,12 +11,15 @@ from compiler.formats.matrices import scheme_for, smoothed
 from compiler.graph.layers import Site
 from compiler.graph.weights import loaded
 from compiler.quantize import histogram
+from compiler.quantize.rotation.orthogonal import run_time_rotation
 from compiler.quantize.statistics import Statistics
 from compiler.spec.recipes import Scheme
 
 _ROWS_SAMPLED = 512
 # A layer gets a bias that it did not have only if its inputs' mean is this share of their power.
 _MEAN_SHARE = 0.5
+# In deviations, how far the rest of a rotated input reaches, since some tokens are larger than others.
+_ROTATED_REACH = 8
 
 
 def corrects_bias(site: Site, statistics: Statistics) -> bool:
@@ -64,6 +67,15 @@ class SharedInput:
         pool = histogram.pooled(self.all_counts, smoothing)
         low, high = histogram.best_range(pool, *self.statistics[0].reach(smoothing))
         return low, high, float(histogram.range_error(pool, torch.tensor(low), torch.tensor(high)))
+
+    def rotated_costs(self) -> list[float]:
+        """For each layer, if a static input were rotated: an outlier then shrinks by the root of its run's length."""
+        if not self.counts:
+            return []
+        low, high, _ = self.static_range(None)
+        outlier = max(-low, high) / run_time_rotation(len(self.statistics[0].low)).size ** 0.5
+        reach = max(outlier, _ROTATED_REACH * float(self.statistics[0].second_moment.mean().sqrt()))
+        return [(2 * reach / 255) ** 2 / 12 * float(each.input_weights.sum()) for each in self.statistics]
 
     def cost(self, smoothing: torch.Tensor | None) -> float:
         return self.static_range(smoothing)[2] if self.counts else sum(self.costs(smoothing))

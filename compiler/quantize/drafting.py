@@ -55,7 +55,7 @@ class Drafter:
 
     def plan(self, promoted: Collection[Promotion] = ()) -> Plan:
         plan = Plan(self.recipe.name)
-        in_float = {site for step in promoted for site in step.sites}
+        in_float = {site for step in promoted if step.part == "activations" for site in step.sites}
         wider = {step.sites[0].key for step in promoted if step.part == "weights"}
         for owner, users in progress.track(self.owners.items(), "quantizing the weights"):
             scheme = format_of(self.scheme).wider if owner in wider else self.scheme
@@ -64,6 +64,7 @@ class Drafter:
             plan.weights[owner] = weight = self._weight(users[0], scheme)
             for site in users:
                 activations = self.activations if site.multiplies and site not in in_float else None
+                activations = None if owner in wider and scheme.is_cast else activations
                 parameters = self._fit(site).input_parameters if activations and activations.is_static else (1.0, 0)
                 plan.layers[site.key] = Layer(owner, activations, *parameters, self._correction(site, weight))
         plan.layers |= {site.key: Layer(None, self.activations) for site in self.sites if site.kind == "attention"}

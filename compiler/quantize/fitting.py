@@ -23,6 +23,7 @@ class Fit:
     smoothing: torch.Tensor | None = None
     weight_cost: float = 0.0
     activation_cost: float = 0.0
+    rotated_activation_cost: float = 0.0  # of a static input, if it were rotated at run time
     reach: tuple[float, float] = (0.0, 0.0)  # the lowest and highest input to expect, after smoothing
     input_parameters: tuple[float, int] = (1.0, 0)  # the scale and zero point of a static input
     mean: torch.Tensor | None = None  # of the input, if the bias is to be corrected for it
@@ -58,13 +59,17 @@ def fit_family(
         parameters = scale_and_zero_point(*shared.static_range(smoothing)[:2]) if shared.counts else (1.0, 0)
         for site, share in zip(shared.sites, shared.costs(smoothing), strict=True):
             fits[site.key].activation_cost, fits[site.key].input_parameters = share, parameters
+        for site, cost_rotated in zip(shared.sites, shared.rotated_costs(), strict=False):
+            fits[site.key].rotated_activation_cost = cost_rotated
     if scheme.is_cast:
         return fits
 
-    compensation = gptq.compensations(hessians, smoothing)
+    compensation = gptq.compensations(hessians, smoothing, max(each.rows for each in statistics.values()))
     for owner, users in sharing_weights(family).items():
         moments = [statistics[site.key].second_moment for site in users if site.multiplies and site.groups == 1]
         importance, compensates = torch.stack(moments).sum(0) if moments else None, is_compensated(users, scheme)
         fits[owner].weight = quantize_matrix(users[0].matrix, scheme, smoothing, importance, compensation * compensates)
         fits[owner].missed_gptq = compensates and not compensation
+        for site in users if compensates and compensation else ():
+            fits[site.key].weight_cost *= sum(part.error_share for part in compensation) / len(compensation)
     return fits

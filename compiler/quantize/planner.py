@@ -8,23 +8,24 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from msgspec import structs
+from msgspec import UNSET, UnsetType, structs
 
 from compiler import progress
 from compiler.data.batches import Batch, Data
 from compiler.data.metrics import EveryOutput
 from compiler.errors import InputError
 from compiler.formats.base import format_of
-from compiler.formats.matrices import require_supported
+from compiler.formats.matrices import require_supported, stored_bits
 from compiler.graph import op_sets
 from compiler.graph.interpreter import run_each
 from compiler.graph.ir import Graph
-from compiler.graph.layers import Site, find_sites, prepared, without_kept
+from compiler.graph.layers import Site, find_sites, prepared, sharing_weights, without_kept
 from compiler.graph.program import Outputs
-from compiler.lowering.plan import Plan
+from compiler.lowering.plan import Plan, Rotated
 from compiler.quantize import quality
 from compiler.quantize.calibration import Calibration, calibrate
 from compiler.quantize.drafting import Drafter, Promotion
+from compiler.quantize.fitting import Fit
 from compiler.quantize.layer_agreement import layer_agreement
 from compiler.quantize.outputs import OutputRanges
 from compiler.quantize.overflow import overflowing_layers
@@ -32,7 +33,7 @@ from compiler.quantize.rewrite import shipped, with_plan
 from compiler.quantize.search import Goal, search, within_shares
 from compiler.spec.quality import Judgement, Quality
 from compiler.spec.quantization import LayerReport, QuantizationReport, QuantizedShare, RaisedLayer
-from compiler.spec.recipes import FP16, RECIPES
+from compiler.spec.recipes import FP16, INT8_CHANNELS, RECIPES
 from compiler.spec.variant import Variant
 
 # Limits in multiplications. BERT-base takes 1.4e10 for 128 tokens.
@@ -47,16 +48,18 @@ _LEAST_BATCHES, _LEAST_GPTQ_BATCHES = 6, 16
 _CALIBRATION_ROWS, _FIRST_LOOK_ROWS = 1000, 350
 # Rows of an example that are enough to show how each output varies.
 _LEAST_OBSERVATIONS = 8
+_NOTABLE_SHARE = 0.05
 
 
 class Planner:
     """Plans one recipe for one graph. A kind of recipe that works another way overrides the public methods.
 
-    `folder` holds what would not fit in memory, and what a run that was killed had finished.
+    `folder` holds what would not fit in memory, and what a run that was killed had finished. `rotations` are those
+    that the graph already has.
     """
 
-    def __init__(self, graph: Graph, data: Data, variant: Variant, folder: Path) -> None:
-        self.data, self.variant, self.folder = data, variant, folder
+    def __init__(self, graph: Graph, data: Data, variant: Variant, folder: Path, rotations: dict[str, Rotated]) -> None:
+        self.data, self.variant, self.folder, self.rotations = data, variant, folder, rotations
         self.recipe, self.budget = RECIPES[variant.recipe.name], variant.recipe.max_loss
         self.graph = self.prepared(graph)
         self.all_sites = find_sites(self.graph)
@@ -65,12 +68,14 @@ class Planner:
         # Why a layer is promoted whatever the search finds, by its key.
         self.required: dict[str, str] = {}
         self.fitting, self.held_out = self._split_calibration()
+        self._held_out_references: list[Outputs] = []
 
     def plan(self) -> Plan:
         if FP16 in (self.recipe.weights, self.recipe.activations):
             self._keep_overflowing_layers_in_float()
-        promoted = self._search(self.budget) if self.searches and self.budget is not None else []
+        promoted = self._search(self.budget) if self.budget is not None and self._is_hard else []
         plan = self.draft(promoted)
+        plan.rotations = self.rotations
         plan.report = self.report(plan, promoted)
         plan.warnings += [warning for file in self.data.files for warning in file.warnings]
         plan.warnings += self._calibration.warnings if self.drafter.fits else []
@@ -79,6 +84,15 @@ class Planner:
                 "quality was not measured on real data: give `calibration` or `evaluation` to judge it"
             )
         return plan
+
+    def fits_if_hard(self) -> dict[str, Fit]:
+        """What a quick calibration learns of static inputs. Empty where there is no loss to cut, or no data."""
+        if not self.recipe.needs_calibration or self.data.calibration_source == "synthetic":
+            return {}
+        if not self._uses_gptq:
+            return self.drafter.fits if self._is_hard else {}
+        recipe = replace(self.recipe, weights=INT8_CHANNELS)  # so that nothing waits for GPTQ
+        return calibrate(self.graph, self.sites, self._quick_sample(), self.data.metric, recipe, self.folder).fits
 
     def prepared(self, graph: Graph) -> Graph:
         if any(node.op.overloadpacket in op_sets.QUANTIZATION for node in graph.nodes):
@@ -124,14 +138,20 @@ class Planner:
     def steps(self) -> tuple[list[Promotion], float]:
         """What can be promoted, and the estimated loss if nothing is."""
         steps = self.drafter.steps()
-        return steps, sum(step.gain for step in steps)
+        total = sum(step.gain for step in steps)
+        if self._uses_gptq:  # beside such weights, few inputs lose enough to give up an int8 product for
+            steps = [step for step in steps if step.part == "weights" or step.gain > _NOTABLE_SHARE * total]
+        return steps, total
+
+    def aim(self, budget: float) -> float:
+        """The loss that is low enough. It leaves room for other data, which static ranges fit least well."""
+        return budget / 4 if self.recipe.needs_calibration else budget / 2
 
     def goals(self, budget: float) -> list[Goal]:
-        """Half of the budget, to leave room for data that the search has not seen, if that costs little. Then the
-        budget itself, for anything that leaves most of the model as the recipe says."""
+        """The aim, if that costs little. Then the budget, if that leaves most of the model as the recipe says."""
         little = (1, 1, 0.25) if format_of(self.drafter.scheme).is_coarse else (0.15, 0.5, 0.06)
         sites = self.drafter.sites
-        return [within_shares(budget / 2, sites, *little), within_shares(budget, sites, 0.49, 0.49, 0.49)]
+        return [within_shares(self.aim(budget), sites, *little), within_shares(budget, sites, 0.49, 0.49, 0.49)]
 
     def precision(self, plan: Plan, key: str) -> str:
         layer = plan.layers.get(key)
@@ -178,12 +198,19 @@ class Planner:
             **structs.asdict(self._judge_only_sample(plan) or self._judge(plan)),
             calibration=self.data.calibration_source if self.drafter.fits else None,
             data=tuple(self.data.files),
+            mean_bits=_mean_bits(plan, list(self.all_sites.values())),
             raised=tuple(
                 RaisedLayer(self.all_sites[key].name, self.precision(plan, key), "; ".join(why))
                 for key, why in reasons.items()
             ),
             layers=tuple(
-                LayerReport(s.name, self.precision(plan, s.key), agreement.get(s.key), sensitivities.get(s.key))
+                LayerReport(
+                    s.name,
+                    self.precision(plan, s.key),
+                    agreement.get(s.key),
+                    sensitivities.get(s.key),
+                    self.rotations.get(s.key, Rotated()).input or UNSET,
+                )
                 for s in listed
             ),
         )
@@ -232,38 +259,46 @@ class Planner:
     def _references(self, batches: Sequence[Batch]) -> Iterable[Outputs]:
         return run_each(self.graph, [batch.inputs for batch in batches])
 
+    def _trial(self, steps: Sequence[Promotion], ends: Sequence[int]) -> Iterator[tuple[float, Quality]]:
+        """The divergence and the metric, over the held-out batches up to each of `ends`."""
+        metric, batches, references = self.data.metric, self.held_out, self._held_out_references
+        plan, summaries, divergence = self.draft(steps), [], 0.0
+        for start, end in pairwise([0, *ends]):
+            references.extend(self._references(batches[len(references) : end]))
+            found = progress.track(batches[start:end], "searching"), self.outputs(plan, batches[start:end])
+            for batch, outputs, reference in zip(*found, references[start:end], strict=True):
+                summaries.append([metric.summarize(each, batch) for each in (reference, outputs)])
+                divergence += metric.divergence(reference, outputs, batch)
+            yield divergence / end, metric.compare(*zip(*summaries, strict=True))
+
+    def _loss_with(self, steps: Sequence[Promotion]) -> float:
+        """The divergence can miss what the metric sees, and the metric is noisy on so few samples."""
+        ((divergence, measured),) = self._trial(steps, [len(self.held_out)])
+        return max(divergence, measured.loss)
+
+    @cached_property
+    def _first_loss(self) -> float:
+        """With nothing promoted. It is 0 if the first few batches are far below the aim."""
+        count, far_below = len(self.held_out), self.aim(self.budget or 0) / 2
+        few = self._batches_for(_FIRST_LOOK_ROWS, self.held_out, 3)
+        ends = sorted({min(end, count) for end in (few, 2 * few, count)})
+        for end, (divergence, measured) in zip(ends, self._trial([], ends), strict=True):
+            if end < count and divergence <= far_below and measured.interval[0] <= far_below:
+                return 0.0
+        return max(divergence, measured.loss)
+
+    @property
+    def _is_hard(self) -> bool:
+        return self.searches and self._first_loss > self.aim(self.budget or 0)
+
     def _search(self, budget: float) -> list[Promotion]:
-        metric, batches, references = self.data.metric, self.held_out, list[Outputs]()
-
-        def trial(steps: Sequence[Promotion], ends: Sequence[int]) -> Iterator[tuple[float, Quality]]:
-            """The divergence and the metric, over the batches up to each of `ends`."""
-            plan, summaries, divergence = self.draft(steps), [], 0.0
-            for start, end in pairwise([0, *ends]):
-                references.extend(self._references(batches[len(references) : end]))
-                found = progress.track(batches[start:end], "searching"), self.outputs(plan, batches[start:end])
-                for batch, outputs, reference in zip(*found, references[start:end], strict=True):
-                    summaries.append([metric.summarize(each, batch) for each in (reference, outputs)])
-                    divergence += metric.divergence(reference, outputs, batch)
-                yield divergence / end, metric.compare(*zip(*summaries, strict=True))
-
-        def loss_with(steps: Sequence[Promotion]) -> float:
-            """The divergence can miss what the metric sees, and the metric is noisy on so few samples."""
-            ((divergence, measured),) = trial(steps, [len(batches)])
-            return max(divergence, measured.loss)
-
-        few = self._batches_for(_FIRST_LOOK_ROWS, batches, 3)
-        ends = sorted({min(end, len(batches)) for end in (few, 2 * few, len(batches))})
-        for end, (divergence, measured) in zip(ends, trial([], ends), strict=True):
-            if end < len(batches) and divergence <= budget / 4 and measured.interval[0] <= budget / 4:
-                return []
-        if (loss := max(divergence, measured.loss)) <= budget / 2:
-            return []
+        loss = self._first_loss
         if not self.drafter.fits or len(self._fitting_sample()) < len(self.fitting):
             # A model that is hard to quantize gets all the data before any of its layers is promoted.
             self._calibration = self._calibrated_on(self.fitting)
             self.drafter = Drafter(self.recipe, self.sites, self._calibration.fits, self.folder)
-            loss = loss if self.drafter.scheme.is_cast else loss_with([])
-        return search(*self.steps(), self.goals(budget), loss_with, loss)
+            loss = loss if self.drafter.scheme.is_cast else self._loss_with([])
+        return search(*self.steps(), self.goals(budget), self._loss_with, loss)
 
     def _split_calibration(self) -> tuple[list[Batch], list[Batch]]:
         """Batches to fit scales on, and others for the search to measure on, where there are enough for both."""
@@ -282,9 +317,12 @@ class Planner:
         return format_of(require_supported(self.recipe)).is_coarse
 
     def _fitting_sample(self) -> Sequence[Batch]:
-        """Scales settle after a number of rows, while GPTQ gains from every one."""
+        """GPTQ gains from every row, and a model that needed rotations is known to be hard."""
+        return self.fitting if self._uses_gptq or self.rotations else self._quick_sample()
+
+    def _quick_sample(self) -> Sequence[Batch]:
         enough = self._batches_for(_CALIBRATION_ROWS, self.fitting, _LEAST_BATCHES)
-        return self.fitting if self._uses_gptq else quality.affordable(self.fitting, self.sites, _QUICK_WORK, enough)
+        return quality.affordable(self.fitting, self.sites, _QUICK_WORK, enough)
 
     def _batches_for(self, rows: int, batches: Sequence[Batch], least: int) -> int:
         """How many batches give every layer this many real rows. A classifier's head gets only one from each."""
@@ -298,3 +336,10 @@ class Planner:
             return self.data.evaluation
         work, least = (_QUICK_WORK, 2) if self.budget is None else (_BUILT_IN_WORK, 8)
         return quality.affordable(self.data.evaluation, list(self.all_sites.values()), work, least)
+
+
+def _mean_bits(plan: Plan, sites: Sequence[Site]) -> float | UnsetType:
+    """Over the layers' weights, of which a tied one counts once. Unset for a model that arrived quantized."""
+    counts = {owner: users[0].weight.numel() for owner, users in sharing_weights(sites).items()}
+    bits = sum(stored_bits(plan.weights[key], n) if key in plan.weights else 32 * n for key, n in counts.items())
+    return round(bits / sum(counts.values()), 2) if plan.weights else UNSET

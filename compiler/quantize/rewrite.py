@@ -7,7 +7,7 @@ import torch
 
 from compiler.errors import ConversionError
 from compiler.formats.half import HALF_TYPES
-from compiler.formats.matrices import QuantizedMatrix, checksum, quantize_matrix
+from compiler.formats.matrices import QuantizedMatrix, quantize_matrix
 from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, numel
 from compiler.graph.layers import Site, find_sites, prepared
 from compiler.graph.torch_internals import Op, aten, quantized
@@ -80,7 +80,7 @@ class _Rewriter:
         smoothing = None
         if layer.weight is not None and site.weight_at is not None:
             weight = self.plan.weights[layer.weight]
-            if weight.checksum != checksum(site.matrix):  # a constant that depends on the shape
+            if not weight.is_of(site.matrix):  # a constant that depends on the shape
                 weight, layer = quantize_matrix(site.matrix, weight.scheme), Layer(layer.weight)
             args[site.weight_at], smoothing = self.weight(args[site.weight_at], weight), weight.smoothing
         if site.multiplies:

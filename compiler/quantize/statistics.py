@@ -33,6 +33,7 @@ class Statistics:
     # of its later batches say what any channel may yet hold, as a histogram for one channel.
     surprises: torch.Tensor
     mass: float = 0.0
+    rows: int = 0
     # Absolute values of some tokens, drawn by how much they matter.
     tokens: list[torch.Tensor] = field(default_factory=list)
 
@@ -74,6 +75,7 @@ class Statistics:
         self, x: torch.Tensor, gradients: torch.Tensor, tokens: int, generator: torch.Generator, is_late: bool
     ) -> None:
         """`x` is [rows, channels], and finite."""
+        self.rows += len(x)
         expected = _EXPECTED_GROWTH * self.peak
         self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))
         share = max(len(x) / _MAX_ROWS, 1)

@@ -73,6 +73,7 @@ class Recipe:
     activations: Scheme | None = None
     max_loss: float | None = None  # the default budget
     integer_only: bool = False  # no float tensor is left between the layers either
+    rotates: bool = False  # it folds rotations into the weights, and adds some at run time, where they pay
 
     @property
     def quantizes(self) -> bool:
@@ -99,6 +100,9 @@ register(Recipe("bf16", BF16, BF16, max_loss=0.01))
 register(Recipe("int8-weight", INT8_CHANNELS, max_loss=0.02))
 register(Recipe("fp8-weight", FP8_CHANNELS, max_loss=0.03))
 register(Recipe("int4-weight", INT4_GROUPS, max_loss=0.15))
+register(Recipe("mxfp4-weight", MXFP4, max_loss=0.15))
+register(Recipe("w4a8-dynamic", NESTED_INT4, INT8_DYNAMIC, max_loss=0.12))
 register(Recipe("int8-dynamic", INT8_CHANNELS, INT8_DYNAMIC, max_loss=0.02))
-register(Recipe("int8-static", INT8_CHANNELS, INT8_STATIC, max_loss=0.03))
+register(Recipe("int8-static", INT8_CHANNELS, INT8_STATIC, max_loss=0.03, rotates=True))
 INTEGER = register(Recipe("int8-integer", INT8_CHANNELS, INT8_STATIC, max_loss=0.03, integer_only=True))
+register(Recipe("w4a8-integer", INT4_CHANNELS, INT8_STATIC, max_loss=0.2, integer_only=True, rotates=True))

@@ -128,6 +128,7 @@ class RecipeChoice:
     keep_float: tuple[str, ...] = key(
         "Modules to leave in float", partial(values.several, read=values.text, allow_empty=True), str | list[str], ()
     )
+    rotate: bool = key("Let a recipe rotate weights and activations", values.flag, bool, True)
     npu: str | None = _word_key("The Ethos-U to compile for", NPUS)
 
 

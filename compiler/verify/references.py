@@ -92,7 +92,7 @@ def _require_faithful(graph: Graph, sample: Sample) -> None:
     outputs = run(graph, list(sample.inputs.values()))
     for name, tolerance in tolerances(graph, [sample]).items():
         if reason := shortfall(as_array(sample.expected[name]), as_array(outputs[name]), tolerance.to_expected):
-            raise VerificationError(f"the captured graph is not the model: its output {name} {reason}")
+            raise VerificationError(f"the captured or rotated graph is not the model: its output {name} {reason}")
 
 
 def _quantized_samples(graph: Graph, eager: Sequence[Sample]) -> list[Sample]:

@@ -185,6 +185,7 @@ def test_gptq_reaches_layers_wider_than_a_span_and_says_when_it_cannot(monkeypat
     compensated, warnings = error_and_warnings()
     assert not warnings
     monkeypatch.setattr(gptq, "_DAMPING", -1.0)
+    monkeypatch.setattr(gptq, "_DAMPING_FOR_FEW_ROWS", -9.0)
     nearest, warnings = error_and_warnings()
     assert "GPTQ failed on the inputs of (top)" in warnings[0] and compensated < nearest / 2
 

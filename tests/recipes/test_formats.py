@@ -95,7 +95,7 @@ def test_four_bits_of_a_normal_weight_and_what_gptq_gains(scheme, floor, bits):
     nearest = quantize_matrix(weight, scheme)
     assert sqnr(weight.numpy(), restored(nearest).numpy()) > floor
     assert stored_bits(nearest, weight.numel()) == bits * weight.numel()
-    compensated = quantize_matrix(weight, scheme, compensation=compensations([x[:1500].t() @ x[:1500]], None))
+    compensated = quantize_matrix(weight, scheme, compensation=compensations([x[:1500].t() @ x[:1500]], None, 1500))
     errors = [(x[1500:] @ (restored(each) - weight).t()).square().mean() for each in (nearest, compensated)]
     assert errors[1] < errors[0] / 3
 

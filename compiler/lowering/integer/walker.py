@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from compiler.formats.matrices import checksum
 from compiler.graph.ir import Kwargs, Node, Origin, Ref, map_refs
 from compiler.graph.layers import find_sites
 from compiler.graph.refusals import Refusal
@@ -248,6 +247,6 @@ class IntegerWalker(Walker):
         layer = self.plan.layers[site.key] if site else None
         if site and layer and layer.weight and site.weight_at is not None:
             weight = self.plan.weights[layer.weight]
-            if weight.checksum == checksum(site.matrix):  # otherwise it is a constant that depends on the shape
+            if weight.is_of(site.matrix):  # otherwise it is a constant that depends on the shape
                 args[site.weight_at] = Planned(weight, layer, node.args[site.weight_at].name)
         return args, kwargs

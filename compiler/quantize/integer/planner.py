@@ -28,7 +28,7 @@ from compiler.quantize.integer.rewrite import lowered, simulate, with_plan
 from compiler.quantize.integer.sensitivity import estimated_losses
 from compiler.quantize.integer.widening import Tensor, Widening
 from compiler.quantize.planner import Planner
-from compiler.quantize.search import Goal
+from compiler.quantize.search import Goal, within_shares
 from compiler.spec.quantization import QuantizationReport
 
 _CHECKED_BATCHES = 4
@@ -75,13 +75,17 @@ class IntegerPlanner(Planner):
             )
         return []
 
-    def draft(self, raised: Sequence[Promotion]) -> Plan:
+    def draft(self, promoted: Sequence[Promotion]) -> Plan:
         bits = dict.fromkeys(self._kept_tensors, 16)
-        for step in raised:
+        for step in promoted:
             if isinstance(step, Widening) and isinstance(tensor := step.sites[0], Tensor):
                 bits[tensor.key] = max(bits.get(tensor.key, 8), step.bits)
-        plan = replace(self.drafter.plan(), integer=replace(self.integer, bits=bits))
-        widened = {*self.required, *(site.key for step in raised for site in step.sites)}
+        of_weights = [*self._required_weights, *(step for step in promoted if step.part == "weights")]
+        plan = replace(self.drafter.plan(of_weights), integer=replace(self.integer, bits=bits))
+        widened = {
+            *self.required,
+            *(site.key for step in promoted if step.part == "activations" for site in step.sites),
+        }
         for site in self.sites:
             if site.kind == "attention":
                 plan.layers[site.key] = Layer(None, WIDENED if site.key in widened else self.recipe.activations)
@@ -95,23 +99,37 @@ class IntegerPlanner(Planner):
         return (simulate(integer, batch.inputs) for batch in batches)
 
     def steps(self) -> tuple[list[Promotion], float]:
-        """Only activations are widened, so nothing saves the loss from the weights."""
-        of_layers = self.drafter.steps()
+        """A weight can go from four bits to eight, and no further."""
+        done = {step.sites for step in self._required_weights}
+        of_layers = [step for step in self.drafter.steps() if step.part == "activations" or step.sites not in done]
         widened = [widening.of_layer(step, self._costs) for step in of_layers if step.part == "activations"]
+        widened += [widening.of_weight(step) for step in of_layers if step.part == "weights" and self._uses_gptq]
         return [*self._widenings, *widened], sum(step.gain for step in (*of_layers, *self._widenings))
+
+    def aim(self, budget: float) -> float:
+        return budget / 2
 
     def goals(self, budget: float) -> list[Goal]:
         """A few tensors can ruin the first measurement, which then says nothing of how much else to widen. So the
         first goal takes only what the estimates themselves ask for."""
-        total = self.steps()[1]
+        all_steps, total = self.steps()
+        of_weights = sum(step.gain for step in all_steps if step.part == "weights")
 
         def allows(enough: float, steps: Sequence[Promotion]) -> bool:
-            left = total - sum(step.gain for step in steps[:-1])
-            return left > enough and steps[-1].gain > _LEAST_SHARE * left and self._is_open(steps[-1])
+            left = total - of_weights - sum(step.gain for step in steps[:-1])
+            is_open = steps[-1].part == "activations" and self._is_open(steps[-1])
+            return is_open and left > enough and steps[-1].gain > _LEAST_SHARE * left
 
         def cycles(step: Promotion) -> float:
             return cast(Widening, step).cycles + 1
 
+        if self._uses_gptq:
+            # Wider weights give up what the recipe is for, so they come last, and only to keep the budget.
+            most = within_shares(0.75 * budget, self.drafter.sites, 1, 1, 0.49)
+            return [
+                Goal(budget / 4, cycles, partial(allows, budget / 10)),
+                Goal(most.loss, cycles, lambda steps: self._is_open(steps[-1]) and most.allows(_of_weights(steps))),
+            ]
         # A search that is needed at all aims low, since the first steps cost almost no cycles.
         # An estimate is a squared error, which is twice the loss.
         return [Goal(budget / 4, cycles, partial(allows, enough)) for enough in (budget / 2, 0)]
@@ -125,21 +143,31 @@ class IntegerPlanner(Planner):
         if plan.integer and key in plan.integer.bits:
             return f"int{plan.integer.bits[key]}"
         is_wide = key in plan.layers and plan.layers[key].activations == WIDENED
+        weight = plan.weights.get(plan.layers[key].weight or "") if key in plan.layers else None
+        if weight and weight.scheme.dtype != self.drafter.scheme.dtype:
+            return f"{weight.scheme.dtype}-weights" + "-int16-activations" * is_wide
         return "int16-activations" if is_wide else self.recipe.name
 
     def advice(self) -> str:
         return "Give more `calibration` data like your real inputs, or use int8-static or a larger `max_loss`."
 
-    def report(self, plan: Plan, raised: Sequence[Promotion]) -> QuantizationReport:
-        self.all_sites |= {site.key: site for step in raised for site in step.sites}
+    def report(self, plan: Plan, promoted: Sequence[Promotion]) -> QuantizationReport:
+        self.all_sites |= {site.key: site for step in promoted for site in step.sites}
         distances = require_near_float(self.graph, plan, self.held_out[:_CHECKED_BATCHES])
-        report = self.basic_report(plan, raised, list(self.all_sites.values()), {})
+        report = self.basic_report(plan, promoted, list(self.all_sites.values()), {})
         report.calibration, report.sqnr_to_model_db = self.data.calibration_source if self.ranges else None, distances
         return report
 
     @cached_property
     def _costs(self) -> Costs:
         return profile_of(self.variant.recipe.npu).costs
+
+    @cached_property
+    def _required_weights(self) -> list[Promotion]:
+        """Those that get eight bits in any case. A table for lookups takes a byte for each value whatever it holds."""
+        owners = self.drafter.owners.values() if self._uses_gptq else ()
+        wide = (users for users in owners if any(s.kind == "embedding" or s.key in self.required for s in users))
+        return [Promotion("weights", tuple(users), 0) for users in wide]
 
     @cached_property
     def _kept_tensors(self) -> list[str]:
@@ -160,6 +188,10 @@ class IntegerPlanner(Planner):
             *widening.of_tensors(self.graph, stored, losses, self._costs),
             *(widening.of_product(site, losses[node], self._costs) for node, site in products.items()),
         ]
+
+
+def _of_weights(steps: Sequence[Promotion]) -> list[Promotion]:
+    return [step for step in steps if step.part == "weights"]
 
 
 def _is_dynamic(node: Node) -> bool:

@@ -16,6 +16,8 @@ from compiler.quantize.integer.sensitivity import Rounding
 # These take a scale for each channel of their result at no cost. After any other op, smoothing is an op of its own.
 _SMOOTHING_FREELY = (aten.linear, aten.conv1d, aten.conv2d, aten.conv3d, aten.layer_norm, aten.native_layer_norm)
 _WITHOUT_TABLE = (aten.add, aten.sub, aten.mul, aten.relu, aten.clamp, aten.hardtanh)
+# To fetch four more bits of a weight, as Vela estimates it for an Ethos-U85.
+_CYCLES_FOR_A_NIBBLE = 0.15
 
 
 class Tensor(Site):
@@ -59,6 +61,11 @@ def of_product(site: Site, loss: float, costs: Costs) -> Widening:
 
 def of_layer(step: Promotion, costs: Costs) -> Widening:
     return Widening(step.part, step.sites, step.gain, 16, step.sites[0].multiplications() * costs.layer)
+
+
+def of_weight(step: Promotion) -> Widening:
+    """From four bits to eight."""
+    return Widening(step.part, step.sites, step.gain, 8, step.sites[0].weight.numel() * _CYCLES_FOR_A_NIBBLE)
 
 
 def price_smoothing(graph: Graph, sites: Sequence[Site], costs: Costs) -> None:
