@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from compiler.common.media import decodes
 from compiler.data.records import Record
 from compiler.data.tables import labels_by_file
 from compiler.data.tables.rows import MAX_ROWS
 from compiler.errors import InputError
 from compiler.files import without_folders
-from compiler.runtime.media import decodes
 from compiler.spec.data_files import DataFile
 from compiler.spec.variant import DataFiles
 

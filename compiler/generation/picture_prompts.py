@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from compiler.common.media import read_image
 from compiler.data import media
 from compiler.data.modalities import Tensors
 from compiler.data.records import Record
 from compiler.generation.image_embeddings import token_types_keyword
 from compiler.generation.image_encoders import as_rows, plain_features
-from compiler.runtime.media import read_image
 from compiler.runtime.pictures import PATCH_GRID, PICTURE_SIZES, PIXELS, best_grid
 
 _QUESTIONS = ("What is this?", "Describe the picture.", "Tell me what you see.")

@@ -191,7 +191,7 @@ class Prompts:
 
     def waveform(self, clip: Any, rate: int | None) -> np.ndarray:
         """A file or an array of samples at `rate`, in mono at the model's own rate."""
-        from compiler.runtime import media  # Pillow is optional for text
+        from compiler.common import media  # Pillow is optional for text
 
         own_rate = self.processor.sampling_rate
         if isinstance(clip, str | Path):
@@ -214,7 +214,7 @@ class Prompts:
 
     def picture_inputs(self, picture: Any, channels: int = 3) -> Arrays:
         """What the processor makes of a file or a PIL image, as a batch of one."""
-        from compiler.runtime import media  # Pillow is optional for text
+        from compiler.common import media  # Pillow is optional for text
 
         image = media.as_image(picture)
         if self.facts.image_size and not getattr(self.processor, "do_resize", True):
@@ -237,7 +237,7 @@ def _needs_transformers(settings: Mapping[str, Any]) -> bool:
 
 
 def _picture(part: Mapping[str, Any]) -> Any:
-    from compiler.runtime import media  # Pillow is optional for text
+    from compiler.common import media  # Pillow is optional for text
 
     given = next((part[key] for key in ("image", "path", "url") if key in part), None)
     if isinstance(given, str) and "://" in given:

@@ -12,13 +12,13 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from compiler.common.media import read_audio, read_image, upright_rgb
 from compiler.data import media
 from compiler.data.records import Record, built_in_records, class_indices, scores
 from compiler.data.tables import parquet, read_records
 from compiler.data.tables.delimited import read_delimited
 from compiler.data.text_files import TextFile
 from compiler.errors import InputError
-from compiler.runtime.media import read_audio, read_image, upright_rgb
 from compiler.spec.variant import DataFiles
 
 TABLE = 'text,label\n"Café, très bon",1\nIt was dull,0\n'

@@ -171,7 +171,7 @@ PLANNED = {"quantize": "int8-integer", "npu": "ethos-u55-128"}
     ("edited", "first_stage", "first_on_an_npu"),
     [
         ("data/passages.txt", "quantize", "quantize"),
-        ("runtime/media.py", "quantize", "quantize"),  # which reads calibration pictures
+        ("common/media.py", "quantize", "quantize"),  # which reads calibration pictures
         ("devices/ethos_u/u55.py", "deploy-iree", "quantize"),
         ("verify/references.py", "export", "export"),
         ("targets/tosa/emitter.py", "lower", "lower"),

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from compiler.common.media import decodes
 from compiler.data import conversations
 from compiler.data.records import Record, spaced
 from compiler.data.tables import columns, parquet
@@ -12,7 +13,6 @@ from compiler.data.tables.json_rows import read_json
 from compiler.data.tables.rows import MAX_BYTES, MAX_ROWS, Row, Table, listed, plain, sampled
 from compiler.data.text_files import TextFile
 from compiler.errors import InputError
-from compiler.runtime.media import decodes
 from compiler.spec.data_files import DataFile
 from compiler.spec.variant import DataFiles
 

@@ -1,0 +1,1 @@
+"""What the converter and a running bundle must compute alike. It needs no torch."""
