@@ -1,6 +1,7 @@
-"""Ops that a trace keeps whole, although plain PyTorch says what they do: `flex_attention`, and custom ops."""
+"""Ops that a trace keeps whole, although plain PyTorch says what they do: `flex_attention`, torchvision's and custom ops."""
 
 import math
+import operator
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,7 +9,8 @@ import torch
 from torch import fx
 
 from compiler.errors import UnsupportedError
-from compiler.graph.torch_internals import Op, indexing_under_vmap, python_kernel
+from compiler.graph.torch_internals import Op, complete_arguments, indexing_under_vmap, python_kernel
+from compiler.graph.vision_ops import VISION_OPS
 
 Tensor = torch.Tensor
 
@@ -19,11 +21,21 @@ def open_up(module: fx.GraphModule, known: Collection[Op]) -> None:
         for node in part.graph.nodes:
             if node.target is getattr(torch.ops.higher_order, "flex_attention", ...):
                 _open_flex_attention(part, node)
+            elif isinstance(node.target, Op) and node.target.name() in VISION_OPS:
+                _open_vision_op(part, node, node.target)
             elif isinstance(node.target, Op) and node.target not in known and (body := python_kernel(node.target)):
                 node.target = _explained(node.target, body)
         for unused in [node for node in part.graph.find_nodes(op="get_attr") if not node.users]:
             part.graph.erase_node(unused)
         part.recompile()
+
+
+def _open_vision_op(module: fx.GraphModule, node: fx.Node, op: Op) -> None:
+    for second in [user for user in node.users if user.target is operator.getitem and user.args[1] == 1]:
+        if second.users:
+            raise UnsupportedError(f"the second result of {op} is only for its gradient. Use the first alone.")
+        module.graph.erase_node(second)
+    node.target, (node.args, node.kwargs) = VISION_OPS[op.name()], complete_arguments(op, node.args, node.kwargs)
 
 
 def _explained(op: Op, body: Callable[..., Any]) -> Callable[..., Any]:
