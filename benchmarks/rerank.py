@@ -102,27 +102,27 @@ def main() -> None:
     pairs = mixed_pairs(owner.tokenizer)
     runs: dict[tuple[str, str], Callable[[], Any]] = {("float", "sentence-transformers"): partial(owner.predict, pairs)}
     middle = sorted(pairs, key=lambda pair: len(pair[1]))[_PAIRS // 2 :][: max(_ONNX_BATCHES)]
-    first_calls, options = {}, onnxruntime.SessionOptions()
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = len(os.sched_getaffinity(0))
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ[FOLDER_VARIABLE] = cache
-        for precision, place in places.items():
-            peer = partial(on_onnx_runtime, onnxruntime.InferenceSession(files[precision], options), owner.tokenizer)
-            tried = {rows: timed(partial(peer, middle, rows))[0] for rows in (*_ONNX_BATCHES, *_ONNX_BATCHES)}
-            runs[precision, "ONNX Runtime"] = partial(peer, pairs, min(tried, key=tried.__getitem__))
-            loaded = [partial(on_bundle, compiler.load_bundle(place), pairs) for _ in range(2)]
-            first_calls[precision, "hf2mlir"] = ", ".join(f"{timed(run)[0]:.1f} s" for run in loaded)
-            runs[precision, "hf2mlir"] = loaded[-1]
+    os.environ[FOLDER_VARIABLE] = tempfile.mkdtemp(prefix="compiled-", dir=folder)
+    for precision, place in places.items():
+        peer = partial(on_onnx_runtime, onnxruntime.InferenceSession(files[precision], options), owner.tokenizer)
+        tried = {rows: timed(partial(peer, middle, rows))[0] for rows in (*_ONNX_BATCHES, *_ONNX_BATCHES)}
+        runs[precision, "ONNX Runtime"] = partial(peer, pairs, min(tried, key=tried.__getitem__))
+        runs[precision, "hf2mlir"] = partial(on_bundle, compiler.load_bundle(place), pairs)
+        print(f"First call, {precision}, with an empty cache: {timed(runs[precision, 'hf2mlir'])[0]:.1f} s", flush=True)
     turns = [{label: timed(run) for label, run in runs.items()} for _ in range(arguments.turns)]
     seconds = {label: statistics.median(turn[label][0] for turn in turns) for label in runs}
     base, expected = seconds["float", "sentence-transformers"], turns[0]["float", "sentence-transformers"][1]
-    print("| Precision | Runtime | Time | Over the first row | Over ONNX Runtime's | Largest error | First calls |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Precision | Runtime | Time | Over sentence-transformers' | Over ONNX Runtime's | Largest error |")
+    print("|---|---|---|---|---|---|")
     for (precision, name), taken in seconds.items():
         error = np.abs(turns[0][precision, name][1] - expected).max()
         ratios = f"{taken / base:.2f} | {taken / seconds[precision, 'ONNX Runtime']:.2f}"
-        first = first_calls.get((precision, name), "")
-        print(f"| {precision} | {name} | {taken:.2f} s | {ratios} | {error:.1g} | {first} |")
+        print(f"| {precision} | {name} | {taken:.2f} s | {ratios} | {error:.1g} |", flush=True)
+    for precision, place in places.items():
+        taken = timed(partial(on_bundle, compiler.load_bundle(place), pairs))[0]
+        print(f"First call, {precision}, with the cache filled: {taken:.1f} s", flush=True)
 
 
 if __name__ == "__main__":

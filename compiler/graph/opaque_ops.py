@@ -1,4 +1,4 @@
-"""Ops that a trace keeps whole, although plain PyTorch says what they do: `flex_attention`, torchvision's and custom ops."""
+"""Ops that a trace keeps whole, although plain PyTorch says what they do, such as `flex_attention` and custom ops."""
 
 import math
 import operator

@@ -18,6 +18,7 @@ from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._export import non_strict_utils
 from torch._higher_order_ops.wrap import wrap_with_autocast, wrap_with_set_grad_enabled
 from torch._library.custom_ops import OPDEFS
+from torch._library.fake_impl import FakeImplCtx
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
@@ -199,10 +200,6 @@ def dim_name(size: Any) -> str:
     return next(filter(None, (sizes.source_name_to_debug_name.get(source.name) for source in sources)), "")
 
 
-def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
 def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
@@ -231,6 +228,11 @@ def traced_as(op: Op, function: Callable[..., Any]) -> Iterator[None]:
 def scanning_over_constants() -> Any:
     """A context in which the function of a `scan` may use a real tensor, which PyTorch's own copy of it fails on."""
     return mock.patch("torch._dynamo.utils.clone_input", lambda x, dtype=None: x.clone().to(dtype))
+
+
+def counting_from_zero() -> Any:
+    """A context in which the size of a custom op's result may be 0 or 1, which `nms` leaves out by mistake."""
+    return mock.patch.object(FakeImplCtx, "create_unbacked_symint", FakeImplCtx.new_dynamic_size)
 
 
 def skipping_idle_casts() -> Any:

@@ -23,6 +23,7 @@ from compiler.graph.program import Program
 from compiler.graph.recurrent import traceable_recurrence
 from compiler.graph.torch_internals import (
     aten,
+    counting_from_zero,
     current_tracer,
     needed_a_value,
     scanning_over_constants,
@@ -161,7 +162,12 @@ def _max_pool1d(
 @contextlib.contextmanager
 def _exporting(program: Program) -> Iterator[None]:
     try:
-        with quietly(), traced_as(aten.max_pool1d.default, _max_pool1d), scanning_over_constants():
+        with (
+            quietly(),
+            traced_as(aten.max_pool1d.default, _max_pool1d),
+            scanning_over_constants(),
+            counting_from_zero(),
+        ):
             yield
     except Exception as error:
         raise explain(error, program) from error
@@ -171,26 +177,6 @@ def decomposed(exported: ExportedProgram, program: Program, table: dict[Any, Any
     """Without mutation, and with the ops of the table replaced."""
     with _exporting(program):
         return exported.run_decompositions(table)
-
-
-def inputs_read(program: Program) -> tuple[dict[str, set[str]], dict[str, str]]:
-    """The inputs that each output depends on, and the input that an output is, if it is only a copy of one."""
-    exported = decomposed(trace(program).exported, program, {})
-    graph = exported.graph
-    copies = dict(zip(graph.find_nodes(op="placeholder")[::-1], program.input_names[::-1], strict=False))
-    reads, steering = {node: {name} for node, name in copies.items()}, set[str]()
-    for node in graph.nodes:
-        reads.setdefault(node, set().union(*(reads[operand] for operand in node.all_input_nodes)))
-        if node.target is aten.clone.default and node.args[0] in copies:
-            copies[node] = copies[node.args[0]]
-        elif node.target is aten._assert_scalar.default:
-            steering |= reads[node]
-    names = exported.call_spec.out_spec.context
-    outputs = dict(zip(names, graph.output_node().args[0][-len(names) :], strict=True))  # type: ignore[index]
-    return (
-        {name: reads[node] | steering for name, node in outputs.items()},
-        {name: copies[node] for name, node in outputs.items() if node in copies},
-    )
 
 
 def traced_sizes(exported: ExportedProgram, program: Program) -> list[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""torchvision's ops by their definitions, one element at a time. They stand in where its compiled library is missing."""
+"""torchvision's ops by their definitions, one element at a time. They stand in where its library does not load."""
 
 import itertools
 import math
@@ -125,7 +125,7 @@ def _with_indices(*args, is_sensitive=True):
 
 
 _POOL = "Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width"
-_SETTINGS = ", ".join(f"SymInt {name}" for name in "sh sw ph pw dh dw groups offset_groups".split())
+_SETTINGS = ", ".join(f"SymInt {name}" for name in ["sh", "sw", "ph", "pw", "dh", "dw", "groups", "offset_groups"])
 # Each kernel's schema, and the shapes of its results.
 _DECLARATIONS = {
     nms: (None, None),
