@@ -92,7 +92,7 @@ def test_iree_runs_both_targets_and_external_weights(project):
 @pytest.mark.slow
 def test_the_runner_in_the_docs_works(project):
     pytest.importorskip("iree.compiler")
-    page = (Path(__file__).parents[2] / "docs/checking.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/compilers.md").read_text()
     project.write("my_runner.py", page.partition("```python")[2].partition("```")[0])
     assert "3 of 3 bundles" in project.run("Check", "--runner", "my_runner.py:runner")
 
