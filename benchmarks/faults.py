@@ -32,6 +32,7 @@ from compiler.lowering.integer.shapes import moved
 from compiler.lowering.registry import INTEGER_RULES, RULES
 from compiler.primitives.builder import Builder
 from compiler.primitives.primitive import P
+from compiler.quantize.rotation.rewriting import rotated
 from compiler.spec.recipes import RECIPES, Recipe
 from compiler.spec.targets import TARGETS
 from compiler.spec.variant import Variant
@@ -193,7 +194,9 @@ class Trials:
         self.plan = conversion.quantize(subject, variant)
         self.exported = conversion.export(subject, self.plan)
         self.faults = integer_faults(places) if self.recipe.integer_only else float_faults(places, self.recipe)
-        self.captured = conversion.capture_program(subject.probe) if self.recipe.integer_only else None
+        self.captured = None
+        if self.plan and self.plan.integer:
+            self.captured = rotated(conversion.capture_program(subject.probe), self.plan.rotations)
 
     def outcome(self, target: str, fault: str | None) -> str | None:
         try:

@@ -1,6 +1,7 @@
-"""int8-integer on real models: quality against float, and Vela's cycles and memory on an Ethos-U.
+"""An integer-only recipe on real models: quality against float, and Vela's cycles and memory on an Ethos-U.
 
-    python -m benchmarks.integer DATA_FOLDER [MODEL ...] [--npu DEVICE] [--out FOLDER] [--max-loss X] [--no-verify]
+    python -m benchmarks.integer DATA_FOLDER [MODEL ...] [--recipe NAME] [--npu DEVICE] [--out FOLDER]
+                                 [--max-loss X] [--no-verify]
 
 DATA_FOLDER holds imagenet-calibration/ and imagenet-evaluation/ (each name starts with its class index),
 sst2-calibration.txt, sst2-evaluation.tsv, wikitext-calibration.txt and wikitext-evaluation.txt.
@@ -21,7 +22,7 @@ from compiler.loading import load_subject
 from compiler.lowering.plan import Plan
 from compiler.quantize.integer.rewrite import simulate
 from compiler.spec.devices import NPUS
-from compiler.spec.recipes import INTEGER
+from compiler.spec.recipes import INTEGER, RECIPES
 from compiler.spec.variant import Variant
 from compiler.verify import programs
 from compiler.verify.exported import Exported
@@ -44,6 +45,7 @@ MODELS = {
         _TEXT,
         {"sequence_length": (64,), "kv_cache": 256, "max_loss": 0.1},
     ),
+    "smollm-base": ("HuggingFaceTB/SmolLM2-135M", _TEXT, {"sequence_length": (128,), "kv_cache": 256}),
 }
 
 
@@ -66,7 +68,7 @@ def measure(variant: Variant, folder: Path, verifies: bool) -> None:
     report = Plan.load(planned).report
     quality, widths = report.quality, Counter(layer.precision for layer in report.raised)
     print(f"{variant.source.id}: {quality.metric} {quality.float_value} -> {quality.value} on {quality.samples}")
-    print(f"  widened: {dict(widths)}", flush=True)
+    print(f"  {report.mean_bits} bits for each weight; widened: {dict(widths)}", flush=True)
     stages.export(snapshot, variant, planned, traced)
     exported = Exported.load(traced)
     if variant.name == "minilm" and len(exported.graphs) == 1:  # with a host's program, `main` takes no tokens
@@ -85,18 +87,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("models", nargs="*", help=", ".join(MODELS))
+    parser.add_argument("--recipe", choices=[r.name for r in RECIPES.values() if r.integer_only], default=INTEGER.name)
     parser.add_argument("--npu", choices=NPUS)
     parser.add_argument("--out", type=Path, help="keep the programs in this new folder")
-    parser.add_argument("--max-loss", type=float, default=INTEGER.max_loss)
+    parser.add_argument("--max-loss", type=float, help="by default, the recipe's")
     parser.add_argument("--no-verify", action="store_true", help="skip Arm's reference model, which is slow")
     given = parser.parse_args()
+    max_loss = RECIPES[given.recipe].max_loss if given.max_loss is None else given.max_loss
     logging.basicConfig(format="  %(message)s")
     logging.getLogger("compiler").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as scratch:
         for name in given.models or MODELS:
             model, files, keys = MODELS[name]
-            keys = {"max_loss": given.max_loss, **keys, **{role: given.data / file for role, file in files.items()}}
-            variant = Variant.of(name=name, id=model, quantize=INTEGER.name, target="tosa", npu=given.npu, **keys)
+            keys = {"max_loss": max_loss, **keys, **{role: given.data / file for role, file in files.items()}}
+            variant = Variant.of(name=name, id=model, quantize=given.recipe, target="tosa", npu=given.npu, **keys)
             measure(variant, (given.out or Path(scratch)) / name, not given.no_verify)
 
 

@@ -116,7 +116,7 @@ def test_a_program_that_vela_declines_gives_no_bundle(tmp_path):
 
 def test_without_vela_the_error_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setattr(vela, "find_spec", lambda name: None)
-    with pytest.raises(compiler.InputError, match=r"hf2mlir\[npu\]"):
+    with pytest.raises(compiler.InputError, match=r"pip install ethos-u-vela"):
         convert(nn.Linear(8, 8), random_calls(4, 8), tmp_path, npu=U55)
 
 
