@@ -45,7 +45,10 @@ def quantize(subject: Subject, variant: Variant, resume: Path | None = None) -> 
 
 
 def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:
-    """Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified."""
+    """Captures the subject's programs, applies the plan, and computes their samples.
+
+    Without `thorough`, the one sample is the example itself, which is enough for a bundle that is not verified.
+    """
     captured = {program.name: capture_program(program) for program in subject.programs}
     buckets = with_proved_padding(subject.facts.buckets, subject.programs, captured, capture_program)
     programs = [as_captured(program, captured[program.name]) for program in subject.programs]

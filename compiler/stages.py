@@ -68,7 +68,10 @@ def lower(exported: Path, variant: Variant, out: Path) -> None:
 
 
 def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproducer: Path) -> None:
-    """On a mismatch, this creates the folder `reproducer` and raises."""
+    """Runs the lowered programs, and writes their agreement with PyTorch.
+
+    On a mismatch, this creates the folder `reproducer` and raises.
+    """
     verified = conversion.verify(Exported.load(exported), _described(lowered), lowered, variant, reproducer)
     (out / _VERIFIED).write_bytes(json.encode(verified))
 

@@ -41,7 +41,7 @@ def load(config: str) -> ModelList:
 
 
 def load_own(config: str) -> ModelList:
-    """As `load`, but never the list of examples that comes with the project, unless it is named."""
+    """Like `load`, but refuses the list of examples that comes with the project, unless it is named."""
     if not config and (not DEFAULT_LIST.exists() or load("").variants == load(str(PACKAGED_LIST)).variants):
         raise InputError("give --config, with the model list whose stages are to be kept")
     return load(config)
@@ -67,7 +67,7 @@ def select(model: str, quantize: str, target: str, config: str) -> ModelList:
 
 
 def matching(variants: list[Variant], pattern: str) -> list[Variant]:
-    """Those whose id, name, name/recipe or name/recipe/target fits a shell pattern, or else contains the text."""
+    """The variants whose id, name, name/recipe or name/recipe/target fits a shell pattern, or else contains it."""
 
     def spellings(variant: Variant) -> list[str]:
         recipe = f"{variant.name}/{variant.recipe.name}"

@@ -31,7 +31,7 @@ def write_text(file: Path, text: str) -> None:
 
 
 def write(file: Path, record: object) -> None:
-    """With a checksum, so that `read` notices damage that leaves it valid JSON."""
+    """Writes the record as JSON with a checksum, so that `read` notices damage that leaves it valid JSON."""
     # msgspec's own encoder refuses the surrogates that stand for a file name's undecodable bytes.
     content = msgspec.to_builtins(record)
     write_text(file, json.dumps({"checksum": digest(content), "content": content}))

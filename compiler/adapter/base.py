@@ -49,7 +49,7 @@ def input_arrays(given: Mapping[str, Any]) -> Arrays:
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
-    """In PyTorch's usual types, where a program has narrower ones."""
+    """A program's output as a tensor in PyTorch's usual types: float32 and int64, where the program's are narrower."""
     wide = np.float32 if "float" in array.dtype.name else np.int64 if array.dtype == np.int32 else array.dtype
     return torch.from_numpy(np.array(array, wide))
 

@@ -47,7 +47,10 @@ class CachedRow:
 
 
 class BundleCache:
-    """It has only those methods of transformers' `Cache` that it can honour."""
+    """The cache that transformers' `generate` passes from step to step.
+
+    It has only those methods of transformers' `Cache` that it can honour.
+    """
 
     is_compileable = False
 

@@ -92,7 +92,7 @@ class ForwardModel(BundleModel):
         return row
 
     def _fitted_clips(self, rows: list[Arrays]) -> tuple[list[Arrays], int]:
-        """With the number of frames that belong to the clips, or 0 if they were not padded."""
+        """The rows padded to the program's length, and the number of valid frames, which is 0 if nothing was padded."""
         if not self.facts.sampling_rate:  # the checkpoint has no feature extractor to say how to pad
             return rows, 0
         described = f"a row of {self.main_input_name} has the shape {list(rows[0][self.main_input_name].shape)}"

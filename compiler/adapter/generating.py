@@ -132,7 +132,7 @@ class GeneratingModel(BundleModel, GenerationMixin):
             cache.rows.append(row)
 
     def _prompt(self, tokens: np.ndarray, read: np.ndarray, valid: np.ndarray, media: Arrays) -> Prompt:
-        """Of the columns `read`, with the pictures and whatever else the processor gives for each token."""
+        """The prompt of the columns `read`, with the pictures and whatever else the processor gives for each token."""
         if self.rules.images and self.rules.images.token_id in tokens[valid[len(read) :]]:
             raise InputError("the programs give no logits inside a picture. Ask for the last with logits_to_keep.")
         width = media["input_ids"].shape[1]

@@ -98,6 +98,9 @@ def _adapter() -> Any:
 
 
 def load_bundle(path: str | os.PathLike[str], deployed: str | None = None) -> Bundle:
-    """With `deployed`, a value of the key `deploy`, its programs run as that device's files."""
+    """Opens the bundle in a folder.
+
+    With `deployed`, a value of the key `deploy`, its programs run as that device's files.
+    """
     folder = Path(path).absolute()
     return Bundle(folder, read_json(folder), deployed)

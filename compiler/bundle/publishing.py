@@ -96,7 +96,10 @@ def _is_same(first: Path, second: Path) -> bool:
 
 
 def _own_files(folder: Path, recorded: Mapping[str, str]) -> dict[str, str]:
-    """Not read as a `Manifest`, since a bundle of any release, or one that is half damaged, may be replaced."""
+    """The files that belong to the bundle in `folder`, with their hashes.
+
+    The manifest is read as plain JSON, since a bundle of any release, or one that is half damaged, may be replaced.
+    """
     manifest = files.read_object(folder / MANIFEST)
     if {"format_version", "programs"} <= manifest.keys() and isinstance(manifest.get("files"), dict):
         return {MANIFEST: "", **recorded, **manifest["files"]}

@@ -46,7 +46,10 @@ def upright_rgb(image: Image.Image) -> Image.Image:
 
 
 def _in_eight_bits(pixels: np.ndarray, tags: Mapping[int, Any]) -> np.ndarray:
-    """Such a file does not say which value is white. So the usual scales are read, and any other is refused."""
+    """The pixels of a float or wide integer picture, scaled to 8 bits.
+
+    Such a file does not say which value is white, so the usual scales are read, and any other is refused.
+    """
     if pixels.dtype == np.int32 and tags and tags.get(_SAMPLE_FORMAT, (_UNSIGNED,))[0] == _UNSIGNED:
         pixels = pixels.view(np.uint32)
     low, high = pixels.min(), pixels.max()

@@ -13,7 +13,7 @@ from compiler.spec.quality import DataSource, Quality
 
 @dataclass
 class Batch:
-    """One call of the probe program, for calibration or evaluation."""
+    """The inputs of one call of the model, for calibration or evaluation."""
 
     inputs: Inputs
     # Bool [batch, tokens] masks of the real positions: one, or the encoder's and the decoder's.
@@ -29,7 +29,10 @@ class Metric(Protocol):
         """The little that `compare` needs of one call, so that logits are not all held at once."""
 
     def compare(self, original: Sequence[Any], quantized: Sequence[Any]) -> Quality:
-        """Of several measures, the worst. Its `outputs` then lists them all, with the task's own first."""
+        """The quality of the quantized outputs, by the worst of its measures.
+
+        Its `outputs` then lists them all, with the task's own first.
+        """
 
     def divergence(self, original: Outputs, quantized: Outputs, batch: Batch) -> float:
         """A smooth stand-in for the loss, on real positions: KL divergence for logits, else relative error."""
@@ -37,7 +40,7 @@ class Metric(Protocol):
 
 @dataclass
 class Data:
-    """Disjoint samples, all in the shapes of the probe's example."""
+    """Disjoint samples for calibration and evaluation, all in the shapes of the calibration graph's inputs."""
 
     calibration: Sequence[Batch]
     evaluation: Sequence[Batch]

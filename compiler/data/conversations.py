@@ -19,7 +19,7 @@ def is_conversation(cell: object) -> bool:
 
 
 def messages_of(cells: Mapping[str, Any], where: str) -> tuple[Message, ...]:
-    """From a row's cells by role. Empty if it holds plain text, or no first turn."""
+    """The conversation in a row, whose cells are keyed by role. Empty if it holds plain text, or no first turn."""
     if is_conversation(cells.get("text")):
         turns = [("user", cells["text"])]
     elif is_conversation(cells.get("instruction")):

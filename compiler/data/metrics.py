@@ -233,7 +233,9 @@ class Accuracy:
 
 @dataclass
 class Cosine:
-    """For embeddings and features: each output's mean cosine with float. Integer outputs must be equal.
+    """The metric for embeddings and features: each output's mean cosine with float.
+
+    Integer outputs must be equal.
 
     The product is divided by the mean of the two squared lengths, so that a change of length counts too.
     """
@@ -356,7 +358,10 @@ class EveryOutput:
 
 
 def _observations(output: torch.Tensor, batch: Batch) -> list[np.ndarray]:
-    """For each sample, its real tokens or else itself along a first axis. Long axes are thinned, alike in each call."""
+    """Each sample's values along a first axis: one entry for each valid token, or else a single entry.
+
+    Long axes are thinned, alike in each call.
+    """
     has_tokens, samples = _mask_of(output, batch) is not None, []
     for sample in _samples_of(output, batch):
         sample = sample if has_tokens else torch.atleast_1d(sample)[None]

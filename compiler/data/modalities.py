@@ -175,7 +175,7 @@ class AudioSource:
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of one row of each input, for a clip of the full length."""
+        """The shape of one row of each input, for a clip of the full length."""
         options = {"return_attention_mask": True} if self.mask else {}
         wave = media.synthetic_audio(0, self.count, self.rate)
         features = self.preprocessor(wave, sampling_rate=self.rate, return_tensors="np", **options)

@@ -55,7 +55,10 @@ class Preprocessors:
 
 
 def load_preprocessors(folder: Path, trust_remote_code: bool = False) -> Preprocessors:
-    """Those that the folder has files for. Without this check transformers makes up a tokenizer with no vocabulary."""
+    """Loads only the tokenizer and processors that the folder has files for.
+
+    Without this check transformers makes up a tokenizer with no vocabulary.
+    """
     source: Any = {"local_files_only": True, "trust_remote_code": trust_remote_code}
     found = Preprocessors()
     if any(any(folder.glob(pattern)) for pattern in _TOKENIZER_FILES):

@@ -48,7 +48,7 @@ class _Embedded(io.BytesIO):
 
 
 def spaced(text: str) -> str:
-    """Without the no-break spaces of text pasted from a page, which change what a byte-level tokenizer gives."""
+    """The text with plain spaces for no-break spaces, which would change what a byte-level tokenizer gives."""
     return text.replace("\N{NO-BREAK SPACE}", " ").rstrip("\0")  # with which fixed-width exports fill a cell
 
 

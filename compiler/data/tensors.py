@@ -34,7 +34,7 @@ def make_batch(names: Sequence[str], inputs: Inputs, rows: int | None, labels: t
 
 
 class TensorSamples:
-    """Brings the user's tensors into the shapes of the probe, whatever batch size they came in."""
+    """Brings the user's tensors into the shapes of the calibration graph, whatever batch size they came in."""
 
     def __init__(self, probe: Program) -> None:
         self.names, self.example = probe.input_names, probe.example
@@ -45,7 +45,7 @@ class TensorSamples:
             self.batch_size = None
 
     def from_call(self, call: Inputs, source: str) -> list[tuple[Inputs, torch.Tensor | None]]:
-        """The samples in one call: the call itself if it has the probe's shapes, else its rows."""
+        """The samples in one call: the call itself if it has the calibration graph's shapes, else its rows."""
         call = tuple(self._converted(*entry, source) for entry in zip(self.names, call, self.example, strict=True))
         for name, tensor, example in zip(self.names, call, self.example, strict=True):
             fits_by_rows = self.batch_size and tensor.ndim and tensor.shape == (len(call[0]), *example.shape[1:])

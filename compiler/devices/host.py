@@ -19,7 +19,10 @@ _TOSA_NAMES |= {P.MAX: "maximum", P.MIN: "minimum"}
 
 
 def host_nodes(graph: Graph, device: Profile) -> list[Node]:
-    """Of a graph of primitives. Raises for what the device lacks and depends on the model's arithmetic."""
+    """The nodes of a graph of primitives that must run on the host.
+
+    Raises if an op that the device lacks depends on the model's arithmetic.
+    """
     early = {ref for name, ref in graph.inputs.items() if graph.annotation(name).scale is None}
     problems, needed = [], set[Ref]()
     for node in graph.nodes:
@@ -55,7 +58,7 @@ def _lack(node: Node, device: Profile) -> str | None:
 
 
 def with_host_program(graphs: dict[str, Graph], plan: Plan | None) -> dict[str, Graph]:
-    """The same programs, or one for the host followed by one that takes its outputs."""
+    """The graphs unchanged or, if the device cannot run all of them, split into a host program and the rest."""
     if plan is None or plan.integer is None:
         return graphs
     device = profile_of(plan.integer.device)

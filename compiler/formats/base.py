@@ -41,7 +41,10 @@ class Format(ABC):
 
     @abstractmethod
     def parameters(self, groups: Tensor, scheme: Scheme, importance: Tensor) -> Parameters:
-        """For weights of [rows, groups, size]. `importance`, of [groups, size], weighs each column's squared error."""
+        """The scales and zero points for weights of [rows, groups, size].
+
+        `importance`, of [groups, size], weighs each column's squared error.
+        """
 
     @abstractmethod
     def nearest(self, steps: Tensor, zeros: Tensor | None) -> Tensor:
@@ -127,7 +130,10 @@ def peak_scales(groups: Tensor, largest_level: float) -> Tensor:
 
 
 def by_channel(scheme: Scheme, codes: Tensor, scales: Tensor, largest_level: float) -> QuantizedTensor:
-    """With one scale for each output channel. A row of zeros takes the largest, which leaves room for its bias."""
+    """A quantized tensor with one scale for each output channel.
+
+    A row of zeros takes the largest scale, so that its bias still fits.
+    """
     scales = scales.flatten()
     fallback = scales.max().clamp(min=torch.tensor(1e-8) / largest_level)
     return QuantizedTensor(scheme, codes, torch.where(scales > 1e-20, scales, fallback))
@@ -141,7 +147,7 @@ def nibble_table(codebook: Tensor, high_first: bool) -> Tensor:
 
 
 def padded(x: Tensor, rows: int, columns: int) -> Tensor:
-    """With zeros after its last two axes, up to multiples of these sizes."""
+    """`x` with zeros after its last two axes, up to multiples of `rows` and `columns`."""
     below, beside = -x.shape[-2] % rows, -x.shape[-1] % columns
     return F.pad(x, (0, beside, 0, below)) if below or beside else x
 

@@ -25,7 +25,7 @@ def empty_hessians(channels: int) -> list[torch.Tensor]:
 
 @dataclass
 class Compensation:
-    """For the span of columns that starts at `first`."""
+    """How GPTQ spreads rounding errors within the span of columns that starts at `first`."""
 
     first: int
     order: torch.Tensor
@@ -56,7 +56,10 @@ class Compensation:
 
 
 def compensations(hessians: Sequence[torch.Tensor], smoothing: torch.Tensor | None, rows: int) -> list[Compensation]:
-    """From the Gram matrices of this many rows. Empty if one cannot be factored, as when the inputs overflow."""
+    """GPTQ's compensation for each span of columns, from the Gram matrices of `rows` input rows.
+
+    Empty if one cannot be factored, as when the inputs overflow.
+    """
     found, first = [], 0
     for hessian in hessians:
         divisors = torch.ones(len(hessian)) if smoothing is None else smoothing[first : first + len(hessian)]

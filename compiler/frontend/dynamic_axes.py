@@ -69,7 +69,7 @@ def with_dynamic_axes(
 
 
 def _checked(wanted: Mapping[str, Mapping[int, str]], tensors: Mapping[str, torch.Tensor]) -> Axes:
-    """With axes counted from 0."""
+    """The user's `dynamic_axes`, checked against the inputs, with negative axes counted from 0 instead."""
     axes: Axes = {}
     for name, symbols in wanted.items():
         if name not in tensors:

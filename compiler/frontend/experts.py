@@ -52,7 +52,10 @@ def static_experts(
 
 
 def _every_expert(layer: Any, tokens: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-    """Those that were not chosen are weighted by zero. Looking up a copy for each token would take gigabytes."""
+    """Runs every expert on every token, and weights those that were not chosen by zero.
+
+    Looking up a copy of the experts for each token would take gigabytes.
+    """
     count = layer.down_proj.shape[0]
     results = _feed_forward(layer, tokens.expand(count, -1, -1), lambda stack: stack)  # [expert, token, hidden]
     is_chosen = chosen == torch.arange(count)[:, None, None]

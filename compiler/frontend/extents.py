@@ -38,7 +38,7 @@ class Extent:
 
 
 def longest_guess(example: torch.Tensor, axis: int) -> int:
-    """Nothing says how large a size may be. This is the most that is tried."""
+    """The largest size to try on this axis, where nothing states a bound."""
     size = example.shape[axis]
     if axis == 0:
         return max(MAX_DYNAMIC_BATCH, 4 * size)

@@ -27,7 +27,10 @@ class Wrapper(torch.nn.Module):
 def with_more_inputs(
     subject: Subject, extend: Callable[[Program], Program], complete: Callable[[Program, list[Inputs]], list[Inputs]]
 ) -> Subject:
-    """`complete` takes the new probe and calls of the old one, and adds the new inputs to each."""
+    """The subject with more inputs, which `extend` adds to each program.
+
+    `complete` takes the new calibration program and calls of the old one, and adds the new inputs to each call.
+    """
 
     def extended(program: Program) -> Program:
         own = program.with_symbols

@@ -49,7 +49,10 @@ class Family:
 
 
 def programs_of(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Program], Program, Buckets | None]:
-    """The programs, the probe, and what calls would be padded with. `sizes` has the symbols that apply."""
+    """The programs to ship, the one for calibration, and how calls would be padded.
+
+    `sizes` has the symbols that apply.
+    """
     dynamic = [symbol for symbol, wanted in sizes.items() if wanted == "dynamic"]
     fixed = {symbol: sorted(set(wanted)) for symbol, wanted in sizes.items() if wanted != "dynamic"}
     shapes = [dict(zip(fixed, values, strict=True)) for values in itertools.product(*fixed.values())]

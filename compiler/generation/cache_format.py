@@ -15,7 +15,10 @@ Tensors = tuple[torch.Tensor, ...]
 
 @dataclass(frozen=True)
 class CacheFormat:
-    """In int8, each token of each head has a scale of its own."""
+    """The number format in which a cache stores keys and values.
+
+    In int8, each token of each head has a scale of its own.
+    """
 
     dtype: torch.dtype = torch.float32
 

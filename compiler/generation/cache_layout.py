@@ -42,7 +42,7 @@ class CacheLayout:
 
     @classmethod
     def of(cls, cache: Any, capacity: int, chunk: int | None) -> "CacheLayout":
-        """From transformers' own cache after a call.
+        """The layout that matches transformers' own cache after a call.
 
         `chunk` is the most tokens in one call. Without it, a sliding window gets a slot for every position.
         """
@@ -50,7 +50,7 @@ class CacheLayout:
         return cls(tuple(tuple(_kinds_in(layer, capacity, chunk)) for layer in cache.layers), capacity)
 
     def stored_as(self, format: CacheFormat) -> "CacheLayout":
-        """With attention's keys and values in this format. The other states are small, and stay in float32."""
+        """This layout with attention's keys and values in `format`. The other states are small, and stay in float32."""
 
         def stored(kind: CacheKind) -> CacheKind:
             return replace(kind, format=format) if isinstance(kind, Attention) else kind

@@ -81,7 +81,7 @@ class _ProgramMaker:
 
     @property
     def _prompt_length(self) -> int:
-        """Of the first sample. As in real use, the prompt ends before the chunk does."""
+        """The number of valid tokens in the first sample. As in real use, the prompt ends before the chunk does."""
         return max(1, min(self.options.chunk - 1, self.options.capacity - SAMPLE_STEPS))
 
     def _positions(self, start: int, count: int) -> torch.Tensor:

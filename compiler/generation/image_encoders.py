@@ -40,7 +40,7 @@ class ImageEncoder(ABC):
 
 
 def encoder_for(model: Any, prompt: Tensors) -> ImageEncoder:
-    """By what the processor gave for a prompt with one picture."""
+    """The kind of image encoder that suits what the processor gave for a prompt with one picture."""
     pixels = prompt[PIXELS]
     if PATCH_GRID in prompt and pixels.ndim == 2:
         tokens = int((prompt["input_ids"] == model.config.image_token_id).sum())
@@ -58,7 +58,7 @@ class TileEncoder(ImageEncoder):
     """Tiles of one size, each of which fills the same number of tokens."""
 
     def shapes(self, prompt: Tensors) -> dict[str, tuple[int, ...]]:
-        """Of the pixels and of each mask of the pixels. The axes that count tiles stay, with size 1."""
+        """The shapes of one tile's pixels and of each mask of them. The axes that count tiles stay, with size 1."""
         pixels = prompt[PIXELS]
         return {
             name: (*[1] * (pixels.ndim - 3), *x.shape[pixels.ndim - 3 :])

@@ -39,7 +39,7 @@ def in_pytorch(model: Any, encoder: ImageEncoder, rules: ImageRules, shapes: dic
 
 
 def faithful_rules(model: Any, encoder: ImageEncoder, width: int, prompts: Sequence[Tensors]) -> ImageRules:
-    """With a cache, each prompt and one more token must give the logits of the plain model."""
+    """The first rules with which the cached model gives the plain one's logits, on each prompt and one more token."""
     expected = [model(**_with_one_more(prompt), use_cache=True) for prompt in prompts]
     for rules in _candidates(model, encoder, prompts[0]):
         pairs = zip(prompts, expected, strict=True)

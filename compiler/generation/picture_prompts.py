@@ -28,7 +28,7 @@ class PicturePrompts:
     preprocessor: Any
 
     def encode(self, records: Sequence[Record], length: int, size: tuple[int, int] | None = None) -> Tensors:
-        """With a `size`, the picture is first brought to it."""
+        """The processor's tensors for a prompt with one picture. With a `size`, the picture is resized first."""
         (record,), processor = records, self.preprocessor
         if record.file:
             picture = read_image(record.media())

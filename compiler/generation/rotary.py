@@ -30,7 +30,7 @@ class _Frequencies:
 
 
 class RotaryRules:
-    """Those of a model's rotary embeddings that change with the length, up to the cache's capacity."""
+    """The rotary embeddings of a model whose frequencies change with the length, up to the cache's capacity."""
 
     def __init__(self, model: Any, capacity: int) -> None:
         self.rules: dict[torch.nn.Module, dict[str | None, _Frequencies]] = {}

@@ -89,7 +89,10 @@ def whole_frames(mask: torch.Tensor, frames: FrameCount) -> torch.Tensor:
 
 
 def short_clips(source: AudioSource, names: list[str]) -> Iterator[tuple[Outputs, Outputs]]:
-    """These inputs for a few clips, each alone and padded. None, if the feature extractor pads every clip itself."""
+    """The inputs `names` for a few short clips, each both alone and padded.
+
+    There are none if the feature extractor pads every clip itself.
+    """
 
     def features(share: float) -> dict[str, Any]:
         wave = synthetic_audio(3, round(share * source.count), source.rate)

@@ -188,7 +188,7 @@ def _with_cross_attention(cache: cache_utils.Cache, cross: Sequence[torch.Tensor
 
 
 class _CountingOn(TorchFunctionMode):
-    """For decoders that number their one new token with `arange(cache_length, cache_length + 1)`.
+    """Lets a decoder number its one new token with `arange(length, length + 1)` where the length is a tensor.
 
     Here that length is a tensor, so the size of the range could not be known while tracing.
     """

@@ -78,7 +78,10 @@ def at_last_position(call: Callable[[], torch.Tensor], capacity: int) -> torch.T
 
 
 class DecoderTrial:
-    """Of a decoder-only model, on the tokens `ids`. `causal_type` is the token type that makes its attention causal."""
+    """Compares a decoder-only model's cached and plain forms on the tokens `ids`.
+
+    `causal_type` is the token type that makes its attention causal.
+    """
 
     def __init__(self, model: Any, ids: torch.Tensor, capacity: int, causal_type: int | None = None) -> None:
         self.model, self.ids, self.capacity = model, ids[:, :capacity], capacity

@@ -204,7 +204,7 @@ def _of_constant(data: torch.Tensor) -> Interval:
 
 
 def _corners(function: Callable[..., Any], *intervals: tuple[Any, Any]) -> Interval:
-    """For a function that is monotone in each argument."""
+    """The interval of a function that is monotone in each argument, from its values at the intervals' ends."""
     ends = list(itertools.starmap(function, itertools.product(*intervals)))
     return ANY if any(end != end for end in ends) else Interval(min(ends), max(ends))
 

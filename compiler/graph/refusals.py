@@ -19,7 +19,7 @@ class Problem:
 
     @property
     def title(self) -> str:
-        """With the function that the model called, where the op is only a part of it."""
+        """The op's name, after the function that the model called if the op is only a part of that."""
         called = self.origin.op.strip("_")
         return f"{called} (as {self.op})" if called and called not in self.op.replace("._", ".").split(".") else self.op
 

@@ -117,7 +117,7 @@ def _failures(guard: sympy.Basic, bounds: Mapping[str, tuple[int, ...]]) -> tupl
 
 @dataclass
 class _Outcome:
-    """Of sizes at which the model and the graph give the same result."""
+    """What was seen at sizes where the model and the graph give the same result."""
 
     same_arithmetic: bool
     # Where a tensor does not have the shape that the trace gave it, as after `x[:100]` of more than 100 rows.

@@ -101,7 +101,10 @@ class TensorStore:
 
     @staticmethod
     def load(path: Path, as_weights: bool = False) -> "TensorStore":
-        """With `as_weights`, what is computed from the large tensors of this very file is lazy too."""
+        """Opens a saved store.
+
+        With `as_weights`, what is computed from the large tensors of this very file is lazy too.
+        """
         store, path, opened = TensorStore(), path.absolute(), cache(mapped_weights)
         with safe_open(path, "pt") as file:
             store._blocks, store._described = load_file(path), json.loads((file.metadata() or {}).get("weights", "{}"))

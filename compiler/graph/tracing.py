@@ -174,7 +174,7 @@ def _exporting(program: Program) -> Iterator[None]:
 
 
 def decomposed(exported: ExportedProgram, program: Program, table: dict[Any, Any]) -> ExportedProgram:
-    """Without mutation, and with the ops of the table replaced."""
+    """The exported program without mutation, and with the ops of `table` decomposed."""
     with _exporting(program):
         return exported.run_decompositions(table)
 

@@ -104,7 +104,10 @@ class Weight(torch.Tensor):
 
     @data.setter
     def data(self, values: torch.Tensor) -> None:
-        """As `Module.to` and some models do. PyTorch alone would take over the shape, and leave the old values."""
+        """Replaces the weight's values, as `Module.to` and some models do.
+
+        PyTorch alone would take over the shape, and leave the old values.
+        """
         if not isinstance(values, Weight):
             whole = torch.empty(0, dtype=values.dtype).set_(values.untyped_storage())
             values = Weight(_Memory(self.memory.source, whole), values)
@@ -235,7 +238,7 @@ def _shapes_only(tree: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def _is_plain_cast(weight: Weight, kwargs: dict[str, object]) -> bool:
-    """A weight has room for one cast, of stored values."""
+    """Whether this cast can stay lazy. A weight can record only one cast, of its stored values."""
     source = weight.memory.source
     keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format) and weight.is_contiguous()
     return isinstance(source, Stored) and source.mapped.dtype == weight.dtype and keeps_layout

@@ -55,7 +55,7 @@ class QuantizationConfig:
 
 
 class _Unsupported(Exception):
-    """Its text completes "... is quantized with"."""
+    """A checkpoint's scheme that cannot be read. Its text completes the sentence "... is quantized with"."""
 
 
 def read_quantization_config(folder: Path, label: str = "the checkpoint") -> QuantizationConfig | None:

@@ -46,7 +46,7 @@ def _on_diagonal(b: Builder, x: Value) -> Value:
 
 
 def _diagonal(b: Builder, x: Value) -> Value:
-    """As a column."""
+    """The diagonal of each matrix, as a column."""
     return b.reduce("sum", b.select(_on_diagonal(b, x), x, 0), [-1])
 
 
@@ -55,7 +55,7 @@ def _identity(b: Builder, like: Value) -> Value:
 
 
 def _swapped(b: Builder, x: Value, first: int, second: Value) -> Value:
-    """With two rows exchanged. `second` has one index for each matrix."""
+    """`x` with the rows `first` and `second` exchanged. `second` has one index for each matrix."""
     is_second = b.equal(_rows(b, x), second)
     chosen = b.reduce("sum", b.select(is_second, x, 0), [-2])
     return b.select(b.equal(_rows(b, x), first), chosen, b.select(is_second, _row(b, x, first), x))
@@ -79,14 +79,14 @@ def _substituted(b: Builder, triangle: Value, right: Value, upper: bool, has_uni
 
 @dataclass
 class _LU:
-    """Both triangles in one matrix, and the row that each step exchanged its own with."""
+    """An LU factorization: both triangles in one matrix, and the pivot row of each step."""
 
     factors: Value
     pivots: Sequence[Value]
 
     @staticmethod
     def of(b: Builder, x: Value) -> "_LU":
-        """With partial pivoting."""
+        """Factors `x` with partial pivoting."""
         rows, columns, pivots = _rows(b, x), _columns(b, x), []
         for step in range(min(len(_steps(size)) for size in x.shape[-2:])):
             pivots.append(b.argmax(b.select(rows >= step, b.abs(_column(b, x, step)), -1), -2))
@@ -116,7 +116,7 @@ class _LU:
         return sign
 
     def stored(self, b: Builder) -> list[Value]:
-        """As PyTorch gives them: the factors, and the pivots counted from 1."""
+        """The factors and the pivots as PyTorch gives them, with pivots counted from 1."""
         return [self.factors, b.concat(self.pivots, -1) + 1]
 
     def info(self, b: Builder) -> Value:

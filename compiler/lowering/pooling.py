@@ -116,7 +116,7 @@ def _avg_pool(rank: int) -> Callable[..., Value]:
 
 
 def _mean_of_windows(b: Builder, windows: Windows, counts_padding: bool, divisor: int | None) -> Value:
-    """For symbolic sizes, whose divisors are known only at run time."""
+    """Average pooling over symbolic sizes, whose divisors are known only at run time."""
     total = windows.pooled(b, "sum")
     axes = zip(windows.x.shape[1:-1], windows.counts, windows.kernel, windows.strides, windows.padding, strict=True)
     for axis, (size, count, kernel, stride, padding) in enumerate([] if divisor else axes, 1):

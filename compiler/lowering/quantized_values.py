@@ -116,7 +116,7 @@ def integer_product(b: Builder, x: Value, y: Value) -> Value | None:
 def integer_convolution(
     b: Builder, x: Value, weight: Value, strides: Sequence[int], pads: Pads, dilations: Sequence[int], groups: int
 ) -> Value | None:
-    """Both operands are channels-last."""
+    """The convolution in int8, or None unless both operands are quantized to suit. Both are channels-last."""
     image, kernel = _int8_along(b, x, range(1, x.rank)), _int8_along(b, weight, range(1, x.rank))
     if image is None or kernel is None or uniform(image.zero) is None or numel(weight.shape[1:]) > _MAX_DEPTH:
         return None

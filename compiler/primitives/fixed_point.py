@@ -33,7 +33,10 @@ def multiplier_and_shift(scale: float, bits: int = 32) -> tuple[int, int]:
 def rescale(
     x: Tensor, multipliers: Sequence[int], shifts: Sequence[int], input_zero: int, zero: int, dtype: torch.dtype
 ) -> Tensor:
-    """With one multiplier and shift, or one for each index of the last axis. Ties round up, and results saturate."""
+    """TOSA's `rescale`, with one multiplier and shift, or one for each index of the last axis.
+
+    Ties round up, and results saturate.
+    """
     multiplier, shift = torch.tensor(multipliers), torch.tensor(shifts)
     offset = (1 << (shift - 1)) - input_zero * multiplier
     rows, limits = x.reshape(-1, x.shape[-1] if len(shifts) > 1 else 1), torch.iinfo(dtype)

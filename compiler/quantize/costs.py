@@ -69,7 +69,10 @@ class SharedInput:
         return low, high, float(histogram.range_error(pool, torch.tensor(low), torch.tensor(high)))
 
     def rotated_costs(self) -> list[float]:
-        """For each layer, if a static input were rotated: an outlier then shrinks by the root of its run's length."""
+        """Each layer's cost of quantizing its static input, if that were rotated.
+
+        An outlier then shrinks by the root of its run's length.
+        """
         if not self.counts:
             return []
         low, high, _ = self.static_range(None)
@@ -81,7 +84,7 @@ class SharedInput:
         return self.static_range(smoothing)[2] if self.counts else sum(self.costs(smoothing))
 
     def costs(self, smoothing: torch.Tensor | None) -> list[float]:
-        """For each layer."""
+        """Each layer's estimated cost of quantizing its input, under this smoothing."""
         if self.counts:
             low, high, _ = map(torch.tensor, self.static_range(smoothing))
             return [float(histogram.range_error(histogram.pooled(each, smoothing), low, high)) for each in self.counts]

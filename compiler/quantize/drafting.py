@@ -29,7 +29,9 @@ class Promotion:
 
 
 class Drafter:
-    """Without fits, weights are rounded to nearest and nothing is smoothed or corrected.
+    """Makes the plans that the search tries.
+
+    Without fits, weights are rounded to nearest and nothing is smoothed or corrected.
 
     Each weight that is quantized here goes to a file in `folder`, so that a plan takes no memory.
     """

@@ -144,7 +144,7 @@ class Planner:
         return steps, total
 
     def aim(self, budget: float) -> float:
-        """The loss that is low enough. It leaves room for other data, which static ranges fit least well."""
+        """The loss at which the search stops. It leaves a margin for other data, which static ranges fit least well."""
         return budget / 4 if self.recipe.needs_calibration else budget / 2
 
     def goals(self, budget: float) -> list[Goal]:
@@ -278,7 +278,7 @@ class Planner:
 
     @cached_property
     def _first_loss(self) -> float:
-        """With nothing promoted. It is 0 if the first few batches are far below the aim."""
+        """The loss before any layer gets a higher precision. It is 0 if the first few batches are far below the aim."""
         count, far_below = len(self.held_out), self.aim(self.budget or 0) / 2
         few = self._batches_for(_FIRST_LOOK_ROWS, self.held_out, 3)
         ends = sorted({min(end, count) for end in (few, 2 * few, count)})

@@ -26,7 +26,7 @@ def make_plan(graph: Graph, subject: Subject, variant: Variant, resume: Path | N
 
 
 def _planner(graph: Graph, subject: Subject, variant: Variant, folder: Path) -> Planner:
-    """That of the graph with the rotations that pay."""
+    """The planner for the graph, after the rotations that lower its loss."""
     recipe, data = RECIPES[variant.recipe.name], subject.data()
     kind = IntegerPlanner if recipe.integer_only else Planner
     if not (recipe.rotates and variant.recipe.rotate) or is_quantized(graph):
@@ -40,5 +40,5 @@ def _planner(graph: Graph, subject: Subject, variant: Variant, folder: Path) -> 
 
 
 def apply_plan(plan: Plan, graphs: dict[str, Graph]) -> dict[str, Graph]:
-    """To float graphs that have the plan's rotations."""
+    """Quantizes float graphs by the plan. They must have the plan's rotations already."""
     return (rewrite if plan.integer is None else integer_rewrite).apply_plan(plan, graphs)

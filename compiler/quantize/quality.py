@@ -25,7 +25,7 @@ def affordable(batches: Sequence[Item], sites: Sequence[Site], multiplications: 
 
 
 def measure(original: Iterable[Outputs], quantized: Iterable[Outputs], batches: Sequence[Batch], data: Data) -> Quality:
-    """From each model's outputs on the batches."""
+    """The quality of the quantized model, from both models' outputs on the batches."""
     summaries: tuple[list[Any], list[Any]] = ([], [])
     for batch, *pair in zip(progress.track(batches, "measuring quality"), original, quantized, strict=True):
         for outputs, found in zip(pair, summaries, strict=True):

@@ -37,7 +37,7 @@ def shipped(plan: Plan, graph: Graph) -> Graph:
 
 
 def with_plan(plan: Plan, graph: Graph) -> Graph:
-    """The same before smoothing is folded away, so that each layer's output keeps its Ref and its meaning."""
+    """The quantized graph before smoothing is folded away, so each layer's output keeps its Ref and meaning."""
     return _rewritten(plan, graph)[0]
 
 

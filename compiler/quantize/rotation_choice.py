@@ -69,7 +69,7 @@ def _at_run_time(sites: list[Site], chosen: Mapping[str, Rotated]) -> dict[str, 
 
 
 def _weight_errors(site: Site, scheme: Scheme) -> list[float]:
-    """Of some of its rows, as they are and rotated."""
+    """The squared quantization error of some of the weight's rows, first as they are and then rotated."""
     rows = loaded(site.weight[:: max(len(site.weight) // _ROWS_SAMPLED, 1)])
     both = rows, run_time_rotation(rows.shape[1]).of_weight(rows)
     return [float((restored(quantize_matrix(each, scheme)) - each).square().sum()) for each in both]

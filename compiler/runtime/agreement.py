@@ -36,7 +36,7 @@ def sqnr(expected: np.ndarray, actual: np.ndarray) -> float:
 
 
 def reported(decibel: float) -> float | None:
-    """As a manifest holds it, with None for equality."""
+    """An agreement in dB as a manifest holds it: rounded, and None for equality."""
     return round(decibel, 1) if math.isfinite(decibel) else None
 
 

@@ -79,13 +79,13 @@ class ChatTemplates:
 
 
 def is_conversation(prompt: Any) -> bool:
-    """As opposed to a list of prompts, which may be dicts of arrays."""
+    """Whether the prompt is one conversation, and not a list of prompts, which may be dicts of arrays."""
     first = _fields(prompt[0]) if isinstance(prompt, list | tuple) and prompt else None
     return isinstance(first, Mapping) and bool({"role", "content"} & set(first))
 
 
 def checked_messages(conversation: Sequence[Any]) -> list[Message]:
-    """As dicts, and without the keys that hold None, which templates would print."""
+    """The messages as dicts, without the keys that hold None, which templates would print."""
     messages = []
     for given in map(_fields, conversation):
         message = {key: x for key, x in given.items() if x is not None} if isinstance(given, Mapping) else {}
@@ -98,7 +98,7 @@ def checked_messages(conversation: Sequence[Any]) -> list[Message]:
 
 
 def parts_of(message: Message) -> list[Mapping[str, Any]]:
-    """Its texts and media. A content of another kind, such as a tool's result, has none."""
+    """A message's texts and media. A content of another kind, such as a tool's result, has none."""
     content = message.get("content")
     if isinstance(content, str):
         return [{"type": "text", "text": content}]

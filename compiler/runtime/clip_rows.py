@@ -29,7 +29,10 @@ def clip_row(extractor: Any, wave: np.ndarray, specs: Mapping[str, Input], facts
 def fitted_clip(
     extractor: Any, features: Arrays, specs: Mapping[str, Input], facts: ModelFacts, lasting: str
 ) -> tuple[Arrays, int]:
-    """The same from a clip's features. `lasting` describes the clip in an error."""
+    """A clip's features padded to the program's inputs, and the number of its valid frames.
+
+    `lasting` describes the clip in an error.
+    """
     main = next(spec for spec in specs.values() if not spec.name.endswith("mask"))
     own, seconds = features[main.name], facts.audio_seconds or 0
     sizes = enumerate(zip(own.shape, main.shape[1:], strict=True))

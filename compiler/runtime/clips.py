@@ -34,7 +34,7 @@ def unpadded_features(extractor: Any, wave: np.ndarray, names: Collection[str]) 
 
 
 def padded_features(name: str, row: np.ndarray, shape: Sequence[int], extractor: Any) -> np.ndarray:
-    """As the extractor pads the shorter clips of a batch."""
+    """A row of features padded to `shape`, as the extractor pads the shorter clips of a batch."""
     missing = [size - own for size, own in zip(shape, row.shape, strict=False)]
     if row.ndim != len(shape) or min(missing, default=0) < 0:
         raise InputError(

@@ -75,7 +75,10 @@ class Decoder:
         return logits
 
     def encode(self, inputs: Sequence[Arrays], opening: Sequence[int | None]) -> tuple[list[list[int]], np.ndarray]:
-        """Also gives each row's opening, with the likeliest language in the place of None."""
+        """Runs the encoder, and feeds the decoder its opening tokens.
+
+        Gives each row's opening, with the likeliest language in the place of None, and the last logits.
+        """
         given = {name: np.stack([row[name] for row in inputs]) for name in inputs[0]}
         self.session.call(self.programs.with_role("encode")[0].name, given)
         self.context = {x.name: given[x.name] for x in self.decode.inputs[2:] if x.name in given}

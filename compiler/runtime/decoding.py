@@ -45,7 +45,7 @@ class Sampler:
         return int(self.random.choice(len(scores), p=self.probabilities(scores)))
 
     def probabilities(self, scores: np.ndarray) -> np.ndarray:
-        """After each cut-off, in transformers' order."""
+        """The probabilities to sample from, after the temperature and each cut-off, in transformers' order."""
         rules = self.rules
         weights = np.exp((scores.astype(np.float64) - scores.max()) / (rules.temperature or 1))
         if rules.top_k and rules.top_k < len(scores):

@@ -168,7 +168,10 @@ class Generator:
         decoder.finish()
 
     def _searched(self, inputs: Sequence[Arrays], rows: Sequence[Row], options: Options) -> Iterator[None]:
-        """By transformers. No token is certain until the search has ended, so they all come then."""
+        """Generates through transformers' own search.
+
+        No token is certain until the search has ended, so they all come then.
+        """
         rules, settings = options.rules, dict(options.settings)
         try:
             search = self._search

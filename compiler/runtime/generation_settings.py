@@ -73,7 +73,7 @@ def require_valid(settings: Mapping[str, Any]) -> None:
 
 
 def require_known_tokens(rules: GenerationRules, vocabulary: int) -> None:
-    """Of the settings that raise a token's score. Banning one that the model lacks does no harm."""
+    """Raises if a setting favours a token that the model lacks. Banning such a token does no harm."""
     words = [word for word, _ in rules.sequence_bias or ()]
     if not all((*words, *(rules.bad_words_ids or ()))):
         raise InputError("sequence_bias and bad_words_ids cannot hold an empty word. Leave it out.")

@@ -66,7 +66,7 @@ class Predictor:
         return forward
 
     def _media_row(self, number: int, item: Any, calls: Calls, rate: int | None) -> tuple[Arrays, int]:
-        """With the number of valid frames, for a clip that was padded."""
+        """The inputs for one picture or clip, and the number of valid frames if a clip was padded."""
         try:
             if calls.medium == "audio":
                 return clip_row(self.prompts.processor, self.prompts.waveform(item, rate), calls.inputs, self.facts)

@@ -59,7 +59,7 @@ class Programs:
         self._require_same_bundle(names)
 
     def reading_settings(self) -> AbstractContextManager[None]:
-        """The same for the tokenizer's, the processor's and the model's settings, which their user may edit."""
+        """Like `reading`, for the tokenizer's, the processor's and the model's settings, which their user may edit."""
         names = [name for name in self.spec.files if name.endswith(_SETTINGS)]
         return self.reading(names, may_be_edited=True)
 

@@ -25,7 +25,10 @@ _OTHER_MEDIA = ("image_url", "audio", "input_audio", "video")
 
 @dataclass
 class Prompt:
-    """For a decoder-only model. `media` is the rest of what a processor gives: pixels, their masks and token types."""
+    """The prompt of a decoder-only model.
+
+    `media` is the rest of what a processor gives: pixels, their masks and token types.
+    """
 
     ids: list[int]
     media: Arrays = field(default_factory=dict)

@@ -29,7 +29,10 @@ def refining_to(arguments: Sequence[np.ndarray]) -> list[str]:
 def after_passes(
     artifact: bytes, version: str, passes: Sequence[str], rewrite: Callable[[Any], object] | None = None
 ) -> bytes:
-    """In a version that jaxlib reads. `rewrite` changes the module after the passes."""
+    """The artifact after MLIR's `passes`, in a version that jaxlib reads.
+
+    `rewrite` changes the module after the passes.
+    """
     from jax.interpreters.mlir import make_ir_context
     from jaxlib.mlir import ir, passmanager
     from jaxlib.mlir.dialects import stablehlo

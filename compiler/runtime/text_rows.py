@@ -29,7 +29,7 @@ class TextRows:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        """One that adds no prompt, since the caller may choose another."""
+        """The bundle's tokenizer without its default prompt, since the caller may choose another."""
         if "tokenizer_config.json" not in self.programs.spec.files:
             raise InputError("the checkpoint had no tokenizer, so this bundle has none. Give token ids to `run`.")
         tokenizer = Prompts(self.programs).tokenizer

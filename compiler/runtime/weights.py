@@ -22,7 +22,10 @@ def numpy_type(name: str) -> np.dtype:
 
 
 def external_weights(folder: Path, program: ProgramSpec) -> dict[str, np.ndarray]:
-    """In the order of the arguments. They are mapped, so nothing is read until it is used, and writing is private."""
+    """A program's external weights, in the order of its arguments.
+
+    They are mapped, so nothing is read until it is used, and writing is private.
+    """
     if program.weights is None:
         return {}
     path, weights = folder / program.weights.file, {}

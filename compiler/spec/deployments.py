@@ -33,7 +33,10 @@ for _processor in ("aarch64", "riscv64"):
 
 
 class Deployed(Struct, frozen=True, omit_defaults=True):
-    """It is verified only if this very file ran on its own runtime, and reached the floor of every output."""
+    """A file for a device.
+
+    It is verified only if this very file ran on its own runtime, and reached the floor of every output.
+    """
 
     file: str
     status: Literal["verified", "unverified"]

@@ -115,7 +115,7 @@ class ProgramSpec(_Part, frozen=True, kw_only=True):
 
     @property
     def needed_files(self) -> list[str]:
-        """Those that a run reads."""
+        """The files that running this program reads."""
         initial = [x.initial for x in self.inputs if x.initial]
         return [self.file, *([self.weights.file] if self.weights else []), *initial]
 

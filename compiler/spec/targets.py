@@ -14,7 +14,10 @@ TOSA_EXTENSIONS = (
 
 @dataclass(frozen=True)
 class Target:
-    """Its code is named as an entry point is, "module:attribute", so that reading this imports neither half."""
+    """A kind of program that a bundle can hold.
+
+    Its code is named as an entry point is, "module:attribute", so that reading this imports none of it.
+    """
 
     name: str
     # A `Backend`, which writes and validates programs.

@@ -11,7 +11,7 @@ _PRODUCTS = dict.fromkeys((aten.linear, aten.mm, aten.bmm, aten.matmul), 0) | {a
 
 
 def multiplications(graph: Graph) -> int:
-    """Those of one call's matrix products, convolutions and attention, as far as their sizes are known."""
+    """The multiplications in one call's products, convolutions and attention, as far as their sizes are known."""
     return sum(count for count in map(_multiplications, graph.nodes) if is_static([count]))
 
 

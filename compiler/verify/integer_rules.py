@@ -113,7 +113,7 @@ class _Checker:
             self.by_narrow_table.update(zip(results, self._called(step, operands | others), strict=True))
 
     def rounding(self, what: str, ref: Ref, parts: list[Fixed], smoothing: Tensor | float = 1.0) -> _Found:
-        """The parts must sum to the nearest value on their grid to the tensor, once that is divided by `smoothing`."""
+        """Checks that the parts sum to the quantized value that is nearest to the tensor divided by `smoothing`."""
         low = sum((torch.iinfo(x.values.dtype).min - x.zero) * float(x.scale) for x in parts)
         high = sum((torch.iinfo(x.values.dtype).max - x.zero) * float(x.scale) for x in parts)
         exact, spacing = (self.simulation.of(ref) / smoothing).clamp(low, high), min(float(x.scale) for x in parts)
@@ -217,7 +217,7 @@ class _Checker:
         return last_bits + math.sqrt(spacing**2 / 12 + self.fuzz.get(ref, 0) ** 2)
 
     def _spacing(self, step: Step, x: Fixed, tensor: Tensor) -> float:
-        """The step of the coarsest grid that the op may put this operand or result on."""
+        """The coarsest step in which the op may hold this operand or result."""
         real = tensor[tensor.isfinite() & (tensor > MASK_LEVEL)] if x.observed is None else torch.tensor(x.observed)
         low, high = (min(float(real.min()), 0), max(float(real.max()), 0)) if real.numel() else (0, 0)
         # A product's narrow types hold its factors, which are known exactly.

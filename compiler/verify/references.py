@@ -57,7 +57,7 @@ def samples_of(
 
 
 def chained_samples(graphs: dict[str, Graph], whole: list[Sample]) -> dict[str, list[Sample]]:
-    """Of programs that are run in turn, each on the model's inputs and the outputs of those before it."""
+    """The samples of programs that run in turn, each on the model's inputs and the outputs of those before it."""
     samples: dict[str, list[Sample]] = {name: [] for name in graphs}
     for sample in whole:
         known = dict(sample.inputs)

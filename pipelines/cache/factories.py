@@ -22,7 +22,10 @@ def require_file(factory: str) -> None:
 
 
 def note_key(variant: Variant) -> str:
-    """Without the file's folder, so that the note still serves when the project has moved."""
+    """The key of the note on what a factory returned.
+
+    It leaves out the file's folder, so that the note still serves when the project has moved.
+    """
     return digest([os.path.basename(str(variant.source.factory)), keys.settings(variant.without_target())])
 
 

@@ -33,7 +33,7 @@ def unneeded(store: Store, variants: Sequence[Variant]) -> list[Path]:
 
 
 def freed_bytes(paths: Sequence[Path]) -> int:
-    """Without the files that a bundle shares, which stay on the disk."""
+    """The bytes that deleting these paths frees. Files that a bundle shares stay on the disk, and do not count."""
     found = [*paths, *(path / name for path in paths for name in files.names_under(path))]
     return sum(status.st_size for file in found if not file.is_dir() and (status := file.lstat()).st_nlink == 1)
 

@@ -14,7 +14,10 @@ _SHOWN = 10
 
 
 def find_bundles(root: Path, only: str) -> dict[str, index.Entry | None]:
-    """By path below `root`. The index may also list a bundle that is gone, or whose conversion failed."""
+    """The bundles below `root` by their paths, each with its entry in the index.
+
+    The index may also list a bundle that is gone, or whose conversion failed.
+    """
     entries = index.read(root) if (root / "index.json").exists() else []
     if entries is None:
         raise InputError(f"{root / 'index.json'} is damaged. Convert again, or remove it to check the bundles alone.")
@@ -40,7 +43,10 @@ def _on_disk(root: Path) -> list[str]:
 
 
 def _matching(root: Path, labels: list[str], pattern: str) -> list[str]:
-    """As ConvertAll's --only: a shell pattern for the model's id or for the start of the path, or else a part of it."""
+    """The labels that `--only` selects, as for ConvertAll.
+
+    It is a shell pattern for the model's id or for the start of the path, or else a part of the path.
+    """
 
     def spellings(label: str) -> list[str]:
         manifest, parts = index.manifest_of(root / label), label.split("/")

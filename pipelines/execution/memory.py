@@ -68,7 +68,10 @@ class Share:
             stream.write(f"{size:020}")
 
     def allows(self, used: int) -> bool:
-        """A stage may pass its estimate, for as long as the others leave room."""
+        """Whether the stage may hold `used` bytes.
+
+        It may exceed its estimate for as long as the other stages leave memory free.
+        """
         if used <= self.size:
             return True
         self.claim(used)

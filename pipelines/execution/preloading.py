@@ -47,7 +47,10 @@ def preload(with_transformers: bool) -> None:
 
 
 def _tune_allocation() -> None:
-    """With large tensors, page faults take half the time unless pages are huge and freed blocks are used again."""
+    """Asks for huge pages, and for freed blocks to be used again.
+
+    Otherwise page faults take half the time with large tensors.
+    """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # which torch reads once
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)

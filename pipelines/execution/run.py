@@ -79,7 +79,7 @@ def private_records() -> Path:
 
 @contextmanager
 def temporary_folder() -> Iterator[Path]:
-    """One that the next run removes, should this one be killed."""
+    """A temporary folder that the next run removes, should this one be killed."""
     with locks.scratch_folder(Path(tempfile.gettempdir(), f"{TEMPORARY_PREFIX}{uuid.uuid4().hex}.")) as folder:
         folder.chmod(0o700)
         yield folder

@@ -105,7 +105,7 @@ def program_files(manifest: Manifest) -> list[str]:
 
 
 def program_sha256(manifest: Manifest) -> str:
-    """Of the program's file; for several programs, or external weights, a digest of all their hashes."""
+    """The hash of the program's file; for several programs, or external weights, a digest of all their hashes."""
     hashes = [manifest.files[name] for name in program_files(manifest)]
     return hashes[0] if len(hashes) == 1 else records.digest(hashes)
 
@@ -189,7 +189,7 @@ def _entry(artifacts: Path, variant: Variant, outcome: Outcome, before: Entry | 
 
 
 def _folders_of(variant: Variant, outcome: Outcome) -> list[Path]:
-    """Those in which the variant's own files lie."""
+    """The folders that hold the variant's checkpoint, factory and data."""
     source, data = variant.source, variant.data
     named = [source.id, source.base, source.factory, data.calibration, data.evaluation]
     paths = map(Path, filter(None, (*named, *(part.path for part in outcome.checkpoint.parts))))

@@ -39,7 +39,10 @@ def render(summaries: Sequence[Summary], artifacts: Path) -> str:
 
 
 def _quantized_models(summaries: Sequence[Summary]) -> dict[str, list[Summary]]:
-    """By name. A model's targets share a quantization, so one bundle stands for each recipe."""
+    """The bundles of each quantized model, by its name.
+
+    A model's targets share a quantization, so one bundle stands for each recipe.
+    """
     by_name: defaultdict[str, dict[str, Summary]] = defaultdict(dict)
     for summary in summaries:
         if summary.bytes is not None:

@@ -108,7 +108,10 @@ def _text_column(path: Path, values: Mapping[str, list[object]]) -> str:
         return [str(cell) for cell in cells if isinstance(cell, str | int | float) or is_conversation(cell)]
 
     def letters(name: str) -> float:
-        """In a usual cell, with identifiers and addresses, which have no spaces, counting for little."""
+        """The mean number of letters in the column's cells.
+
+        Identifiers and addresses, which have no spaces, count less.
+        """
         found = [
             len("".join(_WORD.findall(cell))) / (1 if " " in cell or not cell.isascii() else 8) for cell in sample(name)
         ]

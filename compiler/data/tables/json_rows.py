@@ -55,7 +55,7 @@ class _Stream:
         return match[0]
 
     def holds_one_array(self) -> bool:
-        """As opposed to an array on each line, which is one way to keep conversations."""
+        """Whether the file is one JSON array, and not an array on each line, as some files of conversations are."""
         if self.peek() != "[":
             return False
         try:

@@ -38,7 +38,7 @@ def plain(name: str) -> str:
 
 
 def listed(names: Collection[str]) -> str:
-    """For a message, which a table with thousands of columns must not flood."""
+    """The first few names and a count of the rest, so that thousands of columns do not flood a message."""
     rest = len(names) - _SHOWN_NAMES
     return ", ".join(name[:40] for name in islice(names, _SHOWN_NAMES)) + f" and {rest} more" * (rest > 0)
 

@@ -30,7 +30,10 @@ def u85(name: str) -> Profile:
 
 
 def u55(name: str) -> Profile:
-    """Also the U65. Both emulate a 16-bit table, and multiply two activations one row at a time."""
+    """The profile of an Ethos-U55 or U65.
+
+    Both emulate a 16-bit table, and multiply two activations one row at a time.
+    """
     return replace(_U55, name=name, costs=_costs(name, product=1.2 * 256, table=12))
 
 

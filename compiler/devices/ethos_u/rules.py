@@ -46,7 +46,7 @@ _LONGEST_SUMMED_ROW = 2048
 
 
 def _pair(b: IntegerBuilder, x: Any, y: Any) -> tuple[Fixed, Fixed] | None:
-    """Both in one type, as the device's elementwise ops take them."""
+    """The two operands in one type, as the device's elementwise ops take them, or None if that cannot be."""
     if b.precision.bits > 16 or not all(isinstance(v, Fixed) or (isinstance(v, Tensor) and v.dim()) for v in (x, y)):
         return None
     parts = [as_fixed(b, v) for v in (x, y)]
@@ -190,7 +190,10 @@ def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, cente
 
 
 def _first_largest(b: IntegerBuilder, x: Fixed, dim: int) -> Value:
-    """Without comparisons: each value's low bits count down its index, so the largest value says where it is."""
+    """An argmax without comparisons.
+
+    Each value's low bits count down its index, so the largest value says where it is.
+    """
     axis = x.values.axis(dim)
     bits = (x.values.shape[axis] - 1).bit_length()
     countdown = 2**bits - 1 - b.iota(x.values.shape[axis], axis, x.values.rank)

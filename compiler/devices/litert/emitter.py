@@ -64,7 +64,10 @@ class Emitter(Dispatcher):
         return self.graph.quantized(tensor, [1], zero_point) if like.dtype == torch.int8 else tensor
 
     def with_zero_point(self, x: Value, zero_point: int) -> int:
-        """The same integers. A kernel of several int8 tensors would rescale those whose zero points differ."""
+        """A tensor with the integers of `x`, marked with this zero point.
+
+        A kernel of several int8 tensors would rescale those whose zero points differ.
+        """
         if x.data is not None and zero_point:
             return self.tensor(x, zero_point, x.data)
         if self.graph.zero_point(self.get(x)) == zero_point:
@@ -73,7 +76,7 @@ class Emitter(Dispatcher):
         return copy
 
     def op(self, name: str, result: Value, *operands: Operand, zero_point: int | None = None, **options: Any) -> int:
-        """Its int8 operands and result all get the zero point of the first."""
+        """Emits one op. Its int8 operands and its result all get the zero point of the first int8 operand."""
         tensors: list[int] = []
         first = None
         for x in operands:

@@ -33,7 +33,7 @@ def _softmax(b: LitertBuilder, x: Value, dim: int, *_: Any) -> Value:
 def _attention(
     b: LitertBuilder, query: Value, key: Value, value: Value, mask: Value | None, *rest: Any, **options: Any
 ) -> Value:
-    """In ops that XNNPACK takes: a mask is added, and what depends on it alone is shared by all layers."""
+    """Attention in ops that XNNPACK takes. The mask is added, and all layers share what depends on it alone."""
     dropout, is_causal = rest
     if dropout or narrowest_type(value) in matmul.HALVES:
         return matmul.attention(b, query, key, value, mask, *rest, **options)

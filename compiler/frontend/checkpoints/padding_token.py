@@ -69,7 +69,7 @@ def _recording(head: Any) -> Iterator[list[torch.Tensor]]:
 
 @contextmanager
 def _taking_batches(model: Any) -> Iterator[None]:
-    """Without a pad token a classifier refuses several rows, so for one call it gets one that no text holds."""
+    """Lets a classifier without a pad token take several rows, by lending it one that no text holds."""
     config, own_pad = model.config.get_text_config(), _own_pad_token(model)
     config.pad_token_id = _NO_TOKEN if own_pad is None else own_pad
     try:

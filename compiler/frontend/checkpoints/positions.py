@@ -21,7 +21,7 @@ def model_positions(checkpoint: Checkpoint) -> int | None:
 
 
 def longest_text(checkpoint: Checkpoint) -> int | None:
-    """The same, or less where the tokenizer states less."""
+    """The most tokens that the model takes: its positions, or fewer where the tokenizer states fewer."""
     stated = getattr(checkpoint.preprocessors.tokenizer, "model_max_length", None)
     # transformers' stand-in for no limit is 1e30.
     limits = [model_positions(checkpoint), stated if stated and stated <= MAX_SEQUENCE_LENGTH else None]

@@ -69,7 +69,7 @@ class SentencePipeline:
             )
 
     def settings(self) -> JsonObject:
-        """Those of the first module, under their present names."""
+        """The settings of the checkpoint's first module, under their present names."""
         kind, folder = self.steps[0] if self.steps else ("Transformer", self.folder)
         if kind != "Transformer":
             raise refusal(f"layer {kind}")

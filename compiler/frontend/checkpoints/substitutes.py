@@ -16,7 +16,10 @@ _PREPROCESSOR_CONFIGS = ("tokenizer_config.json", "preprocessor_config.json")
 
 
 def refuse_unused_code(config: Any, folder: Path) -> list[str]:
-    """For a checkpoint whose code is not trusted. Gives a warning where transformers has adopted that code."""
+    """Raises if a checkpoint needs its own code, which is not trusted.
+
+    Gives a warning instead where transformers has adopted that code.
+    """
     for file in _PREPROCESSOR_CONFIGS:
         named = read_object(folder / file).get("auto_map") or {}
         for reference in _references(named.values() if isinstance(named, dict) else [named]):
@@ -51,7 +54,10 @@ def _is_adopted(reference: str, config: Any) -> bool:
 
 
 def refuse_lost_head(loaded: Loaded, architecture: str | None) -> list[str]:
-    """For a checkpoint that no task claims. Gives a warning where what is left out served only its pretraining."""
+    """Raises if loading a checkpoint that no task claims has left out its head.
+
+    Gives a warning instead where that head served only for pretraining.
+    """
     name = type(loaded.model).__name__
     if architecture == name:
         return []

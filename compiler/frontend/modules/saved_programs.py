@@ -49,7 +49,10 @@ _ATTRIBUTE_PATH = re.compile(r"(?!(?:.*\.)?__)[^\"'\\\n\r]*")
 
 
 def load_saved_program(path: Path, trusted: bool) -> torch.export.ExportedProgram:
-    """Its guards are text too, so call its `module` only with `check_guards=False`."""
+    """Loads a .pt2 file, and refuses one that holds code unless it is `trusted`.
+
+    Its guards are code too, so call its `module` only with `check_guards=False`.
+    """
     if not zipfile.is_zipfile(path):
         raise InputError(f"{path} is not a program saved by torch.export.save")
     try:

@@ -75,7 +75,7 @@ def _seeded_call(module: torch.nn.Module, inputs: Inputs) -> Outputs:
 
 
 def carrying(subject: Subject) -> Subject:
-    """With the state of a `Stateful` module as inputs. Samples and batches become successive calls."""
+    """The subject with the state of its `Stateful` module as inputs. Samples and batches become successive calls."""
     module = subject.probe.module
     assert isinstance(module, Stateful)
     if not module.state:

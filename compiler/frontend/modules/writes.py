@@ -152,7 +152,7 @@ class _Succession:
         )
 
     def _stand_ins(self) -> dict[Place, Any]:
-        """For the Python values that go on changing, things that show whether a call reads them."""
+        """Stand-ins for the Python values that keep changing, which show whether a call reads them."""
         _, once, twice = self.moments
         stand_ins: dict[Place, Any] = {}
         for place in self.written:
@@ -178,7 +178,7 @@ class _Succession:
         return set().union(*(call.sources.get(place, ()) for call in self.calls))
 
     def _live(self, written: set[Place]) -> set[Place]:
-        """Those that some later call's outputs depend on. A counter that nothing reads is not."""
+        """The written places that some later call's outputs depend on. An unread counter is not one."""
         live = written & set().union(*(call.needed for call in self.calls))
         waiting = list(live)
         while waiting:
@@ -188,7 +188,7 @@ class _Succession:
         return live
 
     def _varying(self, live: list[Place]) -> list[Place]:
-        """Those that do not reach a fixed point with the first call."""
+        """The live places whose values still change after the first call."""
         _, once, twice = self.moments
         varying = {INPUT, *(place for place in live if self.sees_data or not _equal(once.at(place), twice.at(place)))}
         while found := {place for place in live if place not in varying and self._sources(place) & varying}:

@@ -76,7 +76,10 @@ def _quantized_weights(
 
 
 def refuse_unannounced(tensors: Mapping[str, Tensor]) -> None:
-    """For a checkpoint without a quantization_config. Float8 weights that have no scales are only small floats."""
+    """Raises if a checkpoint without a quantization_config has quantized tensors.
+
+    Float8 weights that have no scales are only small floats.
+    """
     scaled = {name.rpartition(".")[0] for name in tensors if _QUANTIZER_PART.fullmatch(name)}
     suspects = {
         name: x for name, x in tensors.items() if not x.is_floating_point() or name.rpartition(".")[0] in scaled

@@ -75,7 +75,10 @@ def _quantized_tokens(
     quant_min: int | None = None,
     quant_max: int | None = None,
 ) -> torch.Tensor | None:
-    """By the op that verification knows to be a rounding. None unless each token, or the whole, has one scale."""
+    """Quantizes `x` with the op that verification knows to be a rounding.
+
+    None unless each token, or the whole, has one scale.
+    """
     if output_dtype != torch.int8 or x.dtype != torch.float32 or block[-1] != x.shape[-1]:
         return None
     if scales.numel() not in (1, x.shape[:-1].numel()) or (zeros is not None and zeros.is_floating_point()):
@@ -96,7 +99,10 @@ def _dequantized_weight(
     quant_max: int | None = None,
     output_dtype: torch.dtype = torch.float32,
 ) -> torch.Tensor | None:
-    """By our own format, which stores four bits two to a byte. None for anything but a matrix in groups of a row."""
+    """Dequantizes a weight through our own format, which stores four bits two to a byte.
+
+    Gives None unless the weight is a matrix with groups along its rows.
+    """
     if values.dtype != torch.int8 or len(block) != 2 or block[0] != 1 or block[1] == 1:
         return None
     if zeros is not None and zeros.is_floating_point():

@@ -10,7 +10,10 @@ _WEIGHT_AT = {aten.embedding.default: 0, aten.linear.default: 1}
 
 
 def keep_stored_types(graph: Graph) -> None:
-    """Such a weight is widened where it is used. In float32 it could outweigh all the quantized ones."""
+    """Keeps a checkpoint's 16-bit weights as stored, and casts each where it is used.
+
+    In float32 they could outweigh all the quantized ones.
+    """
     widened: dict[Hashable, Ref] = {}
     nodes = []
     for node in graph.nodes:

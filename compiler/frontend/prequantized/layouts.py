@@ -101,7 +101,10 @@ def _gptq(layer: StoredLayer, schemes: LayerSchemes) -> QuantizedWeight:
 def _integers(
     layer: StoredLayer, index: str, scheme: Scheme, values: Tensor, scales: Tensor, zeros: Tensor | None
 ) -> QuantizedWeight:
-    """With activation order, the tensor `index` gives each column's group. Sorting by it makes the groups runs."""
+    """A layer's weight from its integers, scales and zero points.
+
+    With activation order, the tensor `index` gives each column's group. Sorting by it makes the groups runs.
+    """
     columns, order = values.shape[1], None
     if layer.has(index):
         group_of = loaded(layer.take(index, (torch.int32, torch.int64), (columns,))).long()

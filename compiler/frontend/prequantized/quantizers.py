@@ -16,7 +16,7 @@ Forward = Callable[[Tensor], Tensor]
 
 
 def is_fake_quantize(module: torch.nn.Module) -> bool:
-    """By its fields, since torchao has its own copies of these classes."""
+    """Whether the module fake-quantizes, judged by its fields since torchao has its own copies of the classes."""
     fields = ("fake_quant_enabled", "observer_enabled", "activation_post_process", "scale", "zero_point")
     return all(hasattr(module, name) for name in fields)
 

@@ -58,7 +58,7 @@ class InputQuantizer:
 
 
 class QuantizedWeight(torch.nn.Module):
-    """Its last axis is the layer's input channels."""
+    """A checkpoint's quantized weight. Its last axis is the layer's input channels."""
 
     weight: Tensor
     # What a linear layer does to its input first: multiply each channel, then quantize.

@@ -241,7 +241,7 @@ def _softmax_op(a: Analysis, node: Node, x: Ref, dim: int, *_: Any) -> Fact:
 
 
 def _product(left: Fact, right: Fact) -> Fact:
-    """Of two stacks of matrices."""
+    """The fact about the product of two stacks of matrices."""
     left = left.moved(lambda axis: _SUMMED if axis == -1 else axis)
     right = right.moved(lambda axis: _SUMMED if axis == -2 else axis)
     return combined(spans.times, left, right).reduced(_SUMMED, _is_zero, _total)
@@ -308,7 +308,7 @@ def _convolution(
 
 @rule(op_sets.while_loop.overloadpacket)
 def _loop(a: Analysis, node: Node, first: list[Ref], captured: list[Ref]) -> list[Fact | None]:
-    """By induction: facts that hold before a step must hold after it."""
+    """The facts about a loop's results, by induction: those that hold before a step must hold after it."""
     body: Graph = node.kwargs["body"]
     inputs, outputs = list(body.inputs.values()), list(body.outputs.values())
     given = {inner: a.facts[x] for inner, x in zip(inputs[len(first) :], captured, strict=True) if x in a.facts}
@@ -341,7 +341,7 @@ def _unknown_padding(fact: Fact) -> Fact:
 
 
 def _stacks_of_scan(a: Analysis, node: Node) -> list[int]:
-    """Of a loop that counts from 0 to a varying size, the places of the results that get their next row each step."""
+    """The places of the results that get their next row in each step of a loop over a varying size."""
     (first, captured), body = node.args, node.kwargs["body"]
     inputs, outputs = list(body.inputs.values()), list(body.outputs.values())
     made, outer = body.producers(), dict(zip(inputs[len(first) :], captured, strict=True))

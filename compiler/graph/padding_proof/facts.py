@@ -62,7 +62,10 @@ class Fact:
         return Fact(layouts, {frozenset(map(new_axis, region)): span for region, span in self.spans.items()})
 
     def along(self, axis: Axis, layout: Layout, spans: Callable[[Span, Span], tuple[Span, Span]]) -> "Fact":
-        """With a new layout of the axis. `spans` maps those of its valid part and its padding to the new ones."""
+        """This fact with a new layout of one axis.
+
+        `spans` maps those of its valid part and its padding to the new ones.
+        """
         return Fact.by_region(
             {**self.layouts, axis: layout},
             lambda region: spans(self[region - {axis}], self[region | {axis}])[axis in region],
@@ -71,7 +74,10 @@ class Fact:
     def reduced(
         self, axis: Axis, is_neutral: Callable[[Span, Span], bool], span: Callable[[Span, Span], Span]
     ) -> "Fact":
-        """Without the axis. Both functions take the spans of its valid part and of its padding."""
+        """This fact after a reduction over the axis.
+
+        Both functions take the spans of its valid part and of its padding.
+        """
         if axis in self.layouts and (self.layouts[axis].spoiled or not is_neutral(self[VALID], self[{axis}])):
             raise Reached
         others = {other: layout for other, layout in self.layouts.items() if other != axis}
@@ -85,7 +91,7 @@ class Fact:
 
 
 def combined(span: Callable[..., Span], *facts: Fact) -> Fact:
-    """For an op that broadcasts its operands against each other."""
+    """The fact about the result of an op that broadcasts its operands against each other."""
     layouts: dict[Axis, Layout] = {}
     for axis, layout in itertools.chain(*(fact.layouts.items() for fact in facts)):
         if layouts.setdefault(axis, layout) != layout:

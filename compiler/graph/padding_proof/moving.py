@@ -134,7 +134,10 @@ def shortened(fact: Fact, axis: Axis, dropped: Size | None, keeps_axis: bool = T
 
 
 def _start_of_table(a: Analysis, node: Node, fact: Fact, axis: Axis) -> Fact:
-    """In a stored square, a padded column meets a valid row only above the diagonal."""
+    """The fact about a slice from the start of a stored table, such as a causal mask.
+
+    In a stored square, a padded column meets a valid row only above the diagonal.
+    """
     table, shape = fact.table, node.results[0].shape
     if table is None or a.on_left or len(fact.layouts) != 1 or shape[(other := min(fact.layouts))] != shape[axis]:
         return replace(fact, table=None if fact.layouts else table)
@@ -159,7 +162,7 @@ def _select(a: Analysis, node: Node, x: Ref, dim: int, index: Any) -> Fact:
 
 
 def lengthened(fact: Fact, axis: Axis, near: list[Fact], far: list[Fact], added: Size) -> Fact:
-    """With `near` before the valid part, and `added` elements from `far` after the padding."""
+    """The fact once `near` is put before the valid part, and `added` elements of `far` after the padding."""
     layout, valid = _plain(fact, axis), fact.along(axis, PLAIN, lambda valid, _: (valid, valid))
     padding = joined(fact.along(axis, PLAIN, lambda _, padding: (padding, padding)), *far)
     # The unpadded call has `far` where the padded one has its padding, so these must be one and the same value.

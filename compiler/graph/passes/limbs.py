@@ -133,7 +133,7 @@ def short_division(x: Limbs, divisor: Any) -> tuple[Limbs, Limbs]:
 
 
 def long_division(x: Sequence[Term], bits: int, divisor: Limbs) -> tuple[Limbs, Limbs]:
-    """The same for any positive divisor, one of the `bits` of `x` at a time.
+    """The quotient and remainder of `x` by any positive divisor, found one bit at a time.
 
     This is non-restoring division: a remainder that has become negative gets the divisor added in the next step.
     """

@@ -19,7 +19,7 @@ logger = logging.getLogger("compiler")
 
 
 def pad_output(p: Padding, graph: Graph, name: str) -> None:
-    """With zeros in its padding, and its length as one more output."""
+    """Fills the padding of the output `name` with zeros, and adds its length as one more output."""
     ref = graph.outputs[name]
     axis, *others = p.varying_axes(ref)
     if others:

@@ -77,7 +77,10 @@ class Padding:
 
     @contextlib.contextmanager
     def scope(self) -> Iterator[None]:
-        """For a subgraph, which may not run at all, and whose unknowns have other values each time that it does."""
+        """Forgets afterwards what is learned about sizes inside a subgraph.
+
+        A subgraph may not run at all, and its unknowns have other values each time that it does.
+        """
         before, assumed, self.assumed = (self.numbers, self.possible, self.limits), self.assumed, []
         self.numbers, self.possible, self.limits = map(dict, before)
         try:
@@ -172,7 +175,10 @@ class Padding:
         return self.limits[unknown]
 
     def fit(self, x: Term, shape: Shape) -> Term:
-        """With more padding, or less. Two sizes that are equal at run time may have different bounds."""
+        """`x` with padding added or cut to give `shape`.
+
+        Two sizes that are equal at run time may have different bounds.
+        """
         for axis, (have, want) in enumerate(zip(x.shape, shape, strict=True)):
             spare = simplify(have - want)
             if isinstance(spare, int) and spare < 0:

@@ -221,7 +221,7 @@ class _Rewriter:
             self.low_words[old] = new.to(old.dtype).expand(old.shape).ref
 
     def _on_narrowed_operands(self, node: Node, is_float: bool) -> None:
-        """For an op that has no form in limbs."""
+        """Runs an op that has no form in limbs, on operands that are narrowed to 32 bits or cast to float."""
         index_place, g = INDEX_ARGUMENT.get(node.op.overloadpacket), self.g
         promotes = is_float and (torch.Tag.pointwise in node.op.tags or node.op.overloadpacket is aten.mean)
 
@@ -352,7 +352,7 @@ def _clamp(w: _Rewriter, node: Node, x: Ref, *ends: Any) -> Limbs:
 
 @_rule(aten.amax, aten.amin, aten.max, aten.min)
 def _extreme(w: _Rewriter, node: Node, x: Ref, *rest: Any) -> Limbs | None:
-    """From the highest limb down, among the elements that are still level."""
+    """A maximum or minimum of wide integers: from the highest limb down, among the elements that still tie."""
     if len(node.results) > 1 or len(node.operands) > 1:
         return None
     is_max, rank = node.op.overloadpacket in (aten.amax, aten.max), len(x.shape)

@@ -45,7 +45,7 @@ class IntegerBuilder(Builder):
         return self.has_int16 and kind not in self.profile.int8_only
 
     def widen(self, x: Value, zero: int = 0) -> Value:
-        """In int32, less its zero point."""
+        """`x` in int32, minus its zero point."""
         return self.requantize(x, torch.ones(1), 0, torch.int32, zero) if zero else self.cast(x, torch.int32)
 
     def shift_right(self, x: Value, bits: Value) -> Value:

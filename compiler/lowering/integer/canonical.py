@@ -35,7 +35,7 @@ def prepared(graph: Graph) -> Graph:
 
 
 def tensor_keys(graph: Graph) -> dict[Ref, str]:
-    """For the float tensors: an input's name, or a module path, an op and an ordinal.
+    """A stable key for each float tensor: an input's name, or a module path, an op and an ordinal.
 
     A view has its operand's key: it holds the same values, and a trace with a cache has more of them.
     """
@@ -52,7 +52,7 @@ def tensor_keys(graph: Graph) -> dict[Ref, str]:
 
 
 def first_of_each(keys: dict[Ref, str]) -> dict[Ref, str]:
-    """Without the views."""
+    """The first tensor of each key, which leaves out the views of it."""
     firsts = {key: ref for ref, key in reversed(keys.items())}
     return {ref: key for ref, key in keys.items() if firsts[key] is ref}
 

@@ -67,7 +67,7 @@ class Fixed:
         return self.values.dtype == torch.int8 and self.scale.numel() == 1
 
     def reach(self, headroom: float) -> float:
-        """The largest magnitude to leave room for."""
+        """The largest magnitude to represent: the calibrated peak times `headroom`, and at most the proved bound."""
         peak = max(map(abs, self.observed)) if self.observed else 0
         return min(self.bound, peak * headroom or math.inf) or 1.0
 
@@ -86,7 +86,10 @@ def power_of_two_above(value: float) -> float:
 
 
 def as_fixed(b: IntegerBuilder, x: Any, scale: float | None = None) -> Fixed:
-    """From a number, a constant or a tensor of integers too. `scale` is a wish, for constants."""
+    """Any operand as a `Fixed`: also a number, a constant or a tensor of integers.
+
+    `scale` is the preferred scale for a constant.
+    """
     if isinstance(x, Fixed):
         return x
     if isinstance(x, Value) and x.data is None:
@@ -118,7 +121,7 @@ def centered(b: IntegerBuilder, x: Fixed) -> Value:
 
 
 def union(ranges: Iterable[Range | None]) -> Range | None:
-    """Of those that are known."""
+    """The smallest range that holds all the known ones."""
     known = [ends for ends in ranges if ends]
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
@@ -131,7 +134,10 @@ def grid(observed: Range, bits: int) -> Grid:
 
 
 def stored(b: IntegerBuilder, x: Fixed, bits: int = 8) -> Fixed:
-    """In the 8 or 16 bits that the plan gives it, or in `bits` if that is more. One that has been stored stays."""
+    """`x` in the 8 or 16 bits that the plan gives it, or in `bits` if that is more.
+
+    A tensor that has been stored already is returned as it is.
+    """
     bits = max(bits, x.bits)
     if x.is_int8 or x.is_stored or bits > 16 or x.observed is None or x.masked is not None:
         return x
@@ -158,7 +164,7 @@ def from_sums(b: IntegerBuilder, sums: Value, scale: Tensor, limit: Tensor) -> F
 
 
 def rescaled(b: IntegerBuilder, x: Fixed, scale: Any, zero: int, dtype: torch.dtype, cap: float = WIDE) -> Value:
-    """`x` on another grid. It saturates at the type's limits, and at about `cap` steps."""
+    """`x` with another scale and zero point. It saturates at the type's limits, and at about `cap` steps."""
     scale = number(scale)
     if dtype != torch.int32 and x.narrowing and (direct := x.narrowing(scale, zero, dtype)) is not None:
         return direct
@@ -177,7 +183,7 @@ def rescaled(b: IntegerBuilder, x: Fixed, scale: Any, zero: int, dtype: torch.dt
 
 
 def widened(b: IntegerBuilder, x: Fixed, scale: float, reach: float = math.inf) -> Fixed:
-    """In int32 at one scale, saturated at `reach`."""
+    """`x` in int32 with one scale, saturated at `reach`."""
     limit = min(min(x.bound, reach) / scale, WIDE * 1.99)
     values = rescaled(b, x, scale, 0, torch.int32, limit)
     return Fixed(values, number(scale), number(limit * 1.001 + 1), 0, x.observed, x.masked)
@@ -190,14 +196,14 @@ def per_tensor(b: IntegerBuilder, x: Fixed) -> Fixed:
 
 
 def fitted(b: IntegerBuilder, x: Fixed, limit: float = WIDE) -> Fixed:
-    """In int32 at one scale, using the steps up to `limit` for what calibration says is likely."""
+    """`x` in int32 with one scale, chosen so that the values that calibration expects reach up to `limit`."""
     reach = x.reach(HEADROOM[torch.int32])
     reach = x.bound if x.bound / reach * 2**17 < limit else reach  # with bits to spare, do without the clamp
     return widened(b, x, max(reach, 1e-30) / (limit * 0.99), reach)
 
 
 def aligned(b: IntegerBuilder, operands: Sequence[Any], are_summed: bool = False) -> list[Fixed]:
-    """In int32 at one scale, at which each of them fits, or their sum does."""
+    """The operands in int32 with one shared scale, at which each of them fits, or their sum if `are_summed`."""
     parts = [as_fixed(b, x) for x in operands]
     bound = (sum if are_summed else max)(part.bound for part in parts)
     # An operand that is wide already, as a residual stream is, can often stay as it is.
@@ -220,7 +226,7 @@ def summed(b: IntegerBuilder, terms: Sequence[Fixed]) -> Fixed:
 
 
 def times(b: IntegerBuilder, x: Fixed, factor: float) -> Fixed:
-    """By a number, which only changes the scale."""
+    """`x` times a number, which only changes the scale."""
     if factor <= MASK_LEVEL:  # as in `(1 - mask) * -10000`
         mask, threshold = aligned(b, [unmasked(x), 1e-3])
         return replace(as_fixed(b, torch.zeros(()).expand(x.values.shape)), masked=mask.values > threshold.values)

@@ -132,7 +132,7 @@ def _require_room(limit: float, x: Fixed) -> None:
 
 @integer_rule(aten.linear)
 def linear(b: IntegerBuilder, x: Any, weight: Any, bias: Any) -> Fixed:
-    """As a 1x1 convolution, which has a bias and a zero point, and whose weights an NPU compresses."""
+    """A linear layer as a 1x1 convolution, which has a bias and a zero point, and whose weights an NPU compresses."""
     if not isinstance(weight, Planned) and (not isinstance(weight, Tensor) or weight.dim() != 2):
         product = matmul(b, x, moved(b, as_fixed(b, weight), lambda v: b.move_axis(v, 0, -1)))
         return product if bias is None else add(b, product, bias)

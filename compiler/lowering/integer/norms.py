@@ -33,7 +33,10 @@ def with_mask(b: IntegerBuilder, scores: Fixed, mask: Any) -> Fixed:
 
 
 def below_maximum(b: IntegerBuilder, x: Fixed, dim: int, keeps_masked: bool = False) -> Fixed:
-    """With `keeps_masked`, a row that is masked throughout stays far below zero too."""
+    """`x` minus the maximum of each row.
+
+    With `keeps_masked`, a row that is masked throughout stays far below zero too.
+    """
     if x.scale.numel() > 1 or x.bound + FAR > WIDE * float(x.scale):
         x = widened(b, x, (x.bound + FAR) / WIDE)
     values, lowest = real.centered(b, x), math.ceil(float(x.limit.max() + FAR / x.scale))
@@ -46,7 +49,7 @@ def below_maximum(b: IntegerBuilder, x: Fixed, dim: int, keeps_masked: bool = Fa
 
 @Overridable
 def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool, keeps_masked: bool) -> Fixed:
-    """Of each value's distance below the largest of its row. Unless `is_wide`, 8 bits of them are enough."""
+    """The exponential of each value minus its row's maximum. Unless `is_wide`, 8 bits of them are enough."""
     return exponential(b, below_maximum(b, x, dim, keeps_masked))
 
 
@@ -108,7 +111,7 @@ def standardized(b: IntegerBuilder, x: Fixed, axes: list[int], eps: float, cente
 
 
 def _mean(b: IntegerBuilder, values: Value, axes: list[int]) -> Value:
-    """Of values that leave no room for their sum: their high bits and their low bits are summed apart."""
+    """The mean of values whose sum would overflow: their high bits and their low bits are summed apart."""
     count = math.prod(values.shape[axis] for axis in axes)
     shift = (count - 1).bit_length()
     high = b.requantize(values, number([2.0**-shift]), 0, torch.int32)

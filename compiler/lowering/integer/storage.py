@@ -58,7 +58,10 @@ def planned_bits(graph: Graph, plan: IntegerPlan, layers: dict[Node, Layer]) -> 
 
 
 def carried_grids(graph: Graph, observed: dict[Ref, Range], bits: dict[Ref, int]) -> dict[str, Grid]:
-    """The grid that each output shares with the input that takes it in the next call. Both get their joint range."""
+    """The scale and zero point that each output shares with the input that takes it in the next call.
+
+    Both get their joint range.
+    """
     grids, producers = {}, graph.producers()
     for name, ref in graph.inputs.items():
         source = graph.annotation(name).carried_from or ""

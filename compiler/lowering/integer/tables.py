@@ -99,7 +99,7 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
 
 
 def _varying_range(points: Tensor, values: Tensor, step: float) -> tuple[float, float]:
-    """Without the ends over which the function stays within half a step, such as the left of GELU."""
+    """The range of the points without the ends where the function is flat to half a step, as GELU's left is."""
     first, last = ((values - values[end]).abs().gt(step / 2).nonzero().flatten() for end in (0, -1))
     if not len(first) or not len(last) or first[0] > last[-1]:
         return float(points[0]), float(points[-1])
@@ -139,7 +139,7 @@ def _applied(b: IntegerBuilder, x: Fixed, table: _Table) -> Fixed:
 
 
 def exponential(b: IntegerBuilder, x: Fixed) -> Fixed:
-    """Of values that are at most zero."""
+    """The exponential of values that are at most zero."""
     table = _Table.of(lambda x: x.clamp(max=0).exp(), 0, 16)
     return _applied(b, x, table)
 

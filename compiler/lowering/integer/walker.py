@@ -84,7 +84,10 @@ class IntegerWalker(Walker):
         self.reals[ref] = real.stored(self.b, x) if self._is_shared(ref) else x
 
     def _narrowed(self, narrowing: real.Narrowing, origin: Origin, *grid: Any) -> Value | None:
-        """It runs when a user asks, and its ops still belong to the module that makes the tensor."""
+        """Runs a deferred narrowing for one of the tensor's users.
+
+        Its ops still belong to the module that makes the tensor.
+        """
         user, self.b.origin = self.b.origin, origin
         result, self.b.origin = narrowing(*grid), user
         return result
@@ -135,7 +138,7 @@ class IntegerWalker(Walker):
         return self._described(name, given, "NHWC" if is_image else None)
 
     def _wanted_grids(self, ref: Ref) -> set[Grid | None]:
-        """The grids that the tensor's users put it on, and None for any other use."""
+        """The quantization parameters that the tensor's users give it, with None for any other use."""
         wanted: set[Grid | None] = {None} if ref in self.graph.outputs.values() else set()
         for node in self.users[ref]:
             pads_with_zeros = node.op is aten.constant_pad_nd.default and not node.args[2]
@@ -225,7 +228,7 @@ class IntegerWalker(Walker):
         return result
 
     def _by_own_table(self, node: Node) -> Fixed:
-        """For an op whose chain as a whole is too steep."""
+        """Lowers one op to a table of its own, where its chain as a whole is too steep for one."""
         own = curves.extended(node, lambda ref: (ref, lambda x: x) if ref in self.reals else None)
         if own is None:
             raise Refusal("it has no integer form")

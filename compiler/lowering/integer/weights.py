@@ -11,7 +11,7 @@ _SLACK = 1e-3
 
 
 def as_int8(weight: torch.Tensor) -> list[QuantizedMatrix]:
-    """Weights whose sum is this one: exactly so, if each of its output channels lies on a grid of 8 bits."""
+    """int8 matrices that sum to this weight: exactly, if each of its output channels was quantized to 8 bits."""
     weight = weight.float()
     if _steps(weight[:2].flatten(1)) is None or (steps := _steps(weight.flatten(1))) is None:
         return [quantize_matrix(weight, INT8_CHANNELS)]

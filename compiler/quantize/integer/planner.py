@@ -164,20 +164,23 @@ class IntegerPlanner(Planner):
 
     @cached_property
     def _required_weights(self) -> list[Promotion]:
-        """Those that get eight bits in any case. A table for lookups takes a byte for each value whatever it holds."""
+        """The weights that get eight bits in any case.
+
+        A table for lookups takes a byte for each value whatever it holds.
+        """
         owners = self.drafter.owners.values() if self._uses_gptq else ()
         wide = (users for users in owners if any(s.kind == "embedding" or s.key in self.required for s in users))
         return [Promotion("weights", tuple(users), 0) for users in wide]
 
     @cached_property
     def _kept_tensors(self) -> list[str]:
-        """Those that the modules in `keep_float` make."""
+        """The keys of the tensors that the modules in `keep_float` make."""
         sites = {site.key: site for site in widening.tensor_sites(self.graph).values()}
         return sorted(sites.keys() - without_kept(self.all_sites | sites, self.variant.recipe.keep_float).keys())
 
     @cached_property
     def _widenings(self) -> list[Widening]:
-        """For tensors and products of activations, which the calibration of layers does not see."""
+        """The ways to widen tensors and products of activations, which the calibration of layers does not see."""
         if not self.searches:
             return []
         _, stored = lowered(self.draft([]), self.graph)

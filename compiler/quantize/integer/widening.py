@@ -64,7 +64,7 @@ def of_layer(step: Promotion, costs: Costs) -> Widening:
 
 
 def of_weight(step: Promotion) -> Widening:
-    """From four bits to eight."""
+    """The step that takes a weight from four bits to eight."""
     return Widening(step.part, step.sites, step.gain, 8, step.sites[0].weight.numel() * _CYCLES_FOR_A_NIBBLE)
 
 

@@ -55,7 +55,7 @@ class Rotation:
 
     @cached_property
     def _weights(self) -> dict[bool, list[Ref]]:
-        """Those of the linear layers that apply R, and of those that undo it."""
+        """The weights of the linear layers that apply the rotation (under False) and that undo it (under True)."""
         return {
             inverse: [Ref.constant((each if inverse else each.t()).contiguous(), "rotation") for each in self.factors]
             for inverse in (False, True)
@@ -64,7 +64,7 @@ class Rotation:
 
 @cache
 def run_time_rotation(columns: int) -> Rotation:
-    """For a layer's input: a Hadamard transform of short runs, which is one small product."""
+    """The rotation of a layer's input at run time: a Hadamard transform of short runs, in one small product."""
     return Rotation(min(power_of_two_in(columns), _LARGEST_FACTOR))
 
 

@@ -51,7 +51,7 @@ class Heads:
 
 
 class Places:
-    """Of a prepared graph whose RMS norms have been recognized."""
+    """Finds where a rotation is valid, in a prepared graph whose RMS norms have been recognized."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.producers, self.users = graph, graph.producers(), graph.users()
@@ -87,7 +87,7 @@ class Places:
         return len(self.users[ref]) == 1 and ref not in self.outputs
 
     def _residual_readers(self, norm: Node) -> dict[Site, Reader] | None:
-        """For a norm that only layers read, and whose input also goes around it."""
+        """The layers that read a norm, if only layers read it and its input also goes around it."""
         if norm.op not in _NORMS or not self.commuting_operands(norm):
             return None
         if not any(user is not norm and self.commuting_operands(user) for user in self.users[norm.args[0]]):
@@ -114,7 +114,7 @@ class Places:
         return None if ref in self.outputs else found
 
     def commuting_operands(self, node: Node) -> list[Ref]:
-        """Those operands that rotate the node's result if they are all rotated. Empty if there are none such."""
+        """The operands that rotate the node's result if they are all rotated. Empty if there are none such."""
         result = node.results[0]
         if result.dtype != torch.float32 or not result.shape or not _is_rotatable(size := result.shape[-1]):
             return []

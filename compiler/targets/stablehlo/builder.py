@@ -131,7 +131,10 @@ class StablehloBuilder(Builder):
         pads: Pads,
         dilations: Sequence[int],
     ) -> Value:
-        """As a sum of shifted copies, which XLA fuses into one loop. It has no fast grouped convolution."""
+        """A depthwise convolution as a sum of shifted copies, which XLA fuses into one loop.
+
+        XLA has no fast grouped convolution.
+        """
         padded, weights = (
             self.pad(x, [(0, 0), *pads, (0, 0)]),
             self.reshape(kernel, (numel(kernel.shape[:-1]), shape[-1])),

@@ -71,7 +71,7 @@ class Composite:
 
 
 def _as_attribute(key: str, option: Any) -> Any:
-    """Of the types that a portable artifact holds."""
+    """An op's option as an attribute of a type that a portable artifact can hold."""
     if key in _FLOAT_OPTIONS:
         return ir.FloatAttr.get_f32(option)
     if isinstance(option, list | tuple):
@@ -122,7 +122,7 @@ class CompositeWalker(Walker):
 
 
 def _defaults(node: Node) -> dict[str, object]:
-    """So that a back end need not know PyTorch's."""
+    """The op's default options, spelled out so that a back end need not know PyTorch's."""
     if node.op is _ATTENTION:
         return {"scale": node.args[0].shape[-1] ** -0.5, "enable_gqa": False}
     return {"approximate": "none"} if node.op is aten.gelu.default else {}

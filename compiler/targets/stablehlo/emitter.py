@@ -342,5 +342,8 @@ class StablehloEmitter(Emitter):
 
 
 def _precision(operand: Value) -> Attributes:
-    """By default a GPU multiplies float32 with 10 bits, and a TPU with 7."""
+    """The attributes that ask for full float32 precision.
+
+    By default a GPU multiplies float32 with 10 bits, and a TPU with 7.
+    """
     return {"precision_config": f"[{_HIGHEST}, {_HIGHEST}]"} if operand.dtype == torch.float32 else {}

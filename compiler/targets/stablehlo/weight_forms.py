@@ -70,7 +70,10 @@ def _is_narrow(weight: Value) -> bool:
 
 
 def _widened_after(x: Value, weight: Value) -> Value:
-    """The same weight, which no compiler can compute before `x`. XLA drops a barrier before it orders its ops."""
+    """The weight, made to depend on `x` so that no compiler can dequantize it earlier.
+
+    XLA drops a barrier before it orders its ops.
+    """
     if not is_static(x.shape) or 0 in x.shape:
         return weight
     b, stored = x.builder, _stored(weight)
@@ -148,7 +151,10 @@ class _Blocks:
         return total if scale is None else total * b.reshape(scale, (1, numel(scale.shape)))
 
     def _half(self, value: Value, half: int) -> Value:
-        """As [..., blocks, 1, size, columns]. An axis along which it is the same stays 1."""
+        """One half of a weight or its parameters, as [..., blocks, 1, size, columns].
+
+        An axis along which it is the same stays 1.
+        """
         b, (*outer, depth, last) = value.builder, value.shape
         if self.is_paired:
             value = b.slice(value, -3, half, 1) if outer[-1] == 2 else value

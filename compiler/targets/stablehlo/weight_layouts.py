@@ -24,7 +24,7 @@ def _stored_as(weight: Value, data: torch.Tensor) -> Value:
 
 
 def _view(kind: P, x: Value, shape: Sequence[Size], **attributes: Unpack[Attributes]) -> Value:
-    """Not through the builder, which would fold it, or move it past its users."""
+    """A view of `x` that is made without the builder, which would fold it or move it past its users."""
     return Value(x.builder, kind, (x,), tuple(shape), x.dtype, attributes, x.origin, None, x.fixed)
 
 
@@ -43,7 +43,7 @@ class Layouts:
                 self.alike[value.shape, value.dtype].append(value)
 
     def _copies(self, weight: Value) -> list[Value]:
-        """The same constant in each program."""
+        """This weight, and the equal constants in the other programs."""
         others = [x for x in self.alike[weight.shape, weight.dtype] if x.builder is not weight.builder]
         for x in (weight, *others) if others else ():
             if x not in self.ids and x.data is not None:

@@ -54,7 +54,7 @@ def import_graph(graph: Graph, constants: dict[Ref, torch.Tensor], arguments: Se
 
 
 def _embed(graph: fx.Graph, placeholder: fx.Node) -> None:
-    """With a node for each use, since the importer takes such a node only once."""
+    """Turns a placeholder into a constant, with a node for each use since the importer takes each only once."""
 
     def embedded(node: fx.Node) -> fx.Node:
         if node is placeholder:

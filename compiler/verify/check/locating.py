@@ -68,7 +68,7 @@ class Search:
             return self._failing(*failing) if failing else self._fault_of_fusion(sample)
 
     def find_hidden_fault(self, sample: Arrays) -> str | None:
-        """For a program that passed, under floors so low that a wrong op may pass too."""
+        """Looks for a wrong op in a program that passed, under floors so low that a wrong op may pass too."""
         with self._opened(sample):
             worst, failing = self._scan()
             if worst and worst[0] >= CERTAIN:
@@ -280,7 +280,7 @@ class Search:
 
 
 def has_low_floors(program: ProgramSpec) -> bool:
-    """As where a program rounds activations."""
+    """Whether some output needs less than a float program's agreement, as with quantized activations."""
     return any((output.min_sqnr_db or math.inf) < FLOAT_FLOOR_DB for output in program.outputs)
 
 

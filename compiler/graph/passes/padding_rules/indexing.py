@@ -157,7 +157,7 @@ def _write_slices(p: Padding, x: Ref, dim: int, index: Ref, source: Ref, *_: Any
 
 
 def _covering(p: Padding, x: Term, index: Term, axis: int) -> Term:
-    """`x` with room for the index on every axis but the indexed one."""
+    """`x` padded to at least the index's size on every axis but the indexed one."""
     sizes = [simplify(sympy.Max(*pair)) for pair in zip(x.shape, index.shape, strict=True)]
     return p.fit(x, replaced(tuple(sizes), axis, x.shape[axis]))
 

@@ -199,7 +199,7 @@ def _pool(rank: int, kind: str) -> Rule:
 
 
 def _upsample(p: Padding, x: Ref, *_: Any) -> Term:
-    """By a whole factor, for which PyTorch's two kinds of nearest neighbour agree."""
+    """Upsamples by a whole factor, for which PyTorch's two kinds of nearest neighbour agree."""
     padded = p[x]
     if not p.unknowns((x.shape[2:], p.out.shape[2:])):
         return p.again()[0]
