@@ -38,7 +38,7 @@ def readme(manifest: Manifest, folder: Path) -> str:
     buckets = [x.name for x in programs[0].inputs if x.name == "input_ids"] and example.has_fixed_length
     buckets = buckets and example.texts and sum(program.role == "forward" for program in programs) > 1
     is_integer = RECIPES.get(manifest.quantize, NONE).integer_only and manifest.tosa
-    return _template().render(
+    return template("README.md.jinja").render(
         manifest=manifest,
         facts=manifest.model,
         files=files,
@@ -88,7 +88,7 @@ def _xla_settings(manifest: Manifest) -> dict[str, Any] | None:
 
 
 @cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("compiler.bundle"),
         undefined=jinja2.StrictUndefined,
@@ -100,7 +100,7 @@ def _template() -> jinja2.Template:
     environment.filters["grouped"] = "{:,}".format
     environment.tests["ending_with"] = str.endswith
     environment.globals["zip"] = zip
-    return environment.get_template("README.md.jinja")
+    return environment.get_template(name)
 
 
 def _meaning(x: Input | Output) -> str:

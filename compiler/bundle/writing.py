@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from compiler.bundle.firmware import with_header
 from compiler.bundle.manifest_file import write_manifest
 from compiler.files import link_or_copy, without_folders
 from compiler.runtime.samples import load_array, save_sample
@@ -35,8 +36,9 @@ def complete_bundle(
         _link_repeated_caches(folder, lowered)
     else:  # a KV cache starts empty, whatever its samples hold
         lowered = lowered.but(programs=[_with_initial_state(program, folder) for program in lowered.programs])
+    programs = [with_header(each, variant.name, exported.samples[each.name][0], folder) for each in lowered.programs]
     manifest = Manifest(
-        **msgspec.structs.asdict(lowered),
+        **msgspec.structs.asdict(lowered.but(programs=programs)),
         format_version=FORMAT_VERSION,
         name=variant.name,
         quantize=variant.recipe.name,

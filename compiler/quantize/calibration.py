@@ -1,9 +1,5 @@
 """Calibration, a block of the graph at a time, so that memory does not grow with a model's depth.
 
-One backward pass for each batch tells how much an error in each value matters, for all layers at once. The pass starts
-from random noise whose covariance is the curvature of the loss (of the KL divergence, for logits), so that a squared
-gradient times a squared error is, on average, that error's share of the loss.
-
 A forward pass first stores what crosses from block to block. The blocks then go from last to first: each runs again,
 takes its outputs' gradients from the block after it, and fits its layers. All of that is kept in files, from which a
 calibration that was killed goes on.
@@ -33,6 +29,7 @@ from compiler.graph.trees import map_leaves
 from compiler.graph.weights import before_cast, content_id, identity, loaded
 from compiler.quantize import histogram
 from compiler.quantize.fitting import Fit, fit_family, is_compensated
+from compiler.quantize.gradients import Gradients, call_with_gradients, noise_product, real_rows
 from compiler.quantize.smoothing import families
 from compiler.quantize.statistics import Statistics, add_to_hessians
 from compiler.spec.recipes import Recipe
@@ -166,14 +163,15 @@ class _Calibrator:
                     loss = sum(((y * dy.conj()).real.sum() for y, dy in pairs if dy is not None), torch.zeros(()))
                 else:
                     loss = noise_product(outputs, self.batches[number], self.metric, generator)
-            gradients = _gradients(loss, [*inputs, *(tensor for _, *pair in seen for tensor in pair)], carried)
-            carried.gradients.append([gradients.get(x) for x in inputs])
+            gradients = Gradients(loss, [*inputs, *(tensor for _, *pair in seen for tensor in pair)])
+            carried.gradients.append([gradients.found.get(x) for x in inputs])
+            carried.error = carried.error or gradients.error
             self._add(seen, gradients, number, carried, generator)
 
     def _add(
         self,
         seen: Sequence[tuple[Site, torch.Tensor, torch.Tensor]],
-        gradients: dict[torch.Tensor, torch.Tensor],
+        gradients: Gradients,
         number: int,
         carried: _Carried,
         generator: torch.Generator,
@@ -181,15 +179,13 @@ class _Calibrator:
         batch, count = self.batches[number], len(self.batches)
 
         def gradient_rows(site: Site, tensor: torch.Tensor) -> torch.Tensor:
-            found = gradients.get(tensor)
-            if found is None:
-                found = torch.full(tensor.shape, 1 / (float(tensor.detach().float().norm()) or 1))
+            found = gradients.of(tensor)
             return (real_rows(found, site.channel_axis(found), batch) / count**0.5).nan_to_num_(0, 0, 0)
 
         shared: dict[tuple[str, Ref], list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
         for site, x, y in seen:
             statistics = carried.statistics[site.key]
-            if y not in gradients and site.name not in carried.without_gradient:
+            if y not in gradients.found and site.name not in carried.without_gradient:
                 carried.without_gradient.append(site.name)
             if site.kind == "embedding":
                 statistics.add_lookup(real_rows(x[..., None], x.dim(), batch).flatten(), gradient_rows(site, y))
@@ -252,7 +248,7 @@ def _forward(
     def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
         with torch.enable_grad():
             if (site := sites[node]) is None:
-                return call(node, args, kwargs)
+                return call_with_gradients(node, args, kwargs)
             if site.kind == "embedding":
                 x, y = args[1], call(node, args, kwargs)[0].requires_grad_()
             else:  # a view of its own, so that the gradient is this layer's alone
@@ -262,55 +258,3 @@ def _forward(
             return [y]
 
     return run(block, inputs, execute), seen
-
-
-def _gradients(
-    loss: torch.Tensor, tensors: Sequence[torch.Tensor], carried: _Carried
-) -> dict[torch.Tensor, torch.Tensor]:
-    tensors = [tensor for tensor in tensors if tensor.requires_grad]
-    if not loss.requires_grad:
-        return {}
-    try:
-        found = torch.autograd.grad(loss, tensors, allow_unused=True)
-    except RuntimeError as error:  # an op without a derivative
-        carried.error = carried.error or str(error).strip().partition("\n")[0]
-        return {}
-    return {tensor: gradient for tensor, gradient in zip(tensors, found, strict=True) if gradient is not None}
-
-
-def real_rows(tensor: torch.Tensor, channel_axis: int, batch: Batch) -> torch.Tensor:
-    """[tokens, channels], without padding where the tensor's shape shows which rows that is."""
-    tensor = tensor.movedim(channel_axis, -1)
-    is_flat = tensor.dim() == 2
-    fitting = [m for m in batch.masks if tensor.shape[:-1] == m.shape or (is_flat and len(tensor) == m.numel())]
-    if masks := [mask.flatten() for mask in fitting]:
-        # An encoder's and a decoder's mask may both fit. Padding that is kept does less harm than a token that is lost.
-        flat, real = tensor.reshape(-1, tensor.shape[-1]), torch.stack(masks).any(0)
-        return flat if real.all() else flat.index_select(0, real.nonzero()[:, 0])
-    rows = getattr(batch, "rows", None)
-    if rows is not None and tensor.dim() > 1 and len(tensor) == len(batch.inputs[0]):
-        tensor = tensor[:rows]
-    return tensor.reshape(-1, tensor.shape[-1])
-
-
-def noise_product(outputs: Outputs, batch: Batch, metric: Metric, generator: torch.Generator) -> torch.Tensor:
-    total = torch.zeros(())
-    for name, output in outputs.items():
-        if not output.requires_grad:
-            continue
-        class_axis = metric.class_axis_of(name)
-        output = torch.atleast_1d(output)
-        rows = real_rows(output, -1 if class_axis is None else class_axis, batch)
-        values = rows.detach()
-        noise = torch.randint(2, values.shape, generator=generator, dtype=torch.int8) * 2.0 - 1
-        if class_axis is not None and values.shape[-1] > 1:
-            chances = values.softmax(-1)
-            noise *= chances.sqrt()
-            noise = (noise - chances * noise.sum(-1, keepdim=True)) / len(values) ** 0.5
-            if output.dim() == 2:
-                # A classifier is sure of most samples, which would leave the few others to decide everything.
-                noise /= (1 - chances.square().sum(-1, keepdim=True)).clamp(min=1e-5).sqrt()
-        else:
-            noise /= float(values.nan_to_num(0, 0, 0).norm()) or 1
-        total = total + (rows * noise).sum()
-    return total

@@ -70,8 +70,8 @@ class ModuleCycles(Struct, frozen=True):
     cycles: int
 
 
-class NpuProgram(Struct, frozen=True):
-    """Vela's output and estimates. `flash_bytes` is the read-only memory for weights and commands."""
+class NpuProgram(Struct, frozen=True, omit_defaults=True):
+    """Vela's output and estimates. `flash_bytes` is the read-only memory for weights and commands, of whatever kind."""
 
     file: str
     device: str
@@ -82,3 +82,11 @@ class NpuProgram(Struct, frozen=True):
     sram_bytes: int
     flash_bytes: int
     costliest: list[ModuleCycles]
+    # What the estimates assume: the NPU's clock, and the kind of memory that holds the weights.
+    clock_mhz: int | None = None
+    weights_memory: str | None = None
+    # Vela's options for the budget of SRAM.
+    options: tuple[str, ...] = ()
+    # Where each input and output starts, in bytes from the start of the arena.
+    arena_offsets: dict[str, int] = {}
+    header: str | None = None

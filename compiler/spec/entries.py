@@ -112,6 +112,8 @@ def _combinations(keys: Entry, own_keys: Entry) -> Expansion:
         raise InputError("key 'kv_cache': add the cache's `length` in tokens, such as 256")
     # A target's own settings reach only its variants, so that changing them reruns nothing else.
     own = {name: {k: v for k, v in section.items() if v is not None} for name, section in sections.items()}
+    if own["npu"] and "npu" not in own["npu"]:
+        raise InputError("key 'npu': add the `device`, such as ethos-u55-128")
     common = Variant.of(**flat, **own["kv_cache"] if "kv_cache" in own["kv_cache"] else {})
     _check_shapes(common.shapes)
     if common.target.deploy and common.shapes.is_symbolic:
@@ -124,9 +126,9 @@ def _combinations(keys: Entry, own_keys: Entry) -> Expansion:
         max_loss = keys.get("max_loss", RECIPES[recipe].max_loss) if RECIPES[recipe].quantizes else None
         if not RECIPES[recipe].quantizes and common.shapes.cache_dtype not in (None, "float32"):
             max_loss = keys.get("max_loss", CACHE_MAX_LOSS)
-        npu = keys.get("npu") if RECIPES[recipe].integer_only else None
+        npu = own["npu"] if RECIPES[recipe].integer_only else {}
         for target in targets:
-            variant = common.but(quantize=recipe, target=target, max_loss=max_loss, npu=npu, **own.get(target, {}))
+            variant = common.but(quantize=recipe, target=target, max_loss=max_loss, **npu, **own.get(target, {}))
             variant = variant.but(deploy=tuple(n for n in common.target.deploy if target in DEPLOYMENTS[n].targets))
             if reason := _why_impossible(variant):
                 expansion.notes.append(f"{recipe} on {target} is skipped: {reason}")

@@ -23,6 +23,7 @@ from compiler.spec.targets import TARGETS, TOSA_EXTENSIONS
 
 DEFAULT_SEQUENCE_LENGTH = 128
 DEFAULT_AUDIO_SECONDS = 5.0
+_MAX_SRAM_KIB = 2**21
 
 checkpoint_key = partial(key, needs_checkpoint=True)
 
@@ -129,7 +130,7 @@ class RecipeChoice:
         "Modules to leave in float", partial(values.several, read=values.text, allow_empty=True), str | list[str], ()
     )
     rotate: bool = key("Let a recipe rotate weights and activations", values.flag, bool, True)
-    npu: str | None = _word_key("The Ethos-U to compile for", NPUS)
+    npu: str | None = _word_key("The Ethos-U to compile for", NPUS, written="npu.device", is_shorthand=True)
 
 
 @dataclass(frozen=True)
@@ -147,6 +148,12 @@ class TargetChoice:
     quantized_types: bool = key("Use !quant.uniform", values.flag, bool, False, written="stablehlo.quantized_types")
     composites: bool = key(
         "Keep attention, norms and activations", values.flag, bool, False, written="stablehlo.composites"
+    )
+    sram_kib: int | None = key(
+        "The SRAM that a program may use",
+        partial(values.count, limit=_MAX_SRAM_KIB),
+        count(_MAX_SRAM_KIB),
+        written="npu.sram_kib",
     )
     tosa_extensions: tuple[str, ...] | None = key(
         "Those of the device", readers.tosa_extensions, several(one_of(TOSA_EXTENSIONS)), written="tosa.extensions"

@@ -18,7 +18,7 @@ from compiler.lowering.integer.canonical import is_quantized, tensor_keys
 from compiler.lowering.integer.fixed import grid
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.plan import Plan
-from compiler.quantize.calibration import real_rows
+from compiler.quantize.gradients import real_rows
 from compiler.quantize.integer.rewrite import Stored, lowered, simulate
 from compiler.quantize.quality import Model
 from compiler.quantize.rewrite import with_plan

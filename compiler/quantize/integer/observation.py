@@ -13,7 +13,7 @@ from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer.canonical import first_of_each, tensor_keys
-from compiler.quantize.calibration import real_rows
+from compiler.quantize.gradients import real_rows
 
 # Slices this many times below an output's peak keep less than 35 dB in int16. Far below that, they are only dead.
 _SMALL, _DEAD = 500, 1e8

@@ -1,4 +1,4 @@
-"""What each rounding between two ops costs: its error, weighted by the gradient of the loss, as calibration does."""
+"""What each rounding between two ops costs: its error, weighted by the gradient of the loss."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -6,10 +6,9 @@ from collections.abc import Collection, Sequence
 import torch
 
 from compiler.data.batches import Batch, Metric
-from compiler.graph.interpreter import call, run
+from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Kwargs, Node, Ref
-from compiler.graph.torch_internals import aten
-from compiler.quantize.calibration import noise_product
+from compiler.quantize.gradients import Gradients, call_with_gradients, noise_product
 from compiler.quantize.integer.float_distance import Ranges, int8_product, snapped
 from compiler.quantize.integer.rewrite import Stored
 
@@ -25,8 +24,7 @@ def estimated_losses(
     errors: dict[Rounding, tuple[Ref, torch.Tensor]] = {}
 
     def execute(node: Node, args: tuple[object, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
-        with torch.enable_grad():
-            results = list(map(_tracked, _differentiably(node, args, kwargs)))
+        results = list(map(_tracked, call_with_gradients(node, args, kwargs)))
         if node in products:
             errors[node] = node.results[0], int8_product(node, args, kwargs, ranges) - results[0]
         tensors.update(
@@ -41,27 +39,16 @@ def estimated_losses(
         inputs = list(map(_tracked, batch.inputs))
         tensors.update((ref, x) for ref, x in zip(graph.inputs.values(), inputs, strict=True) if ref in stored)
         outputs = run(graph, inputs, execute)
-        try:
-            with torch.enable_grad():
-                noise = noise_product(outputs, batch, metric, generator)
-                found = torch.autograd.grad(noise, list(tensors.values()), materialize_grads=True)
-        except RuntimeError:  # integer outputs, or an op without a derivative: then an error counts by its own size
-            found = tuple(1 / x.detach().norm().clamp(min=1e-30) for x in tensors.values())
-        gradients = dict(zip(tensors, found, strict=True))
-
+        with torch.enable_grad():
+            gradients = Gradients(noise_product(outputs, batch, metric, generator), list(tensors.values()))
         for node, (ref, error) in errors.items():
-            add(node, gradients[ref], error)
+            add(node, gradients.of(tensors[ref]), error)
         for ref, (ends, _) in stored.items():
             for bits in (8, 16):
-                add((ref, bits), gradients[ref], snapped(tensors[ref].detach(), ends, bits) - tensors[ref].detach())
+                x = tensors[ref].detach()
+                add((ref, bits), gradients.of(tensors[ref]), snapped(x, ends, bits) - x)
     return losses
 
 
 def _tracked(x: torch.Tensor) -> torch.Tensor:
     return x if x.requires_grad or not x.is_floating_point() else x.detach().requires_grad_()
-
-
-def _differentiably(node: Node, args: tuple, kwargs: Kwargs) -> Sequence[torch.Tensor]:
-    if node.op is aten.copy.default:  # which a write into a slice becomes, and which has no derivative
-        return [args[1].to(args[0].dtype).expand_as(args[0])]
-    return call(node, args, kwargs)
