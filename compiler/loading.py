@@ -21,7 +21,10 @@ _SEED = 0
 
 
 def load_subject(snapshot: Path | None, variant: Variant) -> Subject:
-    """`snapshot` is a checkpoint folder or a .pt2 file; None stands for the entry's `factory`."""
+    """Loads the model that an entry names.
+
+    `snapshot` is a checkpoint folder or a .pt2 file; None stands for the entry's `factory`.
+    """
     if snapshot is None:
         if variant.source.factory is None:
             raise InputError("an entry needs `id` or `factory`")

@@ -77,7 +77,7 @@ def verify(exported: Path, lowered: Path, variant: Variant, out: Path, reproduce
 
 
 def deploy(exported: Path, lowered: Path, variant: Variant, device: str, out: Path) -> None:
-    """`device` is a value of the key `deploy`."""
+    """Writes and verifies the files for `device`, a value of the key `deploy`."""
     described = conversion.deploy(Exported.load(exported), _described(lowered), lowered, variant, device, out)
     (out / _LOWERED).write_bytes(json.encode(described))
 

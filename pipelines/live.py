@@ -71,7 +71,7 @@ class Display:
         self._pipes = writer, ended
 
     def show(self, event: Event) -> bool:
-        """False when there is no display."""
+        """Sends the event to the display, and gives False if there is none."""
         if self._pipes:
             fields = {key: v[:_MAX_TEXT] if isinstance(v, str) else v for key, v in msgspec.to_builtins(event).items()}
             with suppress(OSError):

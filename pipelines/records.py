@@ -38,7 +38,7 @@ def write(file: Path, record: object) -> None:
 
 
 def read(file: Path, kind: type[T]) -> T | None:
-    """None when the file is missing, damaged, or of another release's layout."""
+    """The record in the file, or None if that is missing, damaged, or of another release's layout."""
     stored = files.read_object(file)
     if stored.get("checksum") == digest(stored.get("content")):
         with suppress(msgspec.ValidationError):

@@ -22,7 +22,7 @@ _NO_INPUTS = {
 
 
 class BundleModel(PreTrainedModel):
-    """transformers takes it for a float32 model on the CPU, whatever the recipe and the runtime are."""
+    """A bundle as a model. transformers takes it for a float32 model on the CPU, whatever its recipe and runtime."""
 
     def __init__(self, config: PreTrainedConfig, programs: Programs) -> None:
         super().__init__(config)

@@ -50,7 +50,10 @@ def as_transformers(programs: Programs) -> BundleModel:
 
 
 def pipeline(programs: Programs, **options: Any) -> Any:
-    """`options` are those of `transformers.pipeline`. With `task`, it is another pipeline that the model fits."""
+    """transformers' pipeline for the bundle's task.
+
+    `options` are those of `transformers.pipeline`. With `task`, it is another pipeline that the model fits.
+    """
     model, facts = as_transformers(programs), programs.spec.model
     task: Any = options.pop("task", None) or _PIPELINE_NAMES.get(str(facts.task), facts.task)
     if task not in get_supported_tasks() and task == facts.task:

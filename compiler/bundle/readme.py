@@ -24,7 +24,7 @@ _RUNNER_TEMPLATES = {REFERENCE_MODEL: "tosa.py.jinja", XLA: "xla.py.jinja", IREE
 
 
 def readme(manifest: Manifest, folder: Path) -> str:
-    """`folder` holds the bundle's other files."""
+    """The text of a bundle's README. `folder` holds the bundle's other files."""
     programs, files = manifest.programs, {path.name for path in folder.iterdir()}
     example = example_for(manifest, folder, files)
 

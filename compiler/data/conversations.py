@@ -53,7 +53,10 @@ def _message(given: Any, where: str) -> Message:
 
 
 def rendered(record: Record, tokenizer: Any, has_decoder_text: bool) -> Record:
-    """Through the chat template. Without one the turns are joined, and a last reply is an encoder-decoder's target."""
+    """The record with its conversation as text, by the chat template.
+
+    Without a template the turns are joined, and a last reply is an encoder-decoder's target.
+    """
     if not record.messages:
         return record
     messages, is_answered = list(record.messages), record.messages[-1]["role"] == "assistant"

@@ -112,7 +112,7 @@ def _joined(summaries: Sequence[list]) -> list:
 
 @dataclass
 class Perplexity:
-    """`batch.labels` holds the token that each position should predict, or IGNORED."""
+    """The metric for language models. `batch.labels` holds the token that each position should predict, or IGNORED."""
 
     name: str = "perplexity"
     output: str = "logits"
@@ -162,7 +162,7 @@ class Agreement:
         return self.class_axis if output in self.outputs else None
 
     def _logits(self, outputs: Outputs, batch: Batch) -> list[torch.Tensor]:
-        """Per sample, a [decisions, classes] tensor."""
+        """The logits of each sample, as [decisions, classes]."""
         per_output = []
         for name in self.outputs:
             logits = outputs[name].float()
@@ -328,7 +328,7 @@ def _pearson(a: np.ndarray, b: np.ndarray) -> float:
 
 @dataclass
 class EveryOutput:
-    """`task` on the outputs that it reads as choices between classes, and each other output against float's."""
+    """A metric for all outputs: `task` where they are choices between classes, and else the distance from float."""
 
     task: Metric | None = None
     least_observations: int = 0  # see `unexplained_variance`

@@ -57,7 +57,10 @@ def quantize_matrix(
     importance: torch.Tensor | None = None,
     compensation: Sequence[Compensation] = (),
 ) -> QuantizedMatrix:
-    """`importance` weighs each input channel's error, before smoothing. With `compensation`, rounding is GPTQ's."""
+    """Quantizes a weight by the scheme.
+
+    `importance` weighs each input channel's error, before smoothing. With `compensation`, rounding is GPTQ's.
+    """
     scheme, columns = scheme_for(matrix, scheme), matrix.shape[1:].numel()
     format, size = format_of(scheme), scheme.group or columns
     importance = torch.ones(matrix.shape[1]) if importance is None else importance + 0.01 * importance.mean() + 1e-20

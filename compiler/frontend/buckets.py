@@ -22,7 +22,10 @@ def with_proved_padding(
     captured: Mapping[str, Graph],
     capture: Callable[[Program], Graph],
 ) -> Buckets | None:
-    """`asked` has the inputs' axes and their padding values. One program that cannot be padded needs no buckets."""
+    """The buckets, with the sizes that the graph proves safe to pad.
+
+    `asked` has the inputs' axes and their padding values. One program that cannot be padded needs no buckets.
+    """
     if asked is None or any(program.role != "forward" for program in programs):
         return None
     facts = asked

@@ -69,7 +69,10 @@ def _chosen_experts(layer: Any, tokens: torch.Tensor, chosen: torch.Tensor, weig
 
 
 def _feed_forward(layer: Any, rows: torch.Tensor, pick: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-    """`rows` is [experts, tokens, hidden], for the experts that `pick` takes from a stack of all."""
+    """The experts' feed-forward network.
+
+    `rows` is [experts, tokens, hidden], for the experts that `pick` takes from a stack of all.
+    """
     from compiler.frontend.transformers_internals import apply_gate
 
     def project(rows: torch.Tensor, name: str) -> torch.Tensor:

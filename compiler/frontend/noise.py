@@ -134,7 +134,7 @@ def _extended(program: Program) -> Program:
 
 
 def _largest(size: sympy.Basic, labels: dict[sympy.Basic, str], program: Program) -> int:
-    """Where a draw's size varies, the model uses the start of its input."""
+    """The largest value that a size of some noise can take. A smaller draw uses the start of its input."""
     if size.free_symbols - set(labels) and program.size_bound is None:
         raise UnsupportedError(f"the model draws noise, and {NEEDS_BOUND}.")
     values = {s: program.bounds[labels[s]][1] if s in labels else program.size_bound for s in size.free_symbols}

@@ -138,7 +138,7 @@ def _from_one(symbol: str, largest: int) -> Extent:
 
 
 def _mostly_padding(family: Family, inputs: Inputs) -> Inputs:
-    """Only the first and the last token are kept, which for most tokenizers is a well-formed empty text."""
+    """The inputs with only their first and last token, which for most tokenizers is a well-formed empty text."""
     padded = tuple(tensor.clone() for tensor in inputs)
     for name, tensor in zip(family.input_names, padded, strict=True):
         if family.axes.get(name, {}).get(1) == SEQUENCE and tensor.shape[1] > 2:

@@ -145,7 +145,7 @@ class Recurrence(CacheKind):
         return (layer.recurrent_states[self.index].clone(),)
 
     def advance(self, past: Tensors, tokens: Tokens, new: Sequence[torch.Tensor]) -> tuple[Tensors, Tensors]:
-        """`new` is the state after each token."""
+        """Keeps the state after the last valid token. `new` is the state after each token."""
         if tokens.valid is None:
             return (new[-1],), (new[-1],)
         if len(new) != tokens.positions.shape[1]:

@@ -186,7 +186,7 @@ class _HybridLayer(_AttentionLayer, _RecurrentLayer):
 
 
 def _layer_of(states: dict[CacheKind, Tensors], tokens: Tokens) -> Any:
-    """transformers tells a layer's kind by its class."""
+    """A stand-in for a layer of transformers' cache, of the class by which transformers tells its kind."""
     if not states:
         return cache_utils.DummyLayer()
     recurs = [isinstance(kind, Convolution | Recurrence) for kind in states]

@@ -25,7 +25,7 @@ _HARMLESS = {
 
 
 def decoding_rules(model: Any, cache_length: int, decoder_start: int | None, warnings: list[str]) -> GenerationRules:
-    """`decoder_start` is None for a decoder-only model."""
+    """The checkpoint's settings for generation. `decoder_start` is None for a decoder-only model."""
     settings = vars(model.generation_config).items()
     stated = {name: value for name, value in settings if value not in (None, []) and not name.startswith("_")}
     is_whisper = hasattr(model, "detect_language")

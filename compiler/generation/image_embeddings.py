@@ -11,7 +11,7 @@ from compiler.runtime.pictures import TYPE_NAMES
 
 
 def token_types_keyword(model: Any) -> str | None:
-    """Under which name the model is told which tokens are text."""
+    """The name of the argument that tells the model which tokens are text, if it has one."""
     parameters = inspect.signature(model.forward).parameters
     return next((name for name in TYPE_NAMES if name in parameters), None)
 

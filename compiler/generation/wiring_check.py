@@ -28,7 +28,10 @@ TRIAL_CHUNK = 8
 
 
 def first_faithful(model: Any, wirings: Iterable[CacheWiring], agrees: Callable[[CacheWiring], bool]) -> CacheWiring:
-    """If none agrees and none even runs, this raises the last one's error."""
+    """The first wiring of the cache that agrees with the plain model.
+
+    If none agrees and none even runs, this raises the last one's error.
+    """
     failure: Exception | None = None
     has_run = False
     for wiring in dict.fromkeys(wirings):

@@ -96,7 +96,9 @@ def hull(intervals: Iterable[tuple[Any, Any]]) -> Interval:
 
 
 class Intervals:
-    """`intervals[x]` for a tensor, a number or a symbolic size. Each is found when it is first asked for.
+    """The range of values of each tensor, number or symbolic size, as `intervals[x]`.
+
+    Each is found when it is first asked for.
 
     `given` has the inputs that cannot hold every value of their type. An int64 tensor has the values that PyTorch
     gives it, which may be beyond 32 bits. A float tensor may also hold NaN.

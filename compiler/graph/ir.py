@@ -68,7 +68,7 @@ class Ref:
 
 @dataclass(eq=False)
 class Node:
-    """`args` holds every positional argument of the op's schema, with defaults filled in."""
+    """One op of a graph. `args` holds every positional argument of the op's schema, with defaults filled in."""
 
     op: Op
     args: tuple[Any, ...]
@@ -83,7 +83,10 @@ class Node:
 
 @dataclass(frozen=True)
 class AssumptionKind:
-    """`check` names the output that reports such assumptions, and `failure` is the error when one does not hold."""
+    """A kind of assumption that a trace makes.
+
+    `check` names the output that reports such assumptions, and `failure` is the error when one does not hold.
+    """
 
     check: str
     failure: str

@@ -25,7 +25,7 @@ class Problem:
 
 
 def unsupported(problems: list[Problem], what: str) -> UnsupportedError:
-    """`what` ends the sentence "2 ops ...", and reads the same after "1 op"."""
+    """One error that lists all the problems. `what` ends the sentence "2 ops ...", and reads the same after "1 op"."""
     counts = Counter((problem.title, problem.reason) for problem in problems)
     origins = {(problem.title, problem.reason): problem.origin for problem in reversed(problems)}
     lines = [f"  {op} x{count} in {origins[op, reason]}: {reason}" for (op, reason), count in counts.items()]

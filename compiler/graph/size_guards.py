@@ -77,7 +77,7 @@ def record_size_guards(traced: Trace, program: Program, graph: Graph, lowered: C
 
 
 def _guards(traced: Trace, program: Program) -> dict[sympy.Basic, Origin | None]:
-    """Over the program's symbols. A guard of the model's own code has its place there."""
+    """The trace's conditions on the program's symbols, each with its place if the model's own code made it."""
     labels = labelled_symbols(traced.exported, program)
     found = [(x.condition, None if _LIBRARY.search(x.file) else x.origin) for x in traced.size_branches]
     guards: dict[sympy.Basic, Origin | None] = {}
@@ -155,7 +155,10 @@ class _Trials:
         self._outcomes: dict[tuple[Any, ...], _Outcome | None] = {}
 
     def at(self, sizes: Sizes, origin: Origin | None) -> _Outcome | None:
-        """None if the model itself rejects these sizes. Arithmetic is compared only for a guard with an `origin`."""
+        """Compares the model and the graph at these sizes.
+
+        None if the model itself rejects these sizes. Arithmetic is compared only for a guard with an `origin`.
+        """
         key = (*sizes.items(), origin is None)
         if key not in self._outcomes:
             self._outcomes[key] = self._try(sizes, origin)

@@ -144,7 +144,10 @@ class TensorStore:
 
 
 def save_value(value: object, path: Path) -> None:
-    """Anything that msgspec can write, tensors included, as JSON and a safetensors file. It appears only when whole."""
+    """Saves anything that msgspec can write, tensors included, as JSON and a safetensors file.
+
+    It appears only when whole.
+    """
     store, partial = TensorStore(), path.with_suffix(".partial")
     partial.write_bytes(msgspec.json.encode(value, enc_hook=store.add))
     store.save(path.with_suffix(".safetensors"))

@@ -153,7 +153,7 @@ def _catching_nothing(program: Program) -> Iterator[None]:
 def _max_pool1d(
     x: torch.Tensor, kernel: Any, stride: Any = (), padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False
 ) -> torch.Tensor:
-    """PyTorch's own fixes a symbolic length, which its pool in two dimensions does not."""
+    """A 1-D max pool as a 2-D one, because PyTorch's own would fix a symbolic length."""
     options = zip((1, 1, 0, 1), (kernel, stride or kernel, padding, dilation), strict=True)
     pairs = [[across, along if isinstance(along, int) else along[0]] for across, along in options]
     return aten.max_pool2d(x.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)

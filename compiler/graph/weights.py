@@ -89,7 +89,10 @@ class Weight(torch.Tensor):
 
     @classmethod
     def of(cls, source: Source, dtype: torch.dtype, shape: Sequence[int], *layout: Any) -> Self:
-        """`layout` is the strides and the offset, for a view that is not the whole source."""
+        """A weight that reads from `source`.
+
+        `layout` is the strides and the offset, for a view that is not the whole source.
+        """
         whole = torch.empty(tuple(shape), dtype=dtype, device="meta")
         return cls(_Memory(source), _shapes_only(whole).as_strided(tuple(shape), *layout) if layout else whole)
 

@@ -34,7 +34,7 @@ def read_json(file: Path, kind: type[T]) -> T:
 
 
 def read_object(file: Path) -> JsonObject:
-    """Empty for a file that the checkpoint does not have."""
+    """The JSON object in a checkpoint's file, or an empty one if the file is missing."""
     return read_json(file, dict) if file.exists() else {}
 
 

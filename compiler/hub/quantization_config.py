@@ -59,7 +59,7 @@ class _Unsupported(Exception):
 
 
 def read_quantization_config(folder: Path, label: str = "the checkpoint") -> QuantizationConfig | None:
-    """None for a float checkpoint."""
+    """How the checkpoint is quantized, or None for a float one."""
     settings = next(_stated(folder), None)
     if settings is None:
         return None

@@ -13,7 +13,7 @@ from compiler.primitives.value import Value
 
 
 def per_axis(numbers: int | Sequence[int], rank: int) -> list[int]:
-    """PyTorch takes one number for all spatial axes."""
+    """One number for each spatial axis, where PyTorch also takes one for all."""
     numbers = [numbers] if isinstance(numbers, int) else list(numbers)
     return numbers * rank if len(numbers) == 1 else numbers
 

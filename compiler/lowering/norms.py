@@ -40,7 +40,7 @@ def layer_norm(
 def native_group_norm(
     b: Builder, x: Value, weight: Value | None, bias: Value | None, *sizes_and_eps: Any
 ) -> tuple[Value, Value, Value]:
-    """Only the statistics are grouped, so that a channels-last tensor stays so."""
+    """A group norm in which only the statistics are grouped, so that a channels-last tensor stays so."""
     (groups, eps), (batch, channels), spatial = sizes_and_eps[-2:], x.shape[:2], range(2, x.rank)
 
     def group_mean(v: Value) -> Value:

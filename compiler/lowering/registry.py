@@ -11,7 +11,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True)
 class Rule:
-    """`lower(builder, *arguments)` gives a value for each result of the op.
+    """How one op is lowered.
+
+    `lower(builder, *arguments)` gives a value for each result of the op.
 
     Tensors arrive in the type that arithmetic is done in, unless the rule only `moves` data. The walker casts and
     reshapes each result to what PyTorch gives, so a rule may leave reduced axes in place. A `Refusal` in

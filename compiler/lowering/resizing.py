@@ -65,7 +65,7 @@ def _cubic_weights(share: Value) -> list[Value]:
 
 
 def _resized_at_run_time(b: Builder, x: Value, axis: int, name: str, flags: list[Any], factor: float | None) -> Value:
-    """PyTorch's own formulas, for an axis of symbolic size."""
+    """Resizes an axis of symbolic size, by PyTorch's own formulas."""
     if name in _ANTIALIASED:
         raise Refusal("antialiasing needs sizes that are not symbolic")
     taps, length, count = _TAPS[name], x.shape[axis], b.out.shape[axis]

@@ -177,7 +177,7 @@ def diagonal(b: Builder, x: Value, offset: int, first: int, second: int) -> Valu
 
 
 def dilate(b: Builder, x: Value, axis: int, step: int) -> Value:
-    """`step - 1` zeros between neighbours along an axis."""
+    """`x` with `step - 1` zeros between neighbours along an axis."""
     if step == 1:
         return x
     size = x.shape[axis]

@@ -105,7 +105,10 @@ def quotient(b: Builder, x: Value, y: Value) -> Value:
 
 
 def _in_parts(b: Builder, x: Value, count: int, summed: Callable[[Value], Value]) -> Value:
-    """`summed` adds up to `count` of the numbers in `x`. It is given a few of their bits at a time."""
+    """A sum that wraps at 32 bits.
+
+    `summed` adds up to `count` of the numbers in `x`. It is given a few of their bits at a time.
+    """
     bits, result = INT32.bits - 1 - count.bit_length(), b.scalar(0, x.dtype)
     for shift in range(0, INT32.bits, bits):
         result = add(b, summed((x >> shift) & ((1 << bits) - 1)) << shift, result)
@@ -124,7 +127,7 @@ def total(b: Builder, x: Value, axes: Iterable[int]) -> Value:
 
 
 def put_sums(b: Builder, x: Value, indices: Value, rows: Value) -> Value:
-    """`b.put` that adds."""
+    """Adds the rows to `x` at the indices, wrapping at 32 bits."""
     count = rows.shape[1]
     if _is_safe(b, x, lambda: _corners(P.ADD, _span(x), _corners(P.MUL, _span(rows), (0, count)))):
         return b.put(x, indices, rows, "sum")
@@ -132,7 +135,7 @@ def put_sums(b: Builder, x: Value, indices: Value, rows: Value) -> Value:
 
 
 def product(b: Builder, x: Value, y: Value) -> Value:
-    """`b.matmul`."""
+    """An integer matrix product that wraps at 32 bits."""
     if _is_safe(b, x, lambda: _corners(P.MUL, _corners(P.MUL, _span(x), _span(y)), (0, x.shape[-1]))):
         return b.matmul(x, y)
     terms = b.reshape(x, (*x.shape, 1)) * b.reshape(y, (*y.shape[:-2], 1, *y.shape[-2:]))

@@ -10,7 +10,7 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Primitive(StrEnum):
-    """`evaluate` says what each one means."""
+    """The ops of the second IR. `evaluate` says what each one means."""
 
     INPUT, CONST, SIZE, IOTA = auto(), auto(), auto(), auto()
 

@@ -339,7 +339,10 @@ class Planner:
 
 
 def _mean_bits(plan: Plan, sites: Sequence[Site]) -> float | UnsetType:
-    """Over the layers' weights, of which a tied one counts once. Unset for a model that arrived quantized."""
+    """The mean bits for each of the layers' weights, of which a tied one counts once.
+
+    Unset for a model that arrived quantized.
+    """
     counts = {owner: users[0].weight.numel() for owner, users in sharing_weights(sites).items()}
     bits = sum(stored_bits(plan.weights[key], n) if key in plan.weights else 32 * n for key, n in counts.items())
     return round(bits / sum(counts.values()), 2) if plan.weights else UNSET

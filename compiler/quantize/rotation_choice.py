@@ -26,7 +26,9 @@ _ROWS_SAMPLED = 64
 
 
 def for_weights(places: Places, scheme: Scheme, has_cache: bool) -> dict[str, Rotated]:
-    """Only four bits with one scale for a whole row gain from these. Groups and smoothing do as well without.
+    """The rotations that lower the weights' error.
+
+    Only four bits with one scale for a whole row gain from these. Groups and smoothing do as well without.
 
     A KV cache holds the model's own values, so with one the heads are left as they are.
     """

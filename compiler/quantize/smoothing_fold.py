@@ -20,7 +20,10 @@ _NORMS = (aten.layer_norm.default, aten.native_layer_norm.default)
 
 
 def absorb_factors(graph: Graph, smoothings: Sequence[Node]) -> Graph:
-    """`smoothings` are the multiplications that a plan added, each by a positive factor for each channel."""
+    """Folds smoothing into the op before it, where nothing else reads that.
+
+    `smoothings` are the multiplications that a plan added, each by a positive factor for each channel.
+    """
     producers, users, replacements = graph.producers(), graph.users(), {}
     outputs = set(graph.outputs.values())
 

@@ -74,7 +74,7 @@ class Statistics:
     def add_product(
         self, x: torch.Tensor, gradients: torch.Tensor, tokens: int, generator: torch.Generator, is_late: bool
     ) -> None:
-        """`x` is [rows, channels], and finite."""
+        """Adds one batch of a layer's inputs and gradients to its statistics. `x` is [rows, channels], and finite."""
         self.rows += len(x)
         expected = _EXPECTED_GROWTH * self.peak
         self.low, self.high = torch.minimum(self.low, x.amin(0)), torch.maximum(self.high, x.amax(0))

@@ -15,7 +15,10 @@ _PYTORCH_LAYOUT = "NCHW"
 def checked_arguments(
     program: ProgramSpec, given: Mapping[str, Any], supply: Callable[[Input, list[int]], np.ndarray] | None = None
 ) -> list[np.ndarray]:
-    """`supply` makes an optional input that is not given, in the shape that it must have."""
+    """The given inputs, checked, in the program's order and types.
+
+    `supply` makes an optional input that is not given, in the shape that it must have.
+    """
     names = [spec.name for spec in program.inputs]
     unknown = [name for name in given if name not in names]
     missing = [spec.name for spec in program.inputs if spec.name not in given and not (supply and spec.is_optional)]

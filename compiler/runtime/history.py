@@ -21,7 +21,7 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class Turn:
-    """`held` is the cache after the tokens of `columns`."""
+    """What a finished `generate` leaves for the next one. `held` is the cache after the tokens of `columns`."""
 
     columns: Columns
     held: dict[str, Buffer]

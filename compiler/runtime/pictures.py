@@ -16,7 +16,10 @@ TYPE_NAMES = (TOKEN_TYPES, "mm_token_type_ids")
 
 @dataclass(frozen=True)
 class Pictures:
-    """`run` is the program `vision`, `shapes` are those of its inputs, and `width` is that of a row of its features."""
+    """Turns a prompt's pictures into features.
+
+    `run` is the program `vision`, `shapes` are those of its inputs, and `width` is that of a row of its features.
+    """
 
     rules: ImageRules
     shapes: Mapping[str, Sequence[int]]

@@ -101,7 +101,11 @@ def _as_list(inputs: Any) -> list[Any]:
 
 
 def _unpadded(row: Arrays, axes: Mapping[str, Sequence[int]], valid: slice) -> Arrays:
-    """`axes` count the batch's, which a row lacks. Copies, so that a short text does not keep its batch in memory."""
+    """One input's outputs without their padding.
+
+    `axes` count the batch's axis, which a row lacks. The results are copies, so that a short text does not keep its
+    batch in memory.
+    """
     return {
         name: np.array(y[tuple(valid if axis + 1 in axes.get(name, ()) else slice(None) for axis in range(y.ndim))])
         for name, y in row.items()

@@ -91,7 +91,7 @@ class Prompts:
             raise InputError(f"transformers cannot load this bundle's processor: {reason} Pass a dict.") from error
 
     def read(self, prompt: Any, variables: Mapping[str, Any]) -> Prompt:
-        """`variables` are for the chat template."""
+        """The tokens and media of a text, token ids or a conversation. `variables` are for the chat template."""
         if isinstance(prompt, str):
             read = Prompt(self.tokenizer.encode(prompt))
         elif are_token_ids(prompt):

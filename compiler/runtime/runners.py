@@ -110,7 +110,9 @@ def _reference_model(folder: Path, lowered: Lowered, program: ProgramSpec) -> Ru
 
 
 def _compiling(compile: Callable[[Sequence[str]], Runtime], program: ProgramSpec, size: int) -> Runtime:
-    """`compile` takes the passes to run first. A program with symbolic sizes is compiled for the shapes of a call.
+    """A runtime that compiles once or, with symbolic sizes, for each new shape.
+
+    `compile` takes the passes to run first.
 
     The shapes that were used last are kept. Each holds a copy of the program's constants, which have `size` bytes.
     """

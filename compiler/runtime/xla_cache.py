@@ -21,7 +21,7 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 
 @functools.cache
 def cpu_features() -> frozenset[str]:
-    """Empty where the system does not list them."""
+    """The processor's feature flags, or none where the system does not list them."""
     with contextlib.suppress(OSError), open("/proc/cpuinfo") as lines:
         return frozenset(next((line for line in lines if line.startswith(("flags", "Features", "isa"))), "").split())
     return frozenset()
@@ -57,7 +57,7 @@ def compiled(artifact: bytes, overrides: Sequence[tuple[str, Any]]) -> Any:
 
 
 def _folder() -> Path | None:
-    """None if the cache is turned off, or if another user could put native code into it."""
+    """The cache's folder, or None if it is turned off or another user could put native code into it."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     if not (name := os.environ.get(FOLDER_VARIABLE, os.path.join(home, "hf2mlir", "xla"))):
         return None
@@ -69,7 +69,7 @@ def _folder() -> Path | None:
 
 
 def _store(file: Path, executable: bytes) -> None:
-    """Then deletes the files that were used longest ago, down to the limit."""
+    """Writes the executable, and deletes the least recently used files down to the cache's limit."""
     with tempfile.NamedTemporaryFile(dir=file.parent, suffix=file.suffix, delete=False) as draft:
         draft.write(hashlib.sha256(executable).digest() + executable)
     os.replace(draft.name, file)

@@ -103,7 +103,10 @@ def variant_for_call(target: str, quantize: str, entry_keys: Mapping[str, Any]) 
 
 
 def _combinations(keys: Entry, own_keys: Entry) -> Expansion:
-    """`own_keys` are those that do not come from `defaults`, which reach entries of every kind."""
+    """The variants for each of an entry's recipes and targets.
+
+    `own_keys` are those that do not come from `defaults`, which reach entries of every kind.
+    """
     # An empty `dynamic_axes` says something: that no size is symbolic.
     flat = {key: value for key, value in keys.items() if value is not None and (value != {} or key == "dynamic_axes")}
     targets, recipes = flat.pop("targets", DEFAULT_TARGETS), flat.pop("quantize", (NONE.name,))

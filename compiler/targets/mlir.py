@@ -30,7 +30,7 @@ class Emitter(Dispatcher):
         self._origin = Origin()
 
     def module(self, stand_in: StandIn | None = None) -> Any:
-        """`stand_in` may give another attribute for a constant's data and type."""
+        """The function as an MLIR module. `stand_in` may give another attribute for a constant's data and type."""
         self._stand_in = stand_in
         arguments = self.function.inputs | self.function.weights
         outputs = self.function.outputs

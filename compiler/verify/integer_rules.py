@@ -38,7 +38,10 @@ _MARGIN_DB, _MARGIN_OF_FEW_DB, _FEW_VALUES = 6.0, 15.0, 256
 
 
 def check_rules(captured: Graph, plan: Plan, samples: Sequence[Sample]) -> RuleAgreement:
-    """`samples` hold the inputs of the integer program. Raises at the first op that is wrong."""
+    """Checks each op of an integer program against PyTorch's.
+
+    `samples` hold the inputs of the integer program. Raises at the first op that is wrong.
+    """
     trace, worst = IntegerTrace(prepared(captured), plan), dict[str, float]()
     for index, sample in enumerate(samples):
         checker = _Checker(trace.simulated(list(sample.inputs.values())), is_quantized(captured))
@@ -152,7 +155,7 @@ class _Checker:
         return torch.stack([self.simulation.real(x) for x in parts]).sum(0)
 
     def _arguments(self, step: Step, operands: dict[Ref, Tensor]) -> tuple[list[Any], Kwargs]:
-        """PyTorch's, with the factors as the program has rounded them, and a layer's weights as the plan has."""
+        """The arguments for PyTorch's op, with the factors and a layer's weights quantized as in the program."""
         args, kwargs = map_leaves(widened, map_refs(operands.__getitem__, (list(step.node.args), step.node.kwargs)))
         for at, parts in step.factors.items():
             args[at] = self._sum(parts)
@@ -242,7 +245,7 @@ class _Checker:
 
 
 def _attention_weights(step: Step, args: list[Any], kwargs: Kwargs) -> tuple[Tensor, Tensor]:
-    """PyTorch's, with NaN in a row that is masked throughout, and the values that they mix."""
+    """PyTorch's attention weights, with NaN in a row that is masked throughout, and the values that they mix."""
     query, key, value, mask, *rest = args
     if mask is not None and mask.is_floating_point():
         mask = mask.masked_fill(mask <= MASK_LEVEL, -math.inf)

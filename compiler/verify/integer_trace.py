@@ -97,7 +97,7 @@ class IntegerTrace(IntegerWalker):
         return self.reals[ref] if ref.data is None else as_fixed(self.b, ref.data)
 
     def simulated(self, inputs: Sequence[Tensor]) -> "Simulation":
-        """`inputs` are those of the integer program."""
+        """Simulates the integer program on these inputs, and keeps every value that is checked."""
         reals = [*self.reals.values(), *(x for step in self.steps for parts in step.factors.values() for x in parts)]
         reals += [*self.outputs.values(), *self.narrow_indices.values()]
         wanted = [*(x.values for x in reals), *(x.masked for x in reals), *self.values.values()]

@@ -33,7 +33,10 @@ from compiler.verify.roundings import Roundings, undoes_rounding
 
 
 class Divergence(VerificationError):
-    """`nodes` are the ops that lead to the first wrong tensor from those that were found right."""
+    """A layer's result is wrong.
+
+    `nodes` are the ops that lead to the first wrong tensor from those that were found right.
+    """
 
     def __init__(self, reason: str, nodes: Sequence[Node]) -> None:
         # Undoing a rounding belongs to the layer that made it, which may be another than the one that reads it.
@@ -52,7 +55,7 @@ class Followed:
 
 
 class Tapped:
-    """`graph` is the given one, with the result of each rounding as a further output."""
+    """A copy of a graph, as `graph`, with the result of each rounding as a further output."""
 
     def __init__(self, original: Graph) -> None:
         self.original, self.graph, self.roundings = original, original.copy(), Roundings(original)
@@ -87,7 +90,10 @@ class Tapped:
             yield Path(scratch), run_program
 
     def follow(self, inputs: Sequence[torch.Tensor], observed: Arrays) -> Followed:
-        """`observed` are the outputs that a program of `graph` gave on these inputs. Raises at the first wrong one."""
+        """Runs the graph in PyTorch from the program's own value at each rounding.
+
+        `observed` are the outputs that a program of `graph` gave on these inputs. Raises at the first wrong one.
+        """
         worst, right = Followed(), list[Node]()
 
         def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:

@@ -95,7 +95,7 @@ def quantization_step(node: Node, args: tuple[Any, ...]) -> tuple[Tensor, Tensor
 
 
 class Roundings:
-    """`nodes` are the ops after which two correct programs may differ, by more than the last bits of a float."""
+    """Finds, as `nodes`, the ops after which two correct programs may differ by more than a float's last bits."""
 
     def __init__(self, graph: Graph) -> None:
         self._producers, fixed, visible = graph.producers(), fixed_refs(graph), set(rounding_nodes(graph))

@@ -39,7 +39,7 @@ class Checkpoint(Struct):
 
     @property
     def parts(self) -> "list[Checkpoint]":
-        """All that the model is loaded from."""
+        """This checkpoint, its base and its remote code."""
         return [self, *(self.base.parts if self.base else ()), *self.code] if self.location else []
 
     @property

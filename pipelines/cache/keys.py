@@ -58,7 +58,7 @@ def require_data(variant: Variant) -> None:
 
 
 def read_inputs(store: Store, variant: Variant, checkpoint: Checkpoint) -> Inputs:
-    """All but what a factory returns, which is not known until a stage calls it."""
+    """The digests of the variant's files. What a factory returns is left out, since only a stage calls it."""
     require_data(variant)
     variant, inputs = variant.effective(), checkpoint_inputs(store, checkpoint)
     for role in ("calibration", "evaluation"):

@@ -24,7 +24,7 @@ class Receipt(Struct):
 
 
 def current(store: Store, destination: Path, key: str) -> Receipt | None:
-    """If `destination` was published under `key`, and no file has been damaged since."""
+    """The receipt, if `destination` was published under `key` and no file has been damaged since."""
     receipt = store.recall("receipts", digest(destination), Receipt)
     if receipt and receipt.key == key and publishing.is_settled(destination):
         return receipt if store.holds(destination, receipt.sha256) else None

@@ -20,7 +20,7 @@ _MAX_DESCRIPTORS = 1 << 16
 
 
 def stop_on_interrupt(clean_up: Callable[[], None]) -> None:
-    """`clean_up` runs once the stages have ended and the locks are free."""
+    """Makes Ctrl-C end the run's processes. `clean_up` runs once the stages have ended and the locks are free."""
     if signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         return  # as in a shell's background job
     command, errors = os.getpid(), os.dup(2)  # which is silenced at times

@@ -47,7 +47,10 @@ def call(
     on_progress: Callable[[str, int, int], None] = lambda activity, done, total: None,
     allows_memory: Callable[[int], bool] = lambda used: True,
 ) -> Result:
-    """`work` returns what can be pickled. Nothing that it starts outlives this call, or this process."""
+    """Runs `work` in a process of its own.
+
+    `work` returns what can be pickled. Nothing that it starts outlives this call, or this process.
+    """
     with tempfile.TemporaryFile() as output, subprocess.Popen(_LEADER, stdin=subprocess.PIPE, process_group=0) as group:
         assert group.stdin
         reader, writer = Pipe(duplex=False)
@@ -97,7 +100,7 @@ def _listen(
     on_progress: Callable[[str, int, int], None],
     allows_memory: Callable[[int], bool],
 ) -> Result | None:
-    """None when the child ended without a word."""
+    """Waits for the child's result, within its time and memory. None if it ended without sending one."""
     deadline, gauge, peak = time.monotonic() + timeout, Gauge(child), 0
     warnings: list[str] = []
     while time.monotonic() < deadline:

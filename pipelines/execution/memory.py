@@ -99,7 +99,10 @@ def admitted(folder: Path, needed: int, available: int, on_wait: Callable[[], No
 
 
 def _claimed(ledger: Path, *, remove_ended: bool = False) -> int:
-    """Only the holder of the ledger's lock may remove claims, since a new one is not yet locked when it appears."""
+    """The bytes that running stages have claimed.
+
+    Only the holder of the ledger's lock may remove claims, since a new one is not yet locked when it appears.
+    """
     total = 0
     for claim in ledger.glob("*.claim"):
         with suppress(FileNotFoundError):

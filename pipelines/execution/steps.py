@@ -101,7 +101,7 @@ class Job:
         return self.run.artifacts / self.variant.label
 
     def perform(self, stage: str, upstream: Outcome | None) -> Outcome:
-        """Never raises for a model's sake: a failure is an outcome, which the later stages pass on."""
+        """Runs one stage. Never raises for a model's sake: a failure is an outcome, which the later stages pass on."""
         outcome = upstream or self.locate()
         if stage == "deploy":
             for each in keys.deploy_stages(self.variant):

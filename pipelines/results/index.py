@@ -76,7 +76,7 @@ class Index(Struct):
 
 
 def load(artifacts: Path) -> Index | None:
-    """None when there is no index, or not a whole one."""
+    """The directory's index, or None if it is missing or damaged."""
     with suppress(msgspec.ValidationError):
         index = msgspec.convert(files.read_object(artifacts / NAME), Index)
         return index if all(entry.is_sound for entry in index.bundles) else None
@@ -120,7 +120,10 @@ def found_on_disk(artifacts: Path) -> list[Entry]:
 def merge(
     artifacts: Path, earlier: list[Entry], outcomes: Sequence[tuple[Variant, Outcome]], listed: Collection[str] | None
 ) -> list[Entry]:
-    """`listed` holds the labels of ConvertAll's list; other tasks give None, and leave that mark as it is."""
+    """The index's entries after this run.
+
+    `listed` holds the labels of ConvertAll's list; other tasks give None, and leave that mark as it is.
+    """
     before = {entry.label: entry for entry in earlier}
     entries = {label: kept for label, entry in before.items() if (kept := _carried_over(artifacts, entry))}
     for variant, outcome in outcomes:

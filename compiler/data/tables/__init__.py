@@ -21,7 +21,7 @@ _SUM_ROW_NAMES = ("total", "totals", "grandtotal", "sum")
 
 
 def read_records(path: Path, settings: DataFiles, kind: str = "text") -> tuple[list[Record], DataFile]:
-    """`kind` is "text" or, for Parquet, "image" or "audio"."""
+    """The records of a data file, and what was read from it. `kind` is "text" or, for Parquet, "image" or "audio"."""
     given, suffix = settings.columns or {}, path.suffix.lower()
     table, file = _read_table(path, settings.encoding, given, MAX_ROWS)
     is_table = bool(table.rows) and suffix != ".txt"
@@ -80,7 +80,7 @@ def _read_table(
 
 
 def _record(path: Path, row: Row, roles: Mapping[str, str], table: Table, kind: str) -> Record | None:
-    """None for a row with nothing in it to read."""
+    """The record in one row, or None if the row has nothing to read."""
     where = f"{path}, {row.unit} {row.number}"
     cells = {role: row.cells.get(name) for role, name in roles.items()}
     texts = {

@@ -26,7 +26,7 @@ class _BadQuotes(InputError):
 
 
 def read_delimited(file: TextFile, given: Mapping[str, str], max_rows: int) -> Table:
-    """`given` names the column of each role that the user chose."""
+    """Reads a CSV or TSV file. `given` names the column of each role that the user chose."""
     known = columns.HEADER_NAMES | set(map(plain, given.values()))
     filled = ((index, line) for index, line in enumerate(file.lines()) if line.strip(_SEPARATORS + ' "\n'))
     if not (top := dict(islice(filled, _MAX_TITLE_LINES))):

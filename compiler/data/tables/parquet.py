@@ -23,7 +23,7 @@ class _RowGroup(NamedTuple):
 
 
 def shards(path: Path) -> list[Path]:
-    """Empty if `path` is not Parquet."""
+    """The Parquet files at `path`, if there are any."""
     files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
     return [file for file in files if file.suffix.lower() == ".parquet"]
 

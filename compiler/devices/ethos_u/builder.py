@@ -76,7 +76,7 @@ class EthosBuilder(GenericBuilder):
         return result
 
     def _as_product(self, x: Value, scales: torch.Tensor) -> tuple[Value, torch.Tensor]:
-        """Only a shift fuses with a product of int32, so the multiplier becomes a product of its own."""
+        """Moves a rescale's multiplier into a product of its own, since only a shift fuses with a product of int32."""
         if x.kind != P.SCALED_MUL or x.fixed or (scales.numel() == 1 and math.frexp(float(scales))[0] == 0.5):
             return x, scales
         exponent = math.frexp(float(scales.max()))[1]

@@ -38,7 +38,10 @@ def u55(name: str) -> Profile:
 
 
 def _costs(name: str, product: float, table: float) -> Costs:
-    """`product` is in multiplications of a layer, and `table` in cycles of an NPU of 256 MACs."""
+    """The costs for this size of NPU.
+
+    `product` is in multiplications of a layer, and `table` in cycles of an NPU of 256 MACs.
+    """
     macs = int(name.rpartition("-")[2])
     slowness = 256 / min(macs, 256)  # more MACs than that do not speed up an elementwise op
     return Costs(1 / macs, product / macs, {16: 0.25 * slowness, 32: 4 * slowness}, table * slowness, smoothing=512)

@@ -130,7 +130,7 @@ def by_rows(b: IntegerBuilder, x: Fixed, factor: Fixed, bound: float) -> Fixed:
 
 
 def spatial_sum(b: IntegerBuilder, x: Fixed, axes: list[int]) -> Fixed | None:
-    """Over every axis but the batch and the channels, as a depthwise convolution: the device sums only channels."""
+    """A sum over the spatial axes as a depthwise convolution, since the device sums only over channels."""
     kept = [axis for axis in range(1, x.values.rank) if axis not in axes]
     if 0 in axes or len(kept) != 1 or x.bits > 8 or not (x := stored(b, x)).is_int8:
         return None

@@ -67,7 +67,7 @@ def load_model(model_class: Any, folder: Path, config: Any, variant: Variant) ->
 
 
 def _mapped(files: list[Path]) -> dict[str, torch.Tensor]:
-    """Empty for PyTorch's format of before 1.6, which cannot be mapped."""
+    """The files' weights, mapped. Empty for PyTorch's format of before 1.6, which cannot be mapped."""
     if any(file.suffix == ".bin" and not zipfile.is_zipfile(file) for file in files):
         return {}
     weights = {name: weight for file in files for name, weight in mapped_weights(file).items()}

@@ -61,7 +61,10 @@ def subject_from_module(
     variant: Variant,
     calibration: Iterable[Any] | None = None,
 ) -> Subject:
-    """`calibration` yields argument tuples, and is read only if the recipe asks for data."""
+    """The subject for a PyTorch module and its example.
+
+    `calibration` yields argument tuples, and is read only if the recipe asks for data.
+    """
     _refuse_checkpoint_keys(variant)
     args, kwargs = _as_arguments(args), dict(kwargs or {})
     exported = model if isinstance(model, torch.export.ExportedProgram) else None

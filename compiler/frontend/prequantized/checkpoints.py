@@ -88,7 +88,7 @@ def refuse_unannounced(tensors: Mapping[str, Tensor]) -> None:
 
 
 def _refuse_quantized(tensors: Mapping[str, Tensor], reason: str) -> None:
-    """transformers would cast such a weight to float without its scale, or fill it with random values."""
+    """Raises for a quantized weight, which transformers would cast to float without its scale, or fill at random."""
     for name, tensor in tensors.items():
         is_narrow = name.endswith(".weight") and tensor.dim() > 1 and tensor.dtype.itemsize == 1
         if is_narrow or name.endswith((".qweight", ".weight_packed", "_qdata")):

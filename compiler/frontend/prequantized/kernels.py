@@ -88,7 +88,9 @@ def _dynamic(function: Callable[[Tensor, Unpacked], Tensor]) -> Kernel:
 
 
 def _add_scalar(grid: Grid, x: Tensor, number: float) -> tuple[Tensor, Grid]:
-    """This moves the zero point, and stretches the scale where that would leave the type's range."""
+    """Adds a number as PyTorch's quantized kernel does: by moving the zero point, and stretching the scale if
+    needed.
+    """
     low, high = torch.iinfo(grid.dtype).min, torch.iinfo(grid.dtype).max
     steps = round(number / grid.scale)
     zero_point = grid.zero_point - steps

@@ -48,7 +48,10 @@ class StoredLayer:
         return self.prefix + part in self.tensors
 
     def take(self, part: str, dtypes: Sequence[torch.dtype], shape: Sequence[int | None] | None = None) -> Tensor:
-        """None stands for any size, or any shape. A lone number may have any rank, and a column may be a vector."""
+        """Removes one tensor from the layer, and checks its type and shape.
+
+        None stands for any size, or any shape. A lone number may have any rank, and a column may be a vector.
+        """
         if not self.has(part):
             raise self.disagreement(part, "is missing")
         tensor = self.tensors.pop(self.prefix + part)

@@ -43,7 +43,10 @@ def from_memory(tensor: Any, name: str) -> QuantizedWeight:
 
 
 def from_file(layer: StoredLayer, name: str, metadata: Mapping[str, str]) -> QuantizedWeight:
-    """`name` is the weight's own, under which the file's metadata describes it."""
+    """Reads one of torchao's weights from a checkpoint.
+
+    `name` is the weight's own, under which the file's metadata describes it.
+    """
     try:
         described = json.loads(metadata[name])
         kind, part_names, settings = described["_type"], described["_tensor_data_names"], _plain(described["_data"])

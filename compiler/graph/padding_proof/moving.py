@@ -123,7 +123,10 @@ def _slice(a: Analysis, node: Node, x: Ref, dim: int, start: Any, end: Any, step
 
 
 def shortened(fact: Fact, axis: Axis, dropped: Size | None, keeps_axis: bool = True) -> Fact:
-    """`dropped` elements next to the padding are cut off. The padded call then has valid ones in its padding."""
+    """The fact once `dropped` elements next to the padding are cut off.
+
+    The padded call then has valid ones in its padding.
+    """
     spoiled = _plain(fact, axis).spoiled
     if spoiled and not (keeps_axis and isinstance(dropped, int)):
         raise Reached
@@ -241,7 +244,10 @@ def _scatter_slice(a: Analysis, node: Node, x: Ref, source: Ref, dim: int, *plac
 
 
 def _looked_up(a: Analysis, x: Ref, indices: dict[Axis, Fact], new_axis: Any, wraps: bool = False) -> Fact:
-    """`indices` has, for some axes of `x`, facts in the result's axes. `new_axis` says where the other axes go."""
+    """The fact about a lookup in `x`.
+
+    `indices` has, for some axes of `x`, facts in the result's axes. `new_axis` says where the other axes go.
+    """
     source = a[x]
     for axis in indices.keys() & source.layouts.keys():
         # An index that is valid in the unpadded call reads the valid part, unless it counts from the end.

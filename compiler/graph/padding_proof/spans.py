@@ -138,7 +138,10 @@ def _reciprocal(x: Span) -> Span:
 
 
 def elementwise(node: Node, spans: list[Any]) -> Span:
-    """`spans` is `node.args`, with a span for each tensor and each symbolic number."""
+    """The span of an elementwise op's result.
+
+    `spans` is `node.args`, with a span for each tensor and each symbolic number.
+    """
     family, dtype = node.op.overloadpacket, node.results[0].dtype
     numbers = [exactly(x) if isinstance(x, int | float) else x for x in spans]
     if family in _SELECTIONS:

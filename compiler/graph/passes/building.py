@@ -104,7 +104,7 @@ class Term:
         return self.apply(aten.index_select.default, axis, places, shape=replaced(self.shape, axis, *places.shape))
 
     def sum(self, axes: Sequence[int] = ()) -> "Term":
-        """Over the axes, which stay with size 1, or without any over the whole tensor."""
+        """The sum over the axes, which stay with size 1, or over the whole tensor if none is given."""
         dtype = self.dtype if self.dtype.is_floating_point else torch.int64
         if not axes:
             return self.apply(aten.sum.default, shape=(), dtype=dtype)

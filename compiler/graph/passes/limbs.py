@@ -117,7 +117,7 @@ def equal(x: Sequence[Term], y: Limbs) -> Term:
 
 
 def power_of_two(exponent: Term) -> Limbs:
-    """0 for an exponent that is negative or beyond the limbs."""
+    """`2 ** exponent` in limbs, or 0 for an exponent that is negative or beyond them."""
     bit = exponent.builder.term(1) << exponent % BITS
     return [bit.where((exponent // BITS).equals(place), 0) for place in range(_count(_WORD_BITS))]
 

@@ -193,7 +193,7 @@ class Padding:
         return x
 
     def is_real(self, shape: Shape, axes: Iterable[int] | None = None) -> Term | None:
-        """Where a tensor of this shape is not padding along the axes, or None if that is everywhere."""
+        """A mask of the valid elements of a tensor of this shape along the axes, or None if all are valid."""
         masks = [
             (self.g.arange(self.room(shape[axis])) < self.number(shape[axis])).along(axis, len(shape))
             for axis in (range(len(shape)) if axes is None else sorted({axis % len(shape) for axis in axes}))

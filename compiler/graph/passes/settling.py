@@ -37,7 +37,10 @@ _MAX_NAMED_PLACES = 3
 
 
 def settle(graph: Graph, program: Program, lowered: Collection[Op]) -> None:
-    """Afterwards the graph has no assumptions, and no integer that needs more than 32 bits."""
+    """Proves, limits, checks or refuses each assumption.
+
+    Afterwards the graph has no assumptions, and no integer that needs more than 32 bits.
+    """
     annotate_index_ranges(graph)
     record_precision(graph, NodeBuilder(lowered), _intervals(graph))
     _drop_proved(graph, _intervals(graph))

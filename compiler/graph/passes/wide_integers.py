@@ -136,7 +136,10 @@ class WideIntegers:
         ]
 
     def rewrite(self, g: NodeBuilder) -> None:
-        """Afterwards the graph needs no bit beyond 32, wherever the assumptions that this adds to it hold."""
+        """Rewrites the wide integers.
+
+        Afterwards the graph needs no bit beyond 32, wherever the assumptions that this adds to it hold.
+        """
         if not (self.in_limbs or self.modular or self._demands):
             return
         graph, rewriter = self.graph, _Rewriter(g, self.of)

@@ -96,7 +96,7 @@ def log(b: IntegerBuilder, x: Fixed) -> Fixed:
 
 @integer_rule(aten.sin, aten.cos)
 def sine(b: IntegerBuilder, x: Fixed) -> Fixed | None:
-    """Over a few turns, it is left to the table of its whole chain of pointwise ops."""
+    """A sine over many turns. Over a few, it is left to the table of its whole chain of pointwise ops."""
     return periodic(b, x, b.op) if spans_many_turns(x.observed) else None
 
 

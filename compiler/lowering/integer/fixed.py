@@ -243,7 +243,10 @@ def times(b: IntegerBuilder, x: Fixed, factor: float) -> Fixed:
 
 
 def multiply(b: IntegerBuilder, x: Any, y: Any, bound: float | None = None) -> Fixed:
-    """`bound` is a limit on the product, for a caller that knows a lower one than the operands show."""
+    """The elementwise product.
+
+    `bound` is a limit on the product, for a caller that knows a lower one than the operands show.
+    """
     for factor, other in ((y, x), (x, y)):
         if isinstance(factor, int | float) or (isinstance(factor, Tensor) and factor.dim() == 0):
             return times(b, as_fixed(b, other), float(factor))

@@ -98,7 +98,10 @@ def layer_input(b: IntegerBuilder, x: Any, weight: Any, trailing: int) -> list[F
 def _convolved(
     b: IntegerBuilder, inputs: list[Fixed], weight: Any, bias: Any, convolve: Callable[..., Value], trailing: int
 ) -> Fixed:
-    """`convolve(x, weight, bias, zero_point)` is one integer product, with `trailing` axes after its channels."""
+    """A layer's integer products, with its bias.
+
+    `convolve(x, weight, bias, zero_point)` is one integer product, with `trailing` axes after its channels.
+    """
     kernels = [weight.weight] if isinstance(weight, Planned) else as_int8(weight)
     offset = bias.double() if isinstance(bias, Tensor) else torch.zeros((), dtype=torch.float64)
     if isinstance(weight, Planned) and weight.layer.correction is not None:

@@ -24,7 +24,7 @@ FAR = 16.0
 
 
 def with_mask(b: IntegerBuilder, scores: Fixed, mask: Any) -> Fixed:
-    """Their sum. A mask that is only zeros and minus infinities leaves the scores as they are."""
+    """The scores plus the mask. A mask that is only zeros and minus infinities leaves the scores as they are."""
     addend = real.as_fixed(b, mask)
     if addend.bound or scores.masked is not None or addend.masked is None:
         return real.add(b, scores, mask)

@@ -60,7 +60,7 @@ def selection(b: IntegerBuilder, x: Any, *args: Any, **kwargs: Any) -> list[Fixe
 
 
 def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Value]) -> Fixed:
-    """`join` makes a tensor out of elements of the parts."""
+    """Joins tensors that may have different scales. `join` makes a tensor out of elements of the parts."""
     sources = [as_fixed(b, part) for part in parts]
 
     def narrowing(scale: Tensor, zero: int, dtype: torch.dtype) -> Value | None:

@@ -204,7 +204,10 @@ class IntegerWalker(Walker):
         return self.curves.get(ref, (ref, lambda x: x) if ref in self.reals else None)
 
     def _by_table_or_rule(self, node: Node) -> Any:
-        """Once a chain of pointwise ops needs a table, one table can do the whole chain."""
+        """Lowers an op by its rule or by a table.
+
+        Once a chain of pointwise ops needs a table, one does the whole chain.
+        """
         result, family = node.results[0], node.op.overloadpacket
         ways = [self._by_rule] if family in INTEGER_RULES or family in self.b.profile.rules else []
         if result in self.curves and result.dtype.is_floating_point:

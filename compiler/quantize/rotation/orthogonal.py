@@ -37,7 +37,7 @@ class Rotation:
         return [each.float() for each in factors]
 
     def of_weight(self, weight: torch.Tensor) -> torch.Tensor:
-        """Along the last axis. A weight that is still in its file stays there."""
+        """The weight, rotated along its last axis. A weight that is still in its file stays there."""
         *outer, inner = self.factors
         runs = lazily(aten.matmul.default, weight.unflatten(-1, (-1, len(inner))), inner)
         for factor in outer:
@@ -45,7 +45,7 @@ class Rotation:
         return runs.reshape(weight.shape)
 
     def of_activations(self, x: Term, inverse: bool = False) -> Term:
-        """Along the last axis, by ops that are added to the graph."""
+        """`x` rotated along its last axis, by ops that are added to the graph."""
         *outer, inner = self._weights[inverse]
         size = inner.shape[0]
         runs = x.reshape((*x.shape[:-1], x.shape[-1] // size, size)).apply(aten.linear.default, inner, None)

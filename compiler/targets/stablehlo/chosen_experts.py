@@ -36,7 +36,7 @@ def _is_looked_up(value: Value) -> bool:
 
 
 def _one(value: Value, index: int) -> Value:
-    """`value[index : index + 1]`, from a lookup of just that."""
+    """`value[index : index + 1]`, computed from a lookup of just that row."""
     b = value.builder
     if value.fixed:
         return value if value.shape[0] == 1 else b.slice(value, 0, index, 1)

@@ -42,7 +42,7 @@ class StandIns:
         return self.attributes[-1]
 
     def are_distinct(self, module: Any) -> bool:
-        """False if the program has a real splat that looks like a stand-in."""
+        """Whether no real splat in the program looks like a stand-in."""
         ops = module.body.operations[0].regions[0].blocks[0].operations
         values = [op.operation.attributes["value"] for op in ops if op.operation.name == "stablehlo.constant"]
         looks = Counter((tuple(value.type.shape), str(value.get_splat_value())) for value in values if value.is_splat)

@@ -29,7 +29,7 @@ def _view(kind: P, x: Value, shape: Sequence[Size], **attributes: Unpack[Attribu
 
 
 class Layouts:
-    """`values` are those of all the programs that share their weights."""
+    """Chooses how each weight is stored. `values` are those of all the programs that share their weights."""
 
     def __init__(self, values: Sequence[Value], outputs: Sequence[Value]) -> None:
         self.users: dict[Value, list[Value]] = defaultdict(list)

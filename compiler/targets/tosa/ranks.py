@@ -12,7 +12,10 @@ MAX_RANK = 6
 
 
 def at_lower_rank(b: Builder, value: Value, limit: int) -> Value | None:
-    """None for the primitives that TOSA's own rewrite brings down to a fixed rank."""
+    """The same value, computed with at most `limit` axes.
+
+    None for the primitives that TOSA's own rewrite brings down to a fixed rank.
+    """
     x, attributes = value.source, value.attributes
     if value.kind in ELEMENTWISE:
         result = _elementwise(b, value, limit)

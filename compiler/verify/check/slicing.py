@@ -82,7 +82,10 @@ class ProgramOps:
         return sorted(chosen, key=lambda each: each.index)
 
     def part(self, steps: Sequence[OpGroup], outputs: Iterable[Value], *, chained: bool = True) -> Part:
-        """Unless `chained`, every step takes all its operands from the inputs, so no error reaches another step."""
+        """A program of just these steps.
+
+        Unless `chained`, every step takes all its operands from the inputs, so no error reaches another step.
+        """
         inside = {value for step in steps for value in step.results} if chained else set()
         inputs = list(dict.fromkeys(value for step in steps for value in step.operands if value not in inside))
         outputs = list(dict.fromkeys(outputs))
@@ -154,7 +157,7 @@ def _described(value: Value) -> tuple[str, list[Any]]:
 
 
 def _bytes(value: Value) -> int:
-    """0 for a value that cannot be an input or an output."""
+    """The size of a value, or 0 if it cannot be an input or an output."""
     dtype, shape = _described(value)
     return math.prod(shape) * numpy_type(dtype).itemsize if dtype and None not in shape else 0
 

@@ -156,7 +156,10 @@ def _repeat(p: Padding, x: Ref, repeats: list[Size]) -> Term:
 
 
 def _edge_padding(source_of: Callable[[Term, Term], Term] | None) -> Rule:
-    """`source_of` maps a place, which may lie outside, and the last real one to the element that goes there."""
+    """A rule for an op that pads at the edges.
+
+    `source_of` maps a place, which may lie outside, and the last real one to the element that goes there.
+    """
 
     def rule(p: Padding, x: Ref, amounts: list[Size], fill: Any = 0) -> Term:
         padded = p[x]
