@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from compiler.graph.ir import numel
-from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering import wrapping
 from compiler.lowering.dtypes import promoted, stored_type
@@ -18,6 +17,12 @@ from compiler.primitives.primitive import P, Primitive
 from compiler.primitives.value import Value
 
 Dims = int | list[int] | None
+
+# A running total of up to this many floats drifts too little to correct.
+_MAX_PLAIN_SUM = 1024
+_LARGEST_SPLIT = 1e37
+# Up to this symbolic length, a running total may take memory in its square.
+_MAX_PAIRED = 1024
 
 
 def axes_of(x: Value, dims: Dims) -> list[int]:
@@ -107,23 +112,35 @@ def scan(b: Builder, kind: Primitive, x: Value, dim: int, identity: Any) -> Valu
         return x
     axis, shift = x.axis(dim), 1
     length = x.shape[axis]
-    if not isinstance(length, int):  # the number of steps is unknown, so compare all pairs
+    if not isinstance(length, int) and b.largest(length) <= _MAX_PAIRED:  # one op compares all pairs
         earlier = b.iota(length, axis, x.rank + 1) >= b.iota(length, axis + 1, x.rank + 1)
         pairs = b.select(earlier, b.reshape(x, replaced(x.shape, axis, 1, length)), identity)
         return b.reshape(b.reduce({P.ADD: "sum", P.MUL: "prod"}.get(kind, kind.value), pairs, [axis + 1]), x.shape)
-    while shift < length:
+    while shift < b.largest(length):
         before = _delayed(b, x, axis, shift, identity)
         x, shift = wrapping.add(b, x, before) if kind == P.ADD else b.binary(kind, x, before), shift * 2
     return x
 
 
 def _delayed(b: Builder, x: Value, axis: int, shift: int, fill: Any) -> Value:
+    if not isinstance(length := x.shape[axis], int):  # which may be less than the shift
+        earlier = b.take(x, b.maximum(b.iota(length) - shift, 0), axis)
+        return b.select(b.iota(length, axis, x.rank) >= shift, earlier, fill)
     return b.pad(b.slice(x, axis, 0, x.shape[axis] - shift), replaced([(0, 0)] * x.rank, axis, (shift, 0)), fill)
 
 
 @rule(aten.cumsum.default)
 def cumsum(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
-    return scan(b, P.ADD, _accumulated(b, x), dim, 0)
+    x = _accumulated(b, x)
+    if not (x.is_float and x.rank and b.largest(x.shape[dim]) > _MAX_PLAIN_SUM):
+        return scan(b, P.ADD, x, dim, 0)
+    # PyTorch keeps the total in float64. Adding a large number and taking it off again leaves multiples of one small
+    # step, whose totals are exact. The rest is too small for its rounding to matter.
+    large = b.reduce("sum", b.abs(x), [dim]) * 4
+    splits = large < _LARGEST_SPLIT
+    large = b.select(splits, large, 0)
+    coarse = (x + large) - large
+    return scan(b, P.ADD, coarse, dim, 0) + scan(b, P.ADD, b.select(splits, x - coarse, 0), dim, 0)
 
 
 @rule(aten.cumprod.default)
@@ -146,9 +163,7 @@ rule(aten.cummin.default)(_running_extreme(P.MIN, highest))
 
 @rule(aten.logcumsumexp.default)
 def log_cumsum_exp(b: Builder, x: Value, dim: int) -> Value:
-    length = x.shape[dim] if x.rank else 1
-    if not isinstance(length, int):
-        raise Refusal("the length that it sums over is symbolic")
+    length = b.largest(x.shape[dim]) if x.rank else 1
     for step in range((length - 1).bit_length()):
         before = _delayed(b, x, x.axis(dim), 1 << step, -math.inf)
         gap = b.select(b.equal(x, before), 0, b.abs(x - before))  # two equal infinities have no difference

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from compiler.graph.intervals import Intervals
 from compiler.graph.ir import Graph, Node, Origin, Ref, is_static, map_refs, numel
 from compiler.graph.passes.complex_numbers import has_complex_numbers, split_complex_numbers
 from compiler.graph.refusals import Problem, Refusal, unsupported
@@ -31,6 +32,7 @@ class Walker:
         if any(map(has_complex_numbers, graph.nodes)):
             graph = graph.copy()
             self.problems += split_complex_numbers(graph, moving_ops())
+        b.largest = Intervals(graph, {}).largest
         for name, ref in graph.inputs.items():
             with self._collecting(f"input {name}", Origin(), [ref]):
                 function.inputs[name] = self.input(name, ref)

@@ -85,6 +85,8 @@ class Builder(LayoutBuilder, Dispatcher):
 
     def __init__(self) -> None:
         super().__init__()
+        # The greatest value of a size, in the graph that is being lowered.
+        self.largest: Callable[[Size], int] = int
         # PyTorch's shapes and dtypes for the results of the op being lowered.
         self.results: list[Ref] = []
         # The integers that a float was dequantized from.
