@@ -105,7 +105,7 @@ def _remainder_and_shift(b: Builder, x: Value, y: Value) -> tuple[Value, Value]:
 
 @rule(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
 def remainder(b: Builder, x: Any, y: Any) -> Value:
-    x, y = promoted(b, x, y)
+    x, y = map(b.to_last_bit, promoted(b, x, y))
     rest, shifted = _remainder_and_shift(b, x, y)
     return b.select(shifted, wrapping.add(b, rest, y), rest)
 

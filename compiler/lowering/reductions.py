@@ -134,6 +134,7 @@ def cumsum(b: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
     x = _accumulated(b, x)
     if not (x.is_float and x.rank and b.largest(x.shape[dim]) > _MAX_PLAIN_SUM):
         return scan(b, P.ADD, x, dim, 0)
+    x = b.to_last_bit(x)  # the errors of a product with one reciprocal would all add up
     # PyTorch keeps the total in float64. Adding a large number and taking it off again leaves multiples of one small
     # step, whose totals are exact. The rest is too small for its rounding to matter.
     large = b.reduce("sum", b.abs(x), [dim]) * 4
