@@ -19,6 +19,8 @@ FLOORS = {
     "bf16": 35,
     "int8-weight": 35,
     "int4-weight": 12,
+    "mxfp4-weight": 12,
+    "w4a8-dynamic": 12,
     "int8-dynamic": 28,
     "int8-static": 25,
 }
@@ -26,7 +28,7 @@ PRODUCTS = {
     "tosa": ("tosa.matmul", "tosa.conv2d", "tosa.depthwise_conv2d"),
     "stablehlo": ("stablehlo.dot_general", "stablehlo.convolution"),
 }
-OPERAND_TYPES = {"fp16": "f16", "bf16": "bf16", "int8-dynamic": "i8", "int8-static": "i8"}
+OPERAND_TYPES = {"fp16": "f16", "bf16": "bf16", "int8-dynamic": "i8", "int8-static": "i8", "w4a8-dynamic": "i8"}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -52,6 +54,10 @@ def test_conv_net(recipe, target, tmp_path):
         ("fp8-weight", "tosa", 0.3),
         ("int4-weight", "tosa", 0.2),
         ("int4-weight", "stablehlo", 0.2),
+        ("mxfp4-weight", "stablehlo", 0.2),
+        ("w4a8-dynamic", "stablehlo", 0.2),
+        pytest.param("mxfp4-weight", "tosa", 0.2, marks=pytest.mark.slow),
+        pytest.param("w4a8-dynamic", "tosa", 0.2, marks=pytest.mark.slow),
         ("int8-dynamic", "stablehlo", 0.3),
         ("int8-static", "tosa", 0.3),
     ],
@@ -65,6 +71,19 @@ def test_tied_language_model_shrinks(recipe, target, largest, tmp_path):
     assert_matches(bundle, lambda ids: model(ids).logits, example, FLOORS[recipe])
     float_bytes = 4 * sum(parameter.numel() for parameter in model.parameters())
     assert (tmp_path / "weights.safetensors").stat().st_size <= largest * float_bytes + 4096
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("max_loss", [0.2, 0.002])
+def test_integer_convolutions_take_four_bits_until_the_budget_needs_eight(max_loss, tmp_path):
+    model, example, calibration = conv_net()
+    keys = {"quantize": "w4a8-integer", "npu": "ethos-u55-128", "calibration": calibration, "max_loss": max_loss}
+    bundle = compiler.convert(model, example, target="tosa", out_dir=tmp_path, **keys)
+    precisions = {layer["name"]: layer["precision"] for layer in bundle.manifest["quantization"]["layers"]}
+    assert precisions["stem.0"].startswith("int8-weights")  # its rows are short
+    assert precisions["body.0"].startswith("int8-weights") == (max_loss < 0.1)
+    assert bundle.manifest["quantization"]["mean_bits"] < 4.5
+    assert_matches(bundle, model, example, 15)
 
 
 def test_keep_float_leaves_a_module_alone(tmp_path):
