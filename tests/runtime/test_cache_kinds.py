@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 
+from compiler.data.records import passages
 from compiler.errors import UnsupportedError
 from compiler.runtime.session import Session
 from compiler.spec.variant import Variant
@@ -168,9 +169,18 @@ def test_samples_take_no_space_for_empty_slots_or_repeated_caches(tmp_path):
 
 @pytest.mark.slow
 def test_a_narrow_cache_that_costs_more_than_the_budget_is_degraded(tmp_path):
-    model = language_model("llama", num_hidden_layers=1)
+    model, tokenizer = (
+        tiny.build("AutoModelForCausalLM", "llama", ONE_LAYER | {"head_dim": 4}),
+        tiny.tokenizer(causal=True),
+    )
+    ids = torch.tensor([tokenizer(text).input_ids[:4] for text in passages()])
+    optimizer = torch.optim.Adam(model.parameters(), 0.03)
+    for _ in range(40):  # a model that has learned nothing has nothing to lose
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
     with torch.no_grad():  # one large channel takes the whole range of int8 from the others
         model.model.layers[0].self_attn.v_proj.weight[::4] *= 1e3
         model.model.layers[0].self_attn.o_proj.weight[:, ::4] /= 1e3
-    bundle = bundle_of(model, tiny.tokenizer(causal=True), tmp_path, cache_dtype="int8", max_loss=0.001, **SIZES)
+    bundle = bundle_of(model, tokenizer, tmp_path, cache_dtype="int8", max_loss=0.02, **SIZES)
     assert bundle.status == "degraded" and "kv_cache.dtype" in " ".join(bundle.manifest["warnings"])
