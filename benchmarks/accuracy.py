@@ -115,6 +115,7 @@ def eager_scores(model_id: str, task: str, cases: list[Example], work: Path) -> 
 def convert(model_id: str, task: str, recipe: str, data: Path, work: Path) -> tuple[Path, float]:
     """The bundle's folder, and the seconds that its quantization took."""
     entry = {"id": model_id, "task": task, "quantize": recipe, "targets": "stablehlo"}
+    entry |= {"sequence_length": LENGTH} if task == "text-generation" else {}
     entry["calibration"] = str(data / TASKS[task][1])
     (work / "list.yaml").write_text(json.dumps({"models": [entry]}))
     luigi = [sys.executable, "-m", "luigi", "--module", "pipelines", "ConvertAll", "--config", str(work / "list.yaml")]

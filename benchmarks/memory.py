@@ -106,7 +106,9 @@ def convert(work: Path, checkpoint: Path, limit: float, stages: list[str], **key
     """Each stage is a command of its own, which finds the stages before it in the cache."""
     work.mkdir(parents=True, exist_ok=True)
     entry = {"name": "model", "id": str(checkpoint), "quantize": "int4-weight", "targets": "stablehlo"}
-    (work / "list.yaml").write_text(json.dumps({"models": [entry | {"weights": "external"} | keys]}))
+    (work / "list.yaml").write_text(
+        json.dumps({"models": [entry | {"weights": "external", "sequence_length": 128} | keys]})
+    )
     flags = ["--model", "model", "--config", str(work / "list.yaml")]
     flags += ["--artifacts-dir", str(work / "artifacts"), "--cache-dir", str(work / "cache")]
     print(f"\n{work.name}\n\n| Stage | Time | CPU time | Peak | Estimate | Disk so far |\n" + "|---" * 6 + "|")

@@ -73,6 +73,7 @@ def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Export
         roles=roles,
         multiplications={name: multiplications(graph) for name, graph in captured.items()},
         integer_rules=rules,
+        owner_answer=subject.owner_answer(),
         save_files=subject.save_files,
     )
 

@@ -20,6 +20,7 @@ models:
 
   - id: distilbert/distilgpt2
     task: text-generation
+    sequence_length: 128  # one forward pass
     quantize: none
   - name: distilgpt2-classification
     id: distilbert/distilgpt2

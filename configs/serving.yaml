@@ -2,15 +2,19 @@
 models:
   - id: distilbert/distilgpt2
     kv_cache: 64
+    weights: embedded  # each program is whole; without this key, StableHLO's share one file
     sequence_length: 8
   - id: HuggingFaceTB/SmolLM2-135M
     kv_cache: 64
+    weights: embedded
     sequence_length: 8
   - id: google-t5/t5-small
     kv_cache: 64
+    weights: embedded
     sequence_length: 32
   - id: openai/whisper-tiny
     kv_cache: 64
+    weights: embedded
 
   - name: minilm-symbolic
     id: sentence-transformers/all-MiniLM-L6-v2

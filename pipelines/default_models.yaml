@@ -5,5 +5,5 @@ defaults:
 models:
   - id: sentence-transformers/all-MiniLM-L6-v2
     quantize: [none, int8-dynamic]
-  - id: distilbert/distilgpt2
-    sequence_length: 32
+  - id: distilbert/distilgpt2  # a model that generates gets programs that do
+    targets: stablehlo

@@ -88,7 +88,7 @@ def _choose_texts(example: Example, manifest: Manifest, readers: Sequence[Progra
         lengths = [size if isinstance(size, int) else program.symbols[size].max for program, size in sizes]
         example.has_fixed_length = all(isinstance(size, int) for _, size in sizes)
     example.most_tokens = min(max(lengths, default=0), rules.max_tokens or max(lengths, default=0))
-    example.prompt = "" if rules.tokenizer_adds_prompt else rules.default_prompt
+    example.prompt = rules.prompt_to_add
     example.padding_side, example.text_names = rules.padding_side, list(named)
     example.texts = list(named.values())
     if example.most_tokens < _ROOMY and (folder / "tokenizer.json").is_file():

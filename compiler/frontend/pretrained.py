@@ -1,5 +1,6 @@
 """A `Subject` whose programs are one forward pass of a transformers model."""
 
+import copy
 import logging
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -47,6 +48,7 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     restore_after_each_call(model)
     variant = components.with_embeddings_only(variant)
     pad_id, notes = choose_pad_token(checkpoint), list(checkpoint.notes)
+    own_images = copy.deepcopy(checkpoint.preprocessors.images)  # as the feed sets it to give one size
     with Draws() as draws:
         feed, module, shape, outputs = _working_feed(checkpoint, pad_id, variant, feeds)
     seeded = _check_missing_weights(checkpoint, module, feed.numbered(0, shape), outputs, variant)
@@ -67,6 +69,8 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
         pad_token_id=pad_id if feed.token_names else None,
     )
     _describe_media(feed, facts, notes)
+    if facts.image_size and not variant.shapes.image_size:
+        _keep_or_note_processor(checkpoint, own_images, facts, variant)
 
     sizes: dict[str, Sizes] = {BATCH: variant.shapes.batches}
     if feed.token_names:
@@ -109,6 +113,19 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
     subject = Subject(programs, probe, data, save_files, facts, checkpoint.warnings)
     return with_noise_inputs(subject) if draws.seen and variant.shapes.kv_cache is None else subject, feed
+
+
+def _keep_or_note_processor(checkpoint: Checkpoint, own: Any, facts: ModelFacts, variant: Variant) -> None:
+    """For a checkpoint whose image processor, `own`, gives each picture a size of its own."""
+    if own.to_dict() == checkpoint.preprocessors.images.to_dict():
+        return
+    if {2, 3} <= set((variant.shapes.dynamic_axes or {}).get("pixel_values", ())):
+        checkpoint.preprocessors.images, facts.image_size = own, None
+        return
+    checkpoint.warnings.append(
+        "The checkpoint's processor keeps a picture's proportions, and the program takes one size, so the bundle's "
+        "processor stretches each picture to it. Name the height and the width in `dynamic_axes` to keep them."
+    )
 
 
 def _limit_texts(checkpoint: Checkpoint, limit: int, longest: int) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from compiler.data.batches import Data
+from compiler.data.questions import OwnerAnswer
 from compiler.graph.program import Program
 from compiler.spec.model_facts import ModelFacts
 
@@ -20,3 +21,5 @@ class Subject:
     facts: ModelFacts = field(default_factory=ModelFacts)
     # Where the program may differ from what the model's own library computes.
     warnings: list[str] = field(default_factory=list)
+    # What that library answers to one raw input, where the model has raw inputs.
+    owner_answer: Callable[[], OwnerAnswer | None] = lambda: None

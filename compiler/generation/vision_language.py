@@ -12,7 +12,7 @@ from msgspec import structs
 
 from compiler.data.batches import Data
 from compiler.data.metrics import IGNORED, Perplexity
-from compiler.data.modalities import Tensors, TextSource, setting
+from compiler.data.modalities import Tensors, TextSource
 from compiler.data.records import Record, passages
 from compiler.errors import ConversionError, InputError, UnsupportedError
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
@@ -26,7 +26,6 @@ from compiler.generation.picture_prompts import TRIAL_SIZES, NoisePrompts, Pictu
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.runtime.pictures import PATCH_GRID, PIXELS, TYPE_NAMES, Pictures, rotary_positions
 from compiler.spec.generation import (
-    IMAGE_CACHE_LENGTH,
     IMAGE_FEATURES,
     IMAGE_TOKENS,
     ROTARY_POSITIONS,
@@ -56,14 +55,6 @@ def takes_images(checkpoint: Checkpoint, variant: Variant) -> bool:
     if checkpoint.task == "text-generation" and variant.source.task is None:
         return variant.shapes.kv_cache is not None and checkpoint.preprocessors.combined is not None
     return checkpoint.task == "image-to-text"
-
-
-def with_default_cache(checkpoint: Checkpoint, variant: Variant) -> Variant:
-    """A vision-language model has no program without a cache."""
-    if variant.shapes.kv_cache is not None or not takes_images(checkpoint, variant):
-        return variant
-    positions = setting(checkpoint.model.config.get_text_config(), "max_position_embeddings")
-    return variant.but(kv_cache=min(IMAGE_CACHE_LENGTH, positions or IMAGE_CACHE_LENGTH))
 
 
 class PromptFeed(Feed):

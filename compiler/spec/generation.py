@@ -4,8 +4,6 @@ from msgspec import Struct
 
 from compiler.spec.quality import Quality
 
-# The `kv_cache` of a vision-language model that is given none.
-IMAGE_CACHE_LENGTH = 2048
 # The default `image_tokens`, unless the cache or the processor allows fewer.
 IMAGE_TOKENS = 1024
 # The default `max_loss` of a float model whose cache is narrower than float32.

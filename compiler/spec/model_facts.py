@@ -53,6 +53,11 @@ class TextRules(Struct, frozen=True, omit_defaults=True):
     tokenizer_adds_prompt: bool = False
     pools_prompt: bool = True
 
+    @property
+    def prompt_to_add(self) -> str:
+        """What a caller of the bundle's tokenizer must put before each text."""
+        return "" if self.tokenizer_adds_prompt else self.default_prompt
+
 
 class ClipRules(Struct, frozen=True):
     """Of a model whose mask hides the padding after a short clip."""

@@ -1,5 +1,7 @@
 """The manifest's "verification": how closely the files that ship matched PyTorch. None stands for equality."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 
@@ -39,12 +41,29 @@ class RuleAgreement(Struct):
     sqnr_db: dict[str, float | None]
 
 
+class AnswerAgreement(Struct, omit_defaults=True):
+    """Of one raw input, through the bundle's own files, beside the library that owns the model."""
+
+    # A float bundle is never published as "different".
+    status: Literal["same", "different", "unchecked"]
+    library: str
+    input: str | None = None
+    # What differs, or why nothing was compared.
+    reason: str | None = None
+    # The outputs that were compared, and the worst of them.
+    outputs: list[str] = []
+    sqnr_db: float | None = None
+    # The class that the bundle chose, or the text that it wrote.
+    answer: str | None = None
+
+
 class Verification(Struct, omit_defaults=True):
     runtime: str
     min_sqnr_db: float | None
     # By program, then by output.
     programs: dict[str, dict[str, OutputAgreement]] = {}
     generation: GenerationAgreement | None = None
+    answer: AnswerAgreement | None = None
     # By program, where they apply.
     layers: dict[str, LayerAgreement] = {}
     integer_rules: dict[str, RuleAgreement] = {}

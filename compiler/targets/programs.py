@@ -56,6 +56,8 @@ class PrimitiveBackend:
     tune: Callable[[Sequence[Function], Variant, bool], None] = lambda functions, variant, external: None
     # The kind of file that it writes, if that cannot hold 2 GiB.
     limited_file: str | None = None
+    # Whether weights that several programs use go into a file of their own, unless the entry says otherwise.
+    stores_shared_weights_once: bool = False
 
     def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> Lowered:
         functions = [self.lower(without_batch_norms(graph), variant) for graph in graphs.values()]
@@ -80,7 +82,9 @@ class PrimitiveBackend:
             raise UnsupportedError(
                 f"the weights reach 2 GiB, which a {self.limited_file} cannot hold. Use `weights: external`."
             )
-        return choice == "external" or (too_large and choice is None)
+        if choice is not None:
+            return choice == "external"
+        return too_large or (self.stores_shared_weights_once and weights.are_shared(functions))
 
 
 def described(

@@ -28,6 +28,12 @@ def weight_bytes(function: Function) -> int:
     return sum(numel(weight.shape) * weight.dtype.itemsize for weight in weights_of(function))
 
 
+def are_shared(functions: Sequence[Function]) -> bool:
+    """Whether several programs use one of the model's weights."""
+    names = Counter(name for each in functions for name in {w.attributes["name"] for w in weights_of(each)} if name)
+    return max(names.values(), default=0) > 1
+
+
 def move_outside(functions: Sequence[Function], folder: Path) -> None:
     """Make every weight an argument."""
     taken = {name for function in functions for name in (*function.inputs, *function.outputs)}

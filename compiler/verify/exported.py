@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import torch
 
+from compiler.data.questions import OwnerAnswer
 from compiler.errors import VerificationError
 from compiler.files import copy_files
 from compiler.graph.ir import Graph
@@ -68,6 +69,7 @@ class Description:
     # By program, in one call.
     multiplications: dict[str, int] = field(default_factory=dict)
     integer_rules: dict[str, RuleAgreement] = field(default_factory=dict)
+    owner_answer: OwnerAnswer | None = None
 
 
 @dataclass(kw_only=True)

@@ -13,11 +13,12 @@ from msgspec.structs import replace
 from compiler.devices.deploying import Compilation, NoRuntime, with_deployed
 from compiler.errors import VerificationError
 from compiler.runtime.agreement import reported
-from compiler.runtime.runners import Buffer, Runtime, open_program, runner_of
+from compiler.runtime.runners import Buffer, OpenProgram, open_program, runner_of
 from compiler.spec.manifest import Json, Lowered, ProgramSpec
 from compiler.spec.variant import Variant
 from compiler.spec.verification import LayerAgreement, OutputAgreement, Verification, Verified
 from compiler.targets.programs import backend_of, write_programs
+from compiler.verify.answers import check_answer
 from compiler.verify.divergence import locate
 from compiler.verify.duration import readable_duration
 from compiler.verify.exported import Exported
@@ -45,6 +46,8 @@ def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant,
     if not variant.target.verify:
         return None
     _announce_duration(exported, lowered)
+    if lowered.programs[0].weights:  # a program that is lowered again by itself must keep its weights in the same way
+        variant = variant.but(weights="external")
     verifier = _Verifier(exported, lowered, folder, variant, reproducer)
     try:
         verification = verifier.check_outputs()
@@ -56,6 +59,10 @@ def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant,
             verification.layers[program.name] = verifier.check_layers(program, tapped)
     verification.integer_rules = exported.integer_rules
     warnings = [text for program in lowered.programs for text in weak_checks(program, exported.samples[program.name])]
+    if verification.answer and verification.answer.status == "unchecked":
+        warnings.append(
+            f"the answer to a raw input was not compared with the model's own: {verification.answer.reason}"
+        )
     for warning in warnings:
         log.warning(warning)
     return Verified(verification, warnings)
@@ -126,9 +133,9 @@ class _Verifier:
         programs = {program.name: program for program in self.lowered.programs}
         generates, placed = exported.model.generation is not None, dict[str, Buffer]()
 
-        # Generation needs its programs together. Any other is dropped after use, since each holds the weights.
-        @lru_cache(maxsize=None if generates else 0)
-        def runtime(name: str) -> Runtime:
+        # Generation needs its programs together. Of several others each is dropped after use, as it holds the weights.
+        @lru_cache(maxsize=None if generates or len(programs) == 1 else 0)
+        def runtime(name: str) -> OpenProgram:
             return open_program(self.folder, self.lowered, programs[name], runner, placed if generates else None)
 
         figures = {}
@@ -144,6 +151,8 @@ class _Verifier:
             *_, first = (each.name for each in programs.values() if each.role in ("prefill", "encode"))
             calls = [(first, exported.samples[first][0]), *((decode, sample) for sample in exported.samples[decode])]
             verification.generation = check_generation([(programs[name], runtime(name), x) for name, x in calls])
+        if self.device is None:
+            verification.answer = check_answer(exported, self.lowered, runtime)
         return verification
 
     def check_layers(self, program: ProgramSpec, tapped: Tapped) -> LayerAgreement:

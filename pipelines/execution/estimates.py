@@ -10,7 +10,7 @@ from pathlib import Path
 
 from compiler import files
 from compiler.errors import ConversionError
-from compiler.spec.generation import IMAGE_CACHE_LENGTH
+from compiler.spec.defaults import DEFAULT_CACHE_LENGTH, leaves_programs_open
 from compiler.spec.manifest import Json
 from compiler.spec.recipes import RECIPES, Dtype
 from compiler.spec.variant import Variant
@@ -31,6 +31,7 @@ _SPELLINGS = {
     "heads": ("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads"),
     "kv_heads": ("num_key_value_heads",),
     "vocabulary": ("vocab_size",),
+    "positions": ("max_target_positions", "max_position_embeddings", "n_positions"),
 }
 _IMAGE_TOKENS = {"image_token_id", "image_token_index"}
 _GIVES_LOGITS = ("CausalLM", "LMHead", "MaskedLM", "ConditionalGeneration")
@@ -68,7 +69,9 @@ def footprint(variant: Variant, checkpoint: Checkpoint) -> Footprint:
     logits = (1 if shapes.cache_logits == "last" else length) * now["vocabulary" if has_logits else "width"]
     kv_width = now["width"] * (now["kv_heads"] or now["heads"]) // (now["heads"] or 1)
     takes_images = not _IMAGE_TOKENS.isdisjoint(stored) and variant.source.task != "text-generation"
-    slots = shapes.kv_cache or takes_images * IMAGE_CACHE_LENGTH
+    generates = has_logits and variant.source.task != "fill-mask" and "MaskedLM" not in str(stored.get("architectures"))
+    gets_cache = takes_images or (generates and leaves_programs_open(shapes))
+    slots = shapes.kv_cache or gets_cache * min(now["positions"] or DEFAULT_CACHE_LENGTH, DEFAULT_CACHE_LENGTH)
     inner = now["inner"] or 4 * now["width"]
     return Footprint(
         resident=0 if variant.source.is_checkpoint else weights,
@@ -89,7 +92,8 @@ def footprint_of_export(folder: Path) -> Footprint:
 
 def memory(stage: str, variant: Variant, size: Footprint) -> int:
     recipe, target = RECIPES[variant.recipe.name], variant.target
-    is_embedded = target.weights == "embedded" or (target.weights is None and size.program < _EMBEDDED_LIMIT)
+    is_external = size.program >= _EMBEDDED_LIMIT or (target.name == "stablehlo" and size.kv_cache > 0)
+    is_embedded = target.weights == "embedded" or (target.weights is None and not is_external)
     embedded, running = size.program * is_embedded, 4 * size.outputs + 3 * size.kv_cache + 3 * size.activations
     match stage:
         case "quantize" if recipe.quantizes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from compiler.files import readable_size
+from compiler.spec.defaults import limits_of
 from compiler.spec.devices import NpuProgram
 from compiler.spec.manifest import Status
 from compiler.spec.quality import Quality, Verdict
@@ -29,6 +30,7 @@ class Summary:
     ops: Counter[tuple[str, str]] = field(default_factory=Counter)
     npu: dict[str, NpuProgram] = field(default_factory=dict)  # by program
     status: Status | None = None  # the manifest's
+    limits: list[str] = field(default_factory=list)  # what the model can do and the programs cannot
 
     @property
     def quality(self) -> Quality | None:
@@ -114,5 +116,6 @@ def summarize(artifacts: Path, entry: Entry) -> Summary:
             counts = (Counter({(op.op, op.type): op.count for op in program.ops}) for program in manifest.programs)
             npu = {program.name: program.npu for program in manifest.programs if program.npu}
             sections = (manifest.verification, manifest.quantization)
-            return Summary(entry, warnings, size, *sections, sum(counts, Counter()), npu, manifest.status)
+            ops = sum(counts, Counter())
+            return Summary(entry, warnings, size, *sections, ops, npu, manifest.status, limits_of(manifest))
     return Summary(entry, ["the bundle is damaged; convert it again"] if entry.path else [])

@@ -10,7 +10,7 @@ from pipelines.results.summary import Summary
 from pipelines.terminal import say, table
 
 _MAX_ERROR_LINES = 30
-_HEADER = ("model", "recipe", "target", "status", "size", "agreement", "quality", "NPU", "deployed", "change")
+_HEADER = ("model", "recipe", "target", "status", "size", "agreement", "quality", "NPU", "deployed", "limits", "change")
 
 
 def print_results(summaries: Sequence[Summary], artifacts: Path) -> None:
@@ -49,6 +49,6 @@ def _row(summary: Summary) -> list[str]:
     identity = [entry.name, entry.quantize, entry.target]
     if entry.status == "failed":
         cause = textwrap.shorten(entry.error, 48, placeholder="...") + " (earlier bundle kept)" * bool(entry.stale_path)
-        return [*identity, f"failed ({entry.stage})", "", "", "", "", "", cause]
+        return [*identity, f"failed ({entry.stage})", *[""] * 6, cause]
     figures = [files.readable_size(summary.bytes or 0), summary.agreement, summary.judgement, summary.npu_cost]
-    return [*identity, entry.status, *figures, summary.deployed, summary.change]
+    return [*identity, entry.status, *figures, summary.deployed, ", ".join(summary.limits), summary.change]

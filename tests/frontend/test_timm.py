@@ -70,7 +70,7 @@ def test_a_backbone_loads_through_timm(tmp_path, monkeypatch):
     program = load(tiny.saved(tmp_path, model), image_size=(32, 32)).probe
     torch.testing.assert_close(tiny.run(program, program.example)["logits"], model(*program.example).logits)
     monkeypatch.setitem(sys.modules, "timm", None)
-    with pytest.raises(UnsupportedError, match=r"needs timm.*\[timm\]"):
+    with pytest.raises(UnsupportedError, match=r"needs timm.*pip install"):
         load(tmp_path)
 
 

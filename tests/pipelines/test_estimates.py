@@ -41,13 +41,14 @@ def test_config_and_shapes_change_the_footprint(sized):
     assert sized(config={"hidden_act": "relu"})[1] == whole
     assert sized({"text_config": LLAMA_8B, "architectures": ["LlavaForConditionalGeneration"]})[1] == whole
     assert sized(batch_size=(1, 4))[1].outputs == 4 * whole.outputs == 4 * 4 * 128 * 128256
-    assert (whole.kv_cache, sized(kv_cache=1024)[1].kv_cache) == (0, 4 * 2 * 32 * 1024 * 1024)
+    assert sized(sequence_length=(128,))[1].kv_cache == 0
+    assert whole.kv_cache == 2 * sized(kv_cache=1024)[1].kv_cache == 4 * 2 * 32 * 1024 * 2048
 
 
 def test_a_vision_language_model_has_a_cache_unless_its_images_are_left_out(sized):
     stored = {"text_config": LLAMA_8B, "image_token_index": 9}
     assert sized(stored)[1].kv_cache == sized(kv_cache=2048)[1].kv_cache
-    assert sized(stored, task="text-generation")[1].kv_cache == 0
+    assert sized(stored, task="text-generation", batch_size=(1,))[1].kv_cache == 0
 
 
 @pytest.mark.parametrize("stored", [{}, [], {"hidden_size": "wide", "vocab_size": None, "text_config": 3, "dim": [1]}])

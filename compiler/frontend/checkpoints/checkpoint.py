@@ -38,6 +38,7 @@ class Checkpoint:
     licence: str | None = None
     warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    folder: Path | None = None  # that it was loaded from
 
     @property
     def generates(self) -> bool:
@@ -108,7 +109,7 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
         parts = pipeline.cross_encoder(preprocessors.tokenizer, config)
     if parts is not None:
         preprocessors.tokenizer = parts.tokenizer
-    return Checkpoint(model, task, preprocessors, parts, sorted(missing), licence, warnings)
+    return Checkpoint(model, task, preprocessors, parts, sorted(missing), licence, warnings, folder=folder)
 
 
 def _speech_preprocessors(folder: Path, trust_remote_code: bool, warnings: list[str]) -> Preprocessors:

@@ -85,7 +85,9 @@ def _growing_axes(alone: Outputs, padded: Outputs, lengths: tuple[int, int]) -> 
 
 
 def _agree(alone: Outputs, padded: Outputs, axes: dict[str, list[int]], start: int, count: int) -> bool:
-    for name, y in padded.items():
+    # The pooling is this project's, so a fault in it must fail the check of the answer, and not count against padding.
+    judged = {name: y for name, y in padded.items() if name != "sentence_embedding"} or padded
+    for name, y in judged.items():
         for axis in axes.get(name, ()):
             y = y.narrow(axis, start, count)
         if y.shape != alone[name].shape or not nearly_equal(alone[name], y):

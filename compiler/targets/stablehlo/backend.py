@@ -52,4 +52,4 @@ def write(function: Function, name: str, folder: Path, section: StablehloSection
     return {"file": f"{name}.mlirbc", "mlir": f"{name}.mlirbc", "ops": ops}
 
 
-STABLEHLO = PrimitiveBackend(_lower, write, _section, tune=_tune)
+STABLEHLO = PrimitiveBackend(_lower, write, _section, tune=_tune, stores_shared_weights_once=True)
