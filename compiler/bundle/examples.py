@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from compiler.common.generation_settings import decoder_prompt
 from compiler.files import read_object
-from compiler.runtime.decoding import decoder_prompt
 from compiler.runtime.tokenizer import Tokenizer
 from compiler.spec.manifest import Json, Manifest, ProgramSpec
 from compiler.spec.model_facts import TextRules

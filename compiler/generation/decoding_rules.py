@@ -5,9 +5,8 @@ from typing import Any
 from msgspec.structs import replace
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from compiler.common.generation_settings import SETTINGS, decoder_prompt, with_settings
 from compiler.errors import InputError
-from compiler.runtime.decoding import decoder_prompt
-from compiler.runtime.generation_settings import SETTINGS, with_settings
 from compiler.spec.generation import GenerationRules
 
 _WHISPER = {"lang_to_id", "task_to_id", "language", "task", "forced_decoder_ids", "no_timestamps_token_id"}

@@ -134,22 +134,3 @@ def next_scores(logits: np.ndarray, row: Row, rules: GenerationRules) -> np.ndar
     if row.new_count == int(forces_first):
         ban(rules.begin_suppress_tokens or ())
     return scores
-
-
-def decoder_prompt(rules: GenerationRules, language: str | None, task: str | None) -> list[int | None]:
-    """An encoder-decoder's first tokens. Whisper's depend on the language and the task; None is to be detected."""
-    stored, languages, tasks = rules.decoder_prompt or [], rules.languages or {}, rules.tasks or {}
-    if task is not None and task not in tasks:
-        raise InputError(f"this model has no task {task!r}. Its tasks are: {', '.join(tasks) or 'none'}")
-    if language is None and task is None:
-        return stored
-    token = None
-    if (language := rules.language if language is None else language) is not None:
-        name = str(language).lower().strip("<|>")
-        if (token := languages.get((rules.language_names or {}).get(name, name))) is None:
-            known = ", ".join(languages) or "none"
-            raise InputError(f"this model has no language {language!r}. Its languages are: {known}")
-    if not tasks:
-        return [stored[0], token, *stored[2:]]
-    last = [] if rules.no_timestamps_token_id is None else [rules.no_timestamps_token_id]
-    return [stored[0], token, tasks[task or rules.task or "transcribe"], *last]

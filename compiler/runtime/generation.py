@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from compiler.errors import InputError
-from compiler.runtime.chat import is_conversation
-from compiler.runtime.decoder import Decoder
-from compiler.runtime.decoding import Row, Sampler, cache_full, decoder_prompt, next_scores
-from compiler.runtime.generation_settings import (
+from compiler.common.generation_settings import (
     SEARCHES,
     SETTINGS,
     UNSUPPORTED,
+    decoder_prompt,
     require_known_tokens,
     require_valid,
     with_settings,
 )
+from compiler.errors import InputError
+from compiler.runtime.chat import is_conversation
+from compiler.runtime.decoder import Decoder
+from compiler.runtime.decoding import Row, Sampler, cache_full, next_scores
 from compiler.runtime.history import History
 from compiler.runtime.programs import Programs
 from compiler.runtime.prompts import Arrays, Prompt, Prompts, are_token_ids

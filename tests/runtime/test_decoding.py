@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from tokenizers import ByteLevelBPETokenizer, decoders, models
 from tokenizers import Tokenizer as Backend
 
+from compiler.common import generation_settings
+from compiler.common.generation_settings import decoder_prompt
 from compiler.errors import InputError
 from compiler.generation.decoding_rules import decoding_rules
-from compiler.runtime import generation_settings
-from compiler.runtime.decoding import Row, Sampler, decoder_prompt, next_scores
+from compiler.runtime.decoding import Row, Sampler, next_scores
 from compiler.runtime.tokenizer import Tokenizer
 from tests import tiny
 

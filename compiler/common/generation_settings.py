@@ -80,3 +80,22 @@ def require_known_tokens(rules: GenerationRules, vocabulary: int) -> None:
     favoured = [*(word[-1] for word in words), *(rules.forced_eos_token_id or ()), rules.forced_bos_token_id or 0]
     if unknown := [token for token in favoured if not 0 <= token < vocabulary]:
         raise InputError(f"a setting forces or favours the token {unknown[0]}, and the model has {vocabulary} tokens")
+
+
+def decoder_prompt(rules: GenerationRules, language: str | None, task: str | None) -> list[int | None]:
+    """An encoder-decoder's first tokens. Whisper's depend on the language and the task; None is to be detected."""
+    stored, languages, tasks = rules.decoder_prompt or [], rules.languages or {}, rules.tasks or {}
+    if task is not None and task not in tasks:
+        raise InputError(f"this model has no task {task!r}. Its tasks are: {', '.join(tasks) or 'none'}")
+    if language is None and task is None:
+        return stored
+    token = None
+    if (language := rules.language if language is None else language) is not None:
+        name = str(language).lower().strip("<|>")
+        if (token := languages.get((rules.language_names or {}).get(name, name))) is None:
+            known = ", ".join(languages) or "none"
+            raise InputError(f"this model has no language {language!r}. Its languages are: {known}")
+    if not tasks:
+        return [stored[0], token, *stored[2:]]
+    last = [] if rules.no_timestamps_token_id is None else [rules.no_timestamps_token_id]
+    return [stored[0], token, tasks[task or rules.task or "transcribe"], *last]
