@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from compiler.common.clips import clip_features
 from compiler.common.media import read_audio, read_image
 from compiler.data import media
 from compiler.data.records import Record
 from compiler.errors import InputError
-from compiler.runtime.clips import clip_features
 from compiler.spec.variant import DEFAULT_AUDIO_SECONDS, Variant
 
 logger = logging.getLogger("compiler")

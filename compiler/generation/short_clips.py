@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from compiler.common.clips import padded_features, unpadded_features
 from compiler.data.media import synthetic_audio
 from compiler.data.modalities import AudioSource
 from compiler.graph.program import Outputs
-from compiler.runtime.clips import padded_features, unpadded_features
 
 MASK = "attention_mask"
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from compiler.common.clips import padded_features, unpadded_features
 from compiler.errors import InputError
-from compiler.runtime.clips import padded_features, unpadded_features
 from compiler.runtime.session import Arrays
 from compiler.spec.manifest import Input
 from compiler.spec.model_facts import ModelFacts

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from compiler.common.clips import clip_features, padded_features
 from compiler.errors import InputError
 from compiler.files import read_object
 from compiler.runtime.arguments import to_array
 from compiler.runtime.chat import EXAMPLE, Message, checked_messages, is_conversation, parts_of
-from compiler.runtime.clips import clip_features, padded_features
 from compiler.runtime.programs import Programs
 from compiler.runtime.tokenizer import Tokenizer
 from compiler.spec.manifest import Input

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import transformers
 
+from compiler.common.clips import clip_features
 from compiler.data.media import synthetic_audio
 from compiler.data.modalities import AudioSource
 from compiler.errors import InputError
-from compiler.runtime.clips import clip_features
 from tests import tiny
 
 EXTRACTORS = [

@@ -7,6 +7,7 @@ A model without a mask, such as FNet, or with a convolution over its tokens, suc
 import torch
 from msgspec import structs
 
+from compiler.common.clips import clip_features, unpadded_features
 from compiler.data.media import synthetic_audio
 from compiler.data.modalities import AudioSource
 from compiler.frontend.checkpoints.feed import Feed, TaskModule
@@ -14,7 +15,6 @@ from compiler.frontend.closeness import nearly_equal
 from compiler.frontend.shapes import BATCH, SEQUENCE
 from compiler.frontend.transformers_internals import frame_counts
 from compiler.graph.program import Outputs
-from compiler.runtime.clips import clip_features, unpadded_features
 from compiler.spec.model_facts import ClipRules, TextRules
 
 _SHORT_TEXT = 7  # tokens
