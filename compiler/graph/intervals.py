@@ -12,6 +12,7 @@ import sympy
 import torch
 
 from compiler.graph.ir import Graph, Node, Ref, Size, numel, refs_in
+from compiler.graph.op_sets import QUANTIZATION, while_loop
 from compiler.graph.ranges import INDEX_ARGUMENT
 from compiler.graph.torch_internals import OpFamily, aten
 from compiler.graph.trees import leaves
@@ -174,6 +175,12 @@ class Intervals:
             return Interval(0, self.largest(numel(node.args[0].shape)))
         if node.op.overloadpacket is aten.bucketize:
             return Interval(0, self.largest(numel(node.args[1].shape)))
+        if (
+            node.op.overloadpacket not in QUANTIZATION
+            and node.op is not while_loop
+            and all(x.dtype.is_floating_point for x in node.operands)
+        ):
+            return Interval(-1, max((self.largest(numel(x.shape)) for x in node.operands), default=INT32.high))
         return INT32
 
     def _of_number(self, x: Any) -> Interval:

@@ -20,9 +20,9 @@ from compiler.graph.torch_internals import op_named
 from compiler.graph.trees import map_leaves
 from compiler.graph.weights import (
     Computed,
-    Source,
     Stored,
     Weight,
+    WeightSource,
     is_lazy,
     is_worth_streaming,
     loaded,
@@ -70,7 +70,7 @@ class TensorStore:
     def __init__(self) -> None:
         self._blocks: dict[str, torch.Tensor] = {}
         self._names: dict[Hashable, str] = {}
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, WeightSource] = {}
         self._described: dict[str, tuple[str, Any]] = {}
         self._links: dict[Path, int] = {}
 
@@ -128,7 +128,7 @@ class TensorStore:
                     store._sources[name] = Stored(path, name, store._blocks[name], is_own=True)
         return store
 
-    def _describe(self, source: Source, name: str) -> dict[str, object]:
+    def _describe(self, source: WeightSource, name: str) -> dict[str, object]:
         def encode(leaf: Any) -> Any:
             return f"tensor:{json.dumps(self.add(leaf))}" if isinstance(leaf, torch.Tensor) else _encoded(leaf)
 

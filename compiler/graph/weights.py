@@ -25,7 +25,7 @@ _CHUNK = 1 << 17  # elements, so that a few such tensors fit in a core's cache
 _MOVES = (aten.cat, aten.stack, aten.flip, aten.index_select, aten.repeat, aten.constant_pad_nd, aten._to_copy)
 
 
-class Source(Protocol):
+class WeightSource(Protocol):
     """Where a weight's values come from."""
 
     @property
@@ -73,7 +73,7 @@ class Computed:
 class _Memory:
     """What the views of one weight share. Once an op has written to it, it is `written`, and no longer lazy."""
 
-    source: Source
+    source: WeightSource
     written: torch.Tensor | None = None
 
 
@@ -88,7 +88,7 @@ class Weight(torch.Tensor):
         return weight
 
     @classmethod
-    def of(cls, source: Source, dtype: torch.dtype, shape: Sequence[int], *layout: Any) -> Self:
+    def of(cls, source: WeightSource, dtype: torch.dtype, shape: Sequence[int], *layout: Any) -> Self:
         """A weight that reads from `source`.
 
         `layout` is the strides and the offset, for a view that is not the whole source.

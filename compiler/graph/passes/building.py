@@ -119,8 +119,13 @@ class Term:
 
 
 class NodeBuilder:
-    def __init__(self, lowered: Collection[Op]) -> None:
-        self.lowered = lowered
+    """The one way in which a pass adds nodes. Ops on constants are folded, unless `folds` is false.
+
+    `lowered` are the ops that have a rule. One of those is not folded if its result would be much larger.
+    """
+
+    def __init__(self, lowered: Collection[Op] = (), folds: bool = True) -> None:
+        self.lowered, self.folds = lowered, folds
         self.nodes: list[Node] = []
         self.origin = Origin()
         # Set where ops may meet values that PyTorch would never give them. A target may crash on a bad index.
@@ -134,7 +139,7 @@ class NodeBuilder:
                     clamped[index] = clamped.get(index, Term(self, index)).at_least(low).at_most(high).to(index.dtype)
             indices = map_refs(lambda ref: clamped[ref].ref if ref in clamped else ref, node.args[place])
             node.args = replaced(node.args, place, indices)
-        if not folding.fold(node, self.lowered):
+        if not (self.folds and folding.fold(node, self.lowered)):
             self.nodes.append(node)
 
     def call(self, op: Op, args: Sequence[Any], kwargs: Kwargs, results: list[Ref]) -> list[Term]:

@@ -10,10 +10,10 @@ from compiler.graph.interpreter import run
 from compiler.graph.ir import Graph, Node, Ref, fixed_refs
 from compiler.graph.op_sets import QUANTIZATION
 from compiler.graph.passes.building import NodeBuilder
+from compiler.graph.passes.position_tables import with_tables_by_position
 from compiler.graph.passes.rms_norms import recognize_rms_norms
 from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
-from compiler.lowering.integer.positions import with_tables_by_position
 from compiler.lowering.integer.spectra import without_complex_numbers
 
 VIEWS = {op.overloadpacket for op in (*shapes.COPIES, *shapes.RESHAPES)}

@@ -2,7 +2,8 @@
 
 from collections.abc import Hashable
 
-from compiler.graph.ir import Graph, Node, Ref
+from compiler.graph.ir import Graph, Ref
+from compiler.graph.passes.building import NodeBuilder
 from compiler.graph.torch_internals import aten
 from compiler.graph.weights import before_cast, identity
 
@@ -15,16 +16,15 @@ def keep_stored_types(graph: Graph) -> None:
     In float32 they could outweigh all the quantized ones.
     """
     widened: dict[Hashable, Ref] = {}
-    nodes = []
+    g = NodeBuilder(folds=False)
     for node in graph.nodes:
         at = _WEIGHT_AT.get(node.op)
         if at is not None and (weight := node.args[at]).data is not None:
             stored = before_cast(weight.data)
             if stored.dtype.itemsize == 2 and stored.dtype != weight.dtype:
                 if (key := identity(stored)) not in widened:
-                    widened[key], narrow = Ref(weight.shape, weight.dtype), Ref.constant(stored, weight.name)
-                    cast = Node(aten._to_copy.default, (narrow,), {"dtype": weight.dtype}, [widened[key]], node.origin)
-                    nodes.append(cast)
+                    g.origin = node.origin
+                    widened[key] = g.term(Ref.constant(stored, weight.name)).to(weight.dtype).ref
                 node.args = (*node.args[:at], widened[key], *node.args[at + 1 :])
-        nodes.append(node)
-    graph.nodes = nodes
+        g.nodes.append(node)
+    graph.nodes = g.nodes

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from compiler.frontend.prequantized.packed import without_packing
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.passes import folding
+from compiler.graph.passes.building import NodeBuilder
 from compiler.graph.refusals import Problem, unsupported
 from compiler.graph.torch_internals import aten, quantized
 
@@ -27,11 +27,9 @@ REPLACED = (
 _STORAGE = (torch.int8, torch.uint8, torch.int16, torch.int32)
 
 
-def normalize(graph: Graph) -> None:
+def expand_fake_quantization(graph: Graph) -> None:
     nodes: list[Node] = []
     for node in graph.nodes:
-        for operand in node.operands:
-            operand.name = operand.name if operand.data is None else without_packing(operand.name)
         for step in _expanded(node) if node.op in REPLACED else [node]:
             _use_numbers(step)
             # What follows a fake-quantized weight was left alone by capture, and still is.
@@ -58,11 +56,11 @@ def _expanded(node: Node) -> list[Node]:
         overload = "tensor" if isinstance(scale, Ref) else "default"
         ops = getattr(quantized.quantize_per_tensor, overload), getattr(quantized.dequantize_per_tensor, overload)
         parameters = (scale, zero_point, low, high, dtype)
-    integers = Ref(x.shape, dtype)
-    return [
-        Node(ops[0], (x, *parameters), {}, [integers], node.origin),
-        Node(ops[1], (integers, *parameters), {"out_dtype": x.dtype}, node.results[:1], node.origin),
-    ]
+    g = NodeBuilder(folds=False)
+    g.origin = node.origin
+    integers = g.op(ops[0], (x, *parameters), x.shape, dtype)
+    g.call(ops[1], (integers, *parameters), {"out_dtype": x.dtype}, node.results[:1])
+    return g.nodes
 
 
 def _use_numbers(node: Node) -> None:
