@@ -1,6 +1,5 @@
 """Rewrite a float graph by a plan, into PyTorch's own quantize and dequantize ops."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,13 +7,14 @@ import torch
 from compiler.errors import ConversionError
 from compiler.formats.half import HALF_TYPES
 from compiler.formats.matrices import QuantizedMatrix, quantize_matrix
-from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, numel
+from compiler.graph.ir import Graph, Node, Ref, numel
 from compiler.graph.layers import Site, find_sites, prepared
-from compiler.graph.torch_internals import Op, aten, quantized
+from compiler.graph.passes.building import NodeBuilder, Term
+from compiler.graph.passes.smoothing import absorb_factors
+from compiler.graph.torch_internals import aten, quantized
 from compiler.graph.weights import identity
 from compiler.lowering.plan import Layer, Plan
 from compiler.quantize.dequantizing import dequantized
-from compiler.quantize.smoothing_fold import absorb_factors
 
 _INT8 = (-128, 127, torch.int8)
 
@@ -46,31 +46,20 @@ def _rewritten(plan: Plan, graph: Graph) -> tuple[Graph, list[Node]]:
     sites = {site.node: site for site in find_sites(graph).values() if site.key in plan.layers}
     rewriter = _Rewriter(plan)
     for node in graph.nodes:
-        rewriter.origin = node.origin
+        rewriter.g.origin = node.origin
         if node in sites:
             rewriter.layer(sites[node], plan.layers[sites[node].key])
         else:
-            rewriter.nodes.append(node)
-    graph.nodes = rewriter.nodes
+            rewriter.g.append(node)
+    graph.nodes = rewriter.g.nodes
     return graph, rewriter.smoothings
 
 
 class _Rewriter:
     def __init__(self, plan: Plan) -> None:
-        self.plan, self.origin = plan, Origin()
-        self.nodes: list[Node] = []
+        self.plan, self.g = plan, NodeBuilder(folds=False)
         self.smoothings: list[Node] = []
         self._made: dict[Any, Ref] = {}
-
-    def emit(
-        self, op: Op, *args: Any, like: Ref, dtype: torch.dtype = torch.float32, shape: Sequence[Any] | None = None
-    ) -> Ref:
-        result = Ref(like.shape if shape is None else tuple(shape), dtype)
-        self.add_node(op, args, {}, result)
-        return result
-
-    def add_node(self, op: Op, args: tuple[Any, ...], kwargs: Kwargs, result: Ref) -> None:
-        self.nodes.append(Node(op, args, kwargs, [result], self.origin))
 
     def layer(self, site: Site, layer: Layer) -> None:
         node, args = site.node, list(site.node.args)
@@ -88,10 +77,10 @@ class _Rewriter:
             if layer.correction is not None:
                 args[2] = Ref.constant(layer.correction + (0 if args[2] is None else args[2].data))
         if site.kind == "embedding" and smoothing is not None:
-            rows = self.emit(node.op, *args, like=site.output)
+            rows = self.g.op(node.op, args, site.output.shape, torch.float32).ref
             node.op, args = aten.mul.Tensor, [rows, Ref.constant(1 / smoothing)]
         node.args = tuple(args)
-        self.nodes.append(node)
+        self.g.append(node)
         if layer.output_steps is not None and layer.output_centres is not None:
             self.quantize_output(site, layer.output_steps, layer.output_centres)
 
@@ -101,30 +90,20 @@ class _Rewriter:
         x, weight, bias, *rest = node.args
         if bias is not None and bias.data is None:
             return
-        centred = Ref(y.shape, y.dtype)
-        self.nodes.pop()
-        self.add_node(
-            node.op, (x, weight, Ref.constant((0 if bias is None else bias.data) - centres), *rest), {}, centred
-        )
+        self.g.nodes.pop()
+        centred_bias = Ref.constant((0 if bias is None else bias.data) - centres)
+        centred = self.g.op(node.op, (x, weight, centred_bias, *rest), y.shape, y.dtype)
         parameters = Ref.constant(steps), Ref.constant(torch.zeros(len(steps), dtype=torch.int32)), axis, *_INT8
-        integers = self.emit(quantized.quantize_per_channel.default, centred, *parameters, like=y, dtype=torch.int8)
-        floats = self.emit(quantized.dequantize_per_channel.default, integers, *parameters, like=y)
-        self.add_node(
-            aten.add.Tensor, (floats, Ref.constant(centres.reshape(-1, *[1] * len(y.shape[axis + 1 :])))), {}, y
+        integers = centred.apply(quantized.quantize_per_channel.default, *parameters, dtype=torch.int8)
+        floats = integers.apply(quantized.dequantize_per_channel.default, *parameters, dtype=torch.float32)
+        self.g.call(
+            aten.add.Tensor, (floats, Ref.constant(centres.reshape(-1, *[1] * len(y.shape[axis + 1 :])))), {}, [y]
         )
 
     def weight(self, original: Ref, weight: QuantizedMatrix) -> Ref:
         if weight not in self._made:
-            floats = dequantized(weight, original.name, self.add_node)
-            self._made[weight] = self.reshape(floats, original.shape)
+            self._made[weight] = self.g.term(dequantized(weight, original.name, self.g)).reshape(original.shape).ref
         return self._made[weight]
-
-    def cast(self, x: Ref, dtype: torch.dtype) -> Ref:
-        self.nodes.append(Node(aten._to_copy.default, (x,), {"dtype": dtype}, [Ref(x.shape, dtype)], self.origin))
-        return self.nodes[-1].results[0]
-
-    def reshape(self, x: Ref, shape: Sequence[Any]) -> Ref:
-        return x if x.shape == tuple(shape) else self.emit(aten.reshape.default, x, list(shape), like=x, shape=shape)
 
     def activations(self, site: Site, x: Ref, layer: Layer, smoothing: torch.Tensor | None) -> Ref:
         """Layers that share an input, such as query, key and value, share its smoothing and quantization too."""
@@ -132,34 +111,32 @@ class _Rewriter:
             key: tuple[Any, ...] = (x, identity(smoothing))
             if key not in self._made:
                 factors = (1 / smoothing).reshape(-1, *[1] * (len(x.shape) - 1 - site.channel_axis(x)))
-                self._made[key] = self.emit(aten.mul.Tensor, x, Ref.constant(factors, "smoothing"), like=x)
-                self.smoothings.append(self.nodes[-1])
+                self._made[key] = self.g.op(
+                    aten.mul.Tensor, (x, Ref.constant(factors, "smoothing")), x.shape, torch.float32
+                ).ref
+                self.smoothings.append(self.g.nodes[-1])
             x = self._made[key]
         key = (x, site.kind, layer.activations, layer.scale, layer.zero_point)
         if key not in self._made:
-            self._made[key] = self._quantized_input(site, x, layer)
+            self._made[key] = self._quantized_input(site, self.g.term(x), layer).ref
         return self._made[key]
 
-    def _quantized_input(self, site: Site, x: Ref, layer: Layer) -> Ref:
+    def _quantized_input(self, site: Site, x: Term, layer: Layer) -> Term:
         if layer.activations is None:
             return x
         if layer.activations.is_cast:
-            return self.cast(self.cast(x, HALF_TYPES[layer.activations.dtype]), torch.float32)
+            return x.to(HALF_TYPES[layer.activations.dtype]).to(torch.float32)
         if layer.activations.is_static:
             parameters = (layer.scale, layer.zero_point, *_INT8)
-            integers = self.emit(quantized.quantize_per_tensor.default, x, *parameters, like=x, dtype=torch.int8)
-            return self.emit(quantized.dequantize_per_tensor.default, integers, *parameters, like=x)
+            integers = x.apply(quantized.quantize_per_tensor.default, *parameters, dtype=torch.int8)
+            return integers.apply(quantized.dequantize_per_tensor.default, *parameters, dtype=torch.float32)
         # A convolution sums over pixels, so there a token is a whole image.
-        axis = site.channel_axis(x)
-        tokens = self.reshape(x, (*x.shape[:axis], numel(x.shape[axis:])))
-        scales, zeros = (Ref((*tokens.shape[:-1], 1), torch.float32) for _ in range(2))
-        self.nodes.append(
-            Node(quantized.choose_qparams_per_token.default, (tokens, torch.int8), {}, [scales, zeros], self.origin)
+        axis = site.channel_axis(x.ref)
+        tokens = x.reshape((*x.shape[:axis], numel(x.shape[axis:])))
+        chosen = [Ref((*tokens.shape[:-1], 1), torch.float32) for _ in ("scales", "zero points")]
+        self.g.call(quantized.choose_qparams_per_token.default, (tokens, torch.int8), {}, chosen)
+        integers = tokens.apply(quantized.quantize_per_token.default, *chosen, *_INT8, dtype=torch.int8)
+        floats = integers.apply(
+            quantized.dequantize_per_token.default, *chosen, *_INT8, torch.float32, dtype=torch.float32
         )
-        integers = self.emit(
-            quantized.quantize_per_token.default, tokens, scales, zeros, *_INT8, like=tokens, dtype=torch.int8
-        )
-        floats = self.emit(
-            quantized.dequantize_per_token.default, integers, scales, zeros, *_INT8, torch.float32, like=tokens
-        )
-        return self.reshape(floats, x.shape)
+        return floats.reshape(x.shape)
