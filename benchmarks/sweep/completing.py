@@ -33,3 +33,14 @@ def share_rotary_pairs(config: Any) -> None:
         head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         pairs = int(head * rope.get("partial_rotary_factor", 1)) // 2
         rope.setdefault("mrope_section", [pairs // 3, pairs // 3, pairs - 2 * (pairs // 3)])
+
+
+def fit_pictures_to_text(config: Any) -> None:
+    """An image encoder's output must be as wide as the text's embeddings, and fill no more tokens than it has."""
+    vision, text = getattr(config, "vision_config", None), getattr(config, "text_config", None)
+    if vision is None or text is None:
+        return
+    if hasattr(vision, "out_hidden_size"):
+        vision.out_hidden_size = text.hidden_size
+    if hasattr(config, "mm_tokens_per_image"):
+        config.mm_tokens_per_image = min(config.mm_tokens_per_image, (vision.image_size // vision.patch_size) ** 2)

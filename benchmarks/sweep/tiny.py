@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from benchmarks.sweep import shrinking
-from benchmarks.sweep.completing import complete, share_rotary_pairs
+from benchmarks.sweep.completing import complete, fit_pictures_to_text, share_rotary_pairs
 
 MAX_PARAMETERS = 100_000_000
 
@@ -36,6 +36,7 @@ def candidates(model_type: str) -> Iterator[Any]:
             shrinking.narrower(parts)
         for part in parts:
             share_rotary_pairs(part)
+        fit_pictures_to_text(config)
         yield config
 
 
