@@ -4,6 +4,7 @@ Each gives None where an operand is wider than that, and the common rule takes o
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -156,7 +157,11 @@ def exponentials(b: IntegerBuilder, x: Fixed, dim: int, is_wide: bool, keeps_mas
         scores = b.requantize(b.widen(scores) + lowered, one, 0, torch.int16)
     largest = b.reduce("max", scores, [dim])
     if keeps_masked:
-        largest = b.requantize(b.maximum(b.widen(largest), -round(2 * peak / scale)), one, 0, torch.int16)
+        floor = -round(2 * peak / scale)
+        if b.takes_int16(P.CLAMP):  # which Vela fuses with the op before it
+            largest = b.clamp(largest, floor)
+        else:
+            largest = b.requantize(b.maximum(b.widen(largest), floor), one, 0, torch.int16)
     below = fixed(b.widen(scores) - b.widen(largest), scale, 65535)
     if is_wide:
         return exponential(b, below)
@@ -218,7 +223,7 @@ def extreme_with_place(b: IntegerBuilder, x: Fixed, *args: Any) -> list[Any] | N
     return [reductions.by_order(b, x, *args)[0], _first_largest(b, signed, args[0])]
 
 
-RULES = {
+RULES: dict[Any, Callable[..., Any]] = {
     aten.mul: multiply,
     elementwise.add: add,
     reductions.sum_over: spatial_sum,
@@ -227,7 +232,7 @@ RULES = {
     norms.exponentials: exponentials,
     norms.standardized: standardized,
 }
-U55_RULES = {
+U55_RULES: dict[Any, Callable[..., Any]] = {
     **RULES,
     **dict.fromkeys((aten.argmax, aten.argmin), place_of_extreme),
     **dict.fromkeys((aten.max, aten.min), extreme_with_place),

@@ -4,6 +4,7 @@ Vela leaves out scales and zero points, and gives an input the shape that it has
 refers to a table by a forward offset, so each corrected tensor is appended, and the weights are never copied.
 """
 
+import math
 import struct
 from pathlib import Path
 
@@ -30,11 +31,8 @@ def correct(file: Path, program: ProgramSpec) -> dict[str, int]:
     model = Model.GetRootAs(content)
     graph, specs = model.Subgraphs(0), [*program.inputs, *program.outputs]
     indices = [*map(graph.Inputs, range(graph.InputsLength())), *map(graph.Outputs, range(graph.OutputsLength()))]
-    sizes = [
-        int(np.prod(graph.Tensors(index).ShapeAsNumpy())) if graph.Tensors(index).ShapeLength() else 1
-        for index in indices
-    ]
-    if sizes != [np.prod(spec.shape) for spec in specs]:
+    shapes = [map(found.Shape, range(found.ShapeLength())) for found in map(graph.Tensors, indices)]
+    if list(map(math.prod, shapes)) != [math.prod(map(int, spec.shape)) for spec in specs]:
         raise VerificationError(f"{file.name} has other inputs or outputs than the program. Install the pinned Vela.")
     first = graph._tab.Vector(graph._tab.Offset(_TENSORS_SLOT))
     with file.open("r+b") as out:

@@ -90,7 +90,7 @@ def _rewritten(g: NodeBuilder, node: Node, moving: Collection[Op], args: Any) ->
             return getattr(leaf, part) if isinstance(leaf, Complex | complex) else leaf
 
         results = [Ref(ref.shape, ref.dtype.to_real()) for ref in node.results]
-        return g.call(node.op, *map_leaves(of, (args, node.kwargs)), results)
+        return g.call(node.op, map_leaves(of, args), map_leaves(of, node.kwargs), results)
 
     pairs = zip(node.results, moved("real"), moved("imag"), strict=True)
     return [Complex(real, imag) if ref.dtype.is_complex else real for ref, real, imag in pairs]

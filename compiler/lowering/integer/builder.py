@@ -14,7 +14,8 @@ from compiler.primitives.fixed_point import TABLE_FRACTION_BITS
 from compiler.primitives.primitive import P, Primitive
 from compiler.primitives.value import Value
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
