@@ -11,7 +11,7 @@ import torch
 
 from compiler.data.modalities import AudioSource, ImageSource
 from compiler.errors import ConversionError, InputError, UnsupportedError
-from compiler.frontend import shapes
+from compiler.frontend import extents, shapes
 from compiler.frontend.checkpoints import components
 from compiler.frontend.checkpoints.checkpoint import Checkpoint, save_labels
 from compiler.frontend.checkpoints.feed import Feed, TaskModule, candidate_feeds
@@ -82,7 +82,7 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
         feed.axes(),
         example=partial(feed.numbered, 0),
         sample=lambda shape, index: feed.numbered(1 + index, shape),
-        largest=lambda symbol: shapes.MAX_DYNAMIC_BATCH if symbol == BATCH else longest,
+        largest=lambda symbol: extents.MAX_DYNAMIC_BATCH if symbol == BATCH else longest,
         usual={BATCH: 1, SEQUENCE: min(DEFAULT_SEQUENCE_LENGTH, longest)},
         padding={name: pad_id for name in feed.token_names if name.endswith("input_ids")},
         causal=task == "text-generation",

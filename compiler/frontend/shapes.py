@@ -8,7 +8,6 @@ from functools import cache, partial
 import torch
 
 from compiler.data.jitter import non_finite_outputs
-from compiler.frontend.extents import MAX_DYNAMIC_BATCH as MAX_DYNAMIC_BATCH
 from compiler.frontend.extents import Extent
 from compiler.graph.program import Inputs, Program
 from compiler.spec.model_facts import BATCH as BATCH
