@@ -5,7 +5,8 @@
 It needs `pip install onnxruntime onnx sentence-transformers`. FOLDER keeps the files for the next run. Each starts from
 the texts, and has as many threads as there are cores. All take turns, and the median turn is reported. ONNX Runtime
 gets pairs that are sorted by length, in the batch size that suits it best. The first call is timed twice: with an empty
-compile cache, and on a bundle that is loaded anew, with the cache that the first call left.
+compile cache, and on a bundle that is loaded anew, with the cache that the first call left. On one core, as under
+`taskset -c 0`, times are CPU times, which other processes hardly disturb.
 """
 
 import argparse
@@ -76,9 +77,9 @@ def on_bundle(bundle: compiler.Bundle, pairs: Pairs) -> np.ndarray:
 
 
 def timed(run: Callable[[], Any]) -> tuple[float, Any]:
-    started = time.perf_counter()
-    result = run()
-    return time.perf_counter() - started, result
+    clock = time.process_time if len(os.sched_getaffinity(0)) == 1 else time.perf_counter
+    started, result = clock(), run()
+    return clock() - started, result
 
 
 def main() -> None:

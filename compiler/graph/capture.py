@@ -24,7 +24,7 @@ from compiler.graph.passes.control_flow import ControlFlow
 from compiler.graph.passes.padded_outputs import pad_output
 from compiler.graph.passes.padding import Padding
 from compiler.graph.passes.settling import settle
-from compiler.graph.passes.strided import strided_indices
+from compiler.graph.passes.strided import strided_lookup
 from compiler.graph.program import Program
 from compiler.graph.refusals import Problem, Refusal, unsupported
 from compiler.graph.size_guards import record_size_guards
@@ -364,12 +364,16 @@ class _Importer:
             node.op = aten.reshape.default
         elif node.op is aten._to_copy.default and isinstance(node.args[0], int | float):  # as `vmap` traces a number
             node.args = (Ref.constant(torch.tensor(node.args[0], dtype=node.results[0].dtype)),)
-        elif node.op.overloadpacket in (aten.as_strided, aten.as_strided_copy):
-            indices = strided_indices(source.args[0].meta["val"], *node.args[1:])  # type: ignore[union-attr]
-            node.op, node.args = aten.take.default, (node.args[0], Ref.constant(indices))
-        elif node.op is aten.as_strided_scatter.default:
-            indices = strided_indices(source.args[0].meta["val"], *node.args[2:])  # type: ignore[union-attr]
-            node.op, node.args = aten.put.default, (node.args[0], Ref.constant(indices), node.args[1], False)
+        elif node.op.overloadpacket in (aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter):
+            x, traced = node.args[0], source.args[0].meta["val"]  # type: ignore[union-attr]
+            memory = (*traced.stride(), traced.storage_offset(), traced.untyped_storage().nbytes() // traced.itemsize)
+            table, places = strided_lookup(self.p, x, traced, list(map(self._size, memory)), *node.args[-3:])
+            if node.op is not aten.as_strided_scatter.default:
+                node.op, node.args = aten.take.default, (table, places)
+            elif table is x:
+                node.op, node.args = aten.put.default, (x, places, node.args[1], False)
+            else:
+                raise Refusal("its sizes are symbolic, and its operand is transposed. Call `contiguous` first")
 
 
 def _known_truth(condition: Any) -> bool | None:

@@ -9,10 +9,14 @@ import torch
 from torch import fx
 
 from compiler.errors import UnsupportedError
+from compiler.graph.embedding_bags import embedding_bag
 from compiler.graph.torch_internals import Op, complete_arguments, indexing_under_vmap, python_kernel
 from compiler.graph.vision_ops import VISION_OPS
 
 Tensor = torch.Tensor
+_BAGS = ("embedding_bag", "embedding_bag.padding_idx", "_embedding_bag", "_embedding_bag_forward_only")
+# By the op's name. One that gives a tuple leaves out the op's later results.
+_PLAIN_FORMS = VISION_OPS | {f"aten::{name}": embedding_bag for name in _BAGS}
 
 
 def open_up(module: fx.GraphModule, known: Collection[Op]) -> None:
@@ -21,8 +25,8 @@ def open_up(module: fx.GraphModule, known: Collection[Op]) -> None:
         for node in part.graph.nodes:
             if node.target is getattr(torch.ops.higher_order, "flex_attention", ...):
                 _open_flex_attention(part, node)
-            elif isinstance(node.target, Op) and node.target.name() in VISION_OPS:
-                _open_vision_op(part, node, node.target)
+            elif isinstance(node.target, Op) and node.target.name() in _PLAIN_FORMS:
+                _open_plain_form(part, node, node.target)
             elif isinstance(node.target, Op) and node.target not in known and (body := python_kernel(node.target)):
                 node.target = _explained(node.target, body)
         for unused in [node for node in part.graph.find_nodes(op="get_attr") if not node.users]:
@@ -30,12 +34,12 @@ def open_up(module: fx.GraphModule, known: Collection[Op]) -> None:
         part.recompile()
 
 
-def _open_vision_op(module: fx.GraphModule, node: fx.Node, op: Op) -> None:
-    for second in [user for user in node.users if user.target is operator.getitem and user.args[1] == 1]:
-        if second.users:
-            raise UnsupportedError(f"the second result of {op} is only for its gradient. Use the first alone.")
-        module.graph.erase_node(second)
-    node.target, (node.args, node.kwargs) = VISION_OPS[op.name()], complete_arguments(op, node.args, node.kwargs)
+def _open_plain_form(module: fx.GraphModule, node: fx.Node, op: Op) -> None:
+    for other in [user for user in node.users if user.target is operator.getitem and user.args[1] != 0]:
+        if other.users:
+            raise UnsupportedError(f"a later result of {op} is only for its gradient. Use the first alone.")
+        module.graph.erase_node(other)
+    node.target, (node.args, node.kwargs) = _PLAIN_FORMS[op.name()], complete_arguments(op, node.args, node.kwargs)
 
 
 def _explained(op: Op, body: Callable[..., Any]) -> Callable[..., Any]:

@@ -215,7 +215,6 @@ def box_iou_rotated(first: Tensor, second: Tensor) -> Tensor:
     return torch.where((areas[0] < 1e-14) | (areas[1] < 1e-14), 0, shared / (areas[0] + areas[1] - shared))
 
 
-# By the op's name. Those that give a tuple leave out the op's second result, which only its gradient needs.
 VISION_OPS: dict[str, Callable[..., Any]] = {
     f"torchvision::{function.__name__}": function
     for function in (nms, roi_align, ps_roi_align, roi_pool, ps_roi_pool, deform_conv2d, box_iou_rotated)

@@ -166,28 +166,3 @@ def histogram(b: Builder, x: Value, bins: int, low: float, high: float) -> Value
     places = b.cast(b.select(inside, b.rounded_quotient((x - first) * bins, last - first), 0), torch.int32)
     ones = b.reshape(b.cast(inside, torch.int32), (*x.shape, 1))
     return b.put(b.full((1, bins, 1), 0, torch.int32), b.minimum(places, bins - 1), ones, "sum")
-
-
-@rule(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
-def embedding_bag(
-    b: Builder,
-    weight: Value,
-    indices: Value,
-    offsets: Value,
-    scale_grad: bool,
-    mode: int,
-    sparse: bool,
-    sample_weights: Value | None,
-    include_last_offset: bool,
-    padding: int | None,
-) -> list[Any]:
-    (bags, width), count = b.out.shape, indices.shape[0]
-    rows = b.take(weight, indices, 0)
-    rows = rows if sample_weights is None else rows * b.along(sample_weights, 0, 2)
-    owners = b.count_below(b.with_rank(offsets, 2), b.iota(count, 1, 2), inclusive=True) - 1
-    if padding is not None and padding >= 0:
-        owners = b.select(b.equal(indices, padding), bags, owners)
-    # What belongs to no bag goes to one more, which is dropped.
-    empty = b.full((1, bags + 1, width), 0, weight.dtype)
-    result = write(b, empty, owners, b.with_rank(rows, 3), ("sum", "mean", "max")[mode], include_self=mode == 0)
-    return [b.slice(result, 1, 0, bags), *[Refusal("it is only for gradients")] * 3]

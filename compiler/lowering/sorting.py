@@ -59,6 +59,35 @@ def median(b: Builder, x: Value) -> Value:
     return median_along(b, b.reshape(x, (numel(x.shape),)), 0)[0]
 
 
+@rule(aten.nanmedian.dim)
+def median_of_numbers(b: Builder, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    """NaN sorts last, so the numbers come first."""
+    last = b.move_axis(b.with_rank(x, max(x.rank, 1)), dim, -1)
+    lists = _lists(b, last)
+    numbers = b.reduce("sum", b.cast(b.equal(lists, lists), torch.int32), [1])
+    index = _picked(b, b.argsort(lists), b.maximum(numbers - 1, 0) >> 1)
+    return [_picked(b, lists, index), index]
+
+
+@rule(aten.nanmedian.default)
+def median_of_all_numbers(b: Builder, x: Value) -> Value:
+    if 0 in x.shape:
+        raise Refusal("an empty tensor has no median")
+    return median_of_numbers(b, b.reshape(x, (numel(x.shape),)), 0)[0]
+
+
+@rule(aten.mode.default)
+def most_frequent(b: Builder, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    """The least of the most frequent values, with the last place that has it."""
+    lists = _lists(b, b.move_axis(b.with_rank(x, max(x.rank, 1)), dim, -1))
+    lists = b.cast(lists, torch.int32) if x.dtype == torch.bool else lists
+    order = b.argsort(lists)
+    ordered = _picked(b, lists, order)
+    starts, ends = (b.count_below(ordered, ordered, inclusive) for inclusive in (False, True))
+    index = _picked(b, order, _picked(b, ends, b.reshape(b.argmax(ends - starts, 1), (lists.shape[0], 1))) - 1)
+    return [_picked(b, lists, index), index]
+
+
 @rule(aten.searchsorted.Tensor, aten.searchsorted.Scalar)
 def search_sorted(
     b: Builder,

@@ -75,7 +75,8 @@ OTHERS = _names("""
     addmv all angle argsort as_strided_scatter baddbmm bitwise_left_shift bitwise_right_shift bucketize chunk copysign
     cummax cummin cumprod diagonal_scatter einsum erfc exp2 fft.fft fft.ifft2 floor_divide fmax fmin histc hypot
     index_add index_copy index_fill index_reduce.mean index_reduce.amax kthvalue linalg.vector_norm logcumsumexp
-    logsumexp masked_fill matmul median nan_to_num put roll round.decimals_3 round.decimals_neg_3 rsub searchsorted
+    logsumexp masked_fill matmul median mode nan_to_num nanmedian
+    put roll round.decimals_3 round.decimals_neg_3 rsub searchsorted
     signbit split stack std take take_along_dim tril triu unbind unfold var_mean
 """) + [
     f"nn.functional.{name}"
@@ -94,7 +95,7 @@ SAMPLES_LEFT_OUT = {
     "nn.functional.scaled_dot_product_attention": (lambda s: s.kwargs.get("dropout_p"), "it draws random numbers"),
 }
 # PyTorch does not say which of several equal elements these pick, so for types with many ties only values count.
-TIES_UNDEFINED = ("topk", "kthvalue", "median")
+TIES_UNDEFINED = ("topk", "kthvalue", "median", "nanmedian", "mode")
 
 # Strict expected failures: one that no longer happens fails the test too.
 # {OpInfo: the reason that some samples are refused for, as a pattern}

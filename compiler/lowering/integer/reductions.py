@@ -14,7 +14,7 @@ from compiler.lowering.integer.builder import IntegerBuilder, Overridable
 from compiler.lowering.integer.elementwise import sqrt
 from compiler.lowering.integer.fixed import Fixed, Tensor, as_fixed, fixed, multiply, rescaled, times, unmasked
 from compiler.lowering.integer.matmul import bytes_of
-from compiler.lowering.integer.shapes import by_rule, joined, moved
+from compiler.lowering.integer.shapes import accumulated, by_rule, joined, moved
 from compiler.lowering.pooling import Windows
 from compiler.lowering.qdq_fusion import ADAPTIVE_AVERAGE_POOLS, AVERAGE_POOLS, MAX_POOLS, window_divisors, window_sums
 from compiler.lowering.reductions import axes_of, scan
@@ -67,6 +67,23 @@ def running_sum(b: IntegerBuilder, x: Any, dim: int, **_: Any) -> Fixed:
     return fixed(scan(b, P.ADD, x.values, dim, 0), x.scale, x.limit * count)
 
 
+@integer_rule(aten.index_add, aten.scatter_add, aten.index_reduce, aten.scatter_reduce)
+def combine_by_index(
+    b: IntegerBuilder, x: Any, dim: int, indices: Value, source: Any, *how: str, **options: Any
+) -> Fixed:
+    source = multiply(b, source, options.pop("alpha")) if "alpha" in options else source
+    lower = by_rule(b, *how, **options)
+
+    def write(old: Value, new: Value) -> Value:
+        return b.cast(lower(b.cast(old, torch.int32), dim, indices, b.cast(new, torch.int32)), old.dtype)
+
+    if how in (("amax",), ("amin",)):
+        return joined(b, [unmasked(as_fixed(b, part)) for part in (x, source)], lambda values: write(*values))
+    if how == ("prod",):
+        raise Refusal("its products have no bound")
+    return accumulated(b, x, source, indices.shape[dim] if indices.rank > 1 else math.prod(indices.shape), write)
+
+
 @integer_rule(aten.linalg_vector_norm)
 def vector_norm(b: IntegerBuilder, x: Fixed, order: float, dims: Any, *_: Any, **__: Any) -> Fixed:
     if order != 2:
@@ -75,7 +92,7 @@ def vector_norm(b: IntegerBuilder, x: Fixed, order: float, dims: Any, *_: Any, *
 
 
 @integer_rule(aten.amax, aten.amin, aten.max, aten.min, aten.argmax, aten.argmin)
-@integer_rule(aten.topk, aten.sort, aten.kthvalue, aten.median, aten.cummax, aten.cummin)
+@integer_rule(aten.topk, aten.sort, aten.kthvalue, aten.median, aten.nanmedian, aten.cummax, aten.cummin)
 @integer_rule(aten.adaptive_max_pool2d, aten.adaptive_max_pool3d)
 def by_order(b: IntegerBuilder, x: Fixed, *args: Any, **kwargs: Any) -> list[Any]:
     x = real.per_tensor(b, unmasked(x))

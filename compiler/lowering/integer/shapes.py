@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten
 from compiler.lowering import shapes
+from compiler.lowering.integer import fixed as real
 from compiler.lowering.integer.builder import IntegerBuilder
 from compiler.lowering.integer.fixed import MASK_LEVEL, Fixed, Tensor, aligned, as_fixed, per_tensor, rescaled, union
 from compiler.lowering.qdq_fusion import SELECTIONS
@@ -120,11 +120,21 @@ def pad(b: IntegerBuilder, x: Fixed, amounts: list[int], fill: float) -> Fixed:
     )
 
 
+def accumulated(b: IntegerBuilder, x: Any, source: Any, count: int, write: Callable[..., Value]) -> Fixed:
+    """`write` adds elements of the source to those of `x`. The scale leaves room for all `count` in one place."""
+    x, source = (real.unmasked(as_fixed(b, part)) for part in (x, source))
+    reaches = [part.bound if part.bound == 0 else part.reach(real.HEADROOM[torch.int32]) for part in (x, source)]
+    scale = real.power_of_two_above((reaches[0] + count * reaches[1]) / real.WIDE)
+    x, source = (real.widened(b, part, scale, reach) for part, reach in zip((x, source), reaches, strict=True))
+    return real.fixed(write(x.values, source.values), scale, x.limit + count * source.limit)
+
+
 @integer_rule(aten.index_put, aten._unsafe_index_put)
 def index_put(b: IntegerBuilder, x: Any, indices: Any, source: Any, accumulate: bool) -> Fixed:
-    if accumulate:
-        raise Refusal("its sums have no bound")
     lower = by_rule(b)
+    if accumulate:
+        count = math.prod(map(math.prod, {index.shape for index in indices if index is not None}))
+        return accumulated(b, x, source, count, lambda old, new: lower(old, indices, new, True))
     return joined(b, [x, source], lambda values: lower(values[0], indices, values[1], False))
 
 

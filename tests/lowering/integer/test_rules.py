@@ -42,6 +42,12 @@ WIDE = {
     "norms": lambda x, y: (F.layer_norm(x, (6, 8)), rms_norm(x), F.rms_norm(x, (8,)), F.group_norm(x, 2)),
     "large_eps": lambda x, y: (F.layer_norm(x, (8,), eps=3.0), F.layer_norm(x / 1000, (8,), eps=0.1)),
     "reductions": lambda x, y: (x.sum(1), x.mean((2, 3)), x.amax(-1), x.min(1).values, x.var(-1), x.cumsum(2)),
+    "by_index": lambda x, y: (
+        x.index_add(3, torch.arange(8) // 3, y, alpha=-2),
+        x.scatter_reduce(3, (torch.arange(8) // 3).expand(SHAPE), y, "amax", include_self=False),
+        x.index_put((torch.tensor([1, 1]),), y, accumulate=True),
+    ),
+    "planar_spectra": lambda x, y: (torch.fft.fft2(x).abs(), torch.fft.irfft2(torch.fft.rfft2(y) / 2)),
     "orders": lambda x, y: (x.topk(2).values, F.adaptive_max_pool2d(x, 2), x + torch.ones_like(y)),
     "pools": lambda x, y: (
         F.max_pool2d(x, 3, 2, 1),
