@@ -9,14 +9,13 @@ import torch
 from torch import fx
 
 from compiler.errors import UnsupportedError
-from compiler.graph.embedding_bags import embedding_bag
+from compiler.graph.embedding_bags import BAG_OPS
 from compiler.graph.torch_internals import Op, complete_arguments, indexing_under_vmap, python_kernel
 from compiler.graph.vision_ops import VISION_OPS
 
 Tensor = torch.Tensor
-_BAGS = ("embedding_bag", "embedding_bag.padding_idx", "_embedding_bag", "_embedding_bag_forward_only")
 # By the op's name. One that gives a tuple leaves out the op's later results.
-_PLAIN_FORMS = VISION_OPS | {f"aten::{name}": embedding_bag for name in _BAGS}
+_PLAIN_FORMS: dict[str, Callable[..., Any]] = {**VISION_OPS, **BAG_OPS}
 
 
 def open_up(module: fx.GraphModule, known: Collection[Op]) -> None:

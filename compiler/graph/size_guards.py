@@ -46,13 +46,28 @@ def resized(
     names: list[str], inputs: Inputs, axes: Mapping[str, Mapping[int, str]], sizes: Mapping[str, int]
 ) -> Inputs:
     """The inputs repeated or cut along each axis whose symbol is in `sizes`."""
-    result = []
-    for name, tensor in zip(names, inputs, strict=True):
-        for axis, label in axes.get(name, {}).items():
+    named, result = dict(zip(names, inputs, strict=True)), []
+    before = {label: named[name].shape[axis] for name in names for axis, label in axes.get(name, {}).items()}
+    for name, tensor in named.items():
+        own = axes.get(name, {})
+        are_offsets = bool(own) and _are_offsets(tensor)
+        for axis, label in own.items():
             if label in sizes:
-                tensor = tensor.index_select(axis, torch.arange(sizes[label]) % tensor.shape[axis])
+                places = torch.arange(sizes[label]) % tensor.shape[axis]
+                tensor = tensor.index_select(axis, places.sort().values if are_offsets else places)
+        # Offsets stay within the axis that they divide, which is the shortest that holds them.
+        if are_offsets and (axes_held := [s for s in before if s not in own.values() and before[s] >= named[name][-1]]):
+            divided = min(axes_held, key=before.__getitem__)
+            old, new = before[divided], sizes.get(divided, before[divided])
+            tensor = tensor * new // old if new < old or named[name][-1] == old else tensor
         result.append(tensor)
     return tuple(result)
+
+
+def _are_offsets(x: torch.Tensor) -> bool:
+    """Whether it may be the starts of bags or of rows, which a model reads wrongly unless they ascend from 0."""
+    is_vector = x.ndim == 1 and x.dtype in (torch.int32, torch.int64) and len(x) > 1
+    return is_vector and bool(x[0] == 0 and (x.diff() >= 0).all())
 
 
 def record_size_guards(traced: Trace, program: Program, graph: Graph, lowered: Collection[Op]) -> None:

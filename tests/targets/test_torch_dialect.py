@@ -108,5 +108,5 @@ def test_what_the_dialect_cannot_take_is_refused_by_name(tmp_path):
     ):
         compiler.convert(nn.Sequential(nn.ReLU(), Spectrum()), (torch.randn(2, 8),), target="torch", out_dir=tmp_path)
     bags = Function(lambda weight, ids: F.embedding_bag(ids, weight, mode="max"))
-    with pytest.raises(compiler.UnsupportedError, match=r"aten\.\w*embedding_bag.* torch-mlir says"):
+    with pytest.raises(compiler.UnsupportedError, match=r"embedding_bag \(as aten\.index_reduce"):
         compiler.convert(bags, (torch.randn(4, 8), torch.randint(4, (2, 3))), target="torch", out_dir=tmp_path)

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 
 import torch
 
+from compiler.graph.intervals import families
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.padding_proof import computing as computing
 from compiler.graph.padding_proof.analysis import Analysis
 from compiler.graph.padding_proof.facts import PLAIN, Fact
 from compiler.graph.padding_proof.facts import Reached as Reached
-from compiler.graph.padding_proof.spans import EITHER, FINITE, NONNEGATIVE, Span, exactly, families
+from compiler.graph.padding_proof.spans import EITHER, FINITE, NONNEGATIVE, Span, exactly
 from compiler.graph.torch_internals import aten
 
 _AND, _NOT = families("bitwise_and __and__ logical_and"), families("bitwise_not logical_not")

@@ -9,9 +9,10 @@ from typing import Any
 import sympy
 import torch
 
+from compiler.graph.intervals import PRODUCTS
 from compiler.graph.ir import Graph, Node, Ref, Size, simplify, symbol
 from compiler.graph.padding_proof.facts import PLAIN, VALID, Axis, Fact, Reached
-from compiler.graph.padding_proof.spans import FINITE, NONNEGATIVE, PRODUCTS, Span, exactly, of_data
+from compiler.graph.padding_proof.spans import FINITE, NONNEGATIVE, Span, exactly, of_data
 from compiler.graph.torch_internals import OpFamily, aten
 from compiler.graph.trees import leaves
 from compiler.graph.weights import is_lazy

@@ -9,22 +9,13 @@ import sympy
 import torch
 
 from compiler.graph import op_sets
+from compiler.graph.intervals import families
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.padding_proof import spans
 from compiler.graph.padding_proof.analysis import Analysis, rule
 from compiler.graph.padding_proof.facts import PLAIN, VALID, Axis, Fact, Layout, Reached, combined, joined
 from compiler.graph.padding_proof.moving import axis_of, without_axes
-from compiler.graph.padding_proof.spans import (
-    EITHER,
-    FINITE,
-    NONNEGATIVE,
-    UNKNOWN,
-    Span,
-    exactly,
-    families,
-    finite_from,
-    join,
-)
+from compiler.graph.padding_proof.spans import EITHER, FINITE, NONNEGATIVE, UNKNOWN, Span, exactly, finite_from, join
 from compiler.graph.torch_internals import aten, quantized
 
 # Models write "masked" as a large negative number. These are the least that count so, before a softmax and a maximum.

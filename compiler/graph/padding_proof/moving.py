@@ -9,10 +9,11 @@ from typing import Any
 import sympy
 import torch
 
+from compiler.graph.intervals import families
 from compiler.graph.ir import Node, Ref, Size, numel, simplify
 from compiler.graph.padding_proof.analysis import Analysis, rule
 from compiler.graph.padding_proof.facts import PLAIN, VALID, Axis, Fact, Layout, Reached, Region, combined, joined
-from compiler.graph.padding_proof.spans import FINITE, Span, families, finite_from, join, of_data
+from compiler.graph.padding_proof.spans import FINITE, Span, finite_from, join, of_data
 from compiler.graph.torch_internals import aten
 
 

@@ -9,20 +9,10 @@ from typing import Any
 
 import torch
 
+from compiler.graph.intervals import CASTS, COMPARISONS, families, of_type
 from compiler.graph.ir import Node, Ref
 from compiler.graph.torch_internals import OpFamily, aten
 
-
-def families(names: str) -> list[OpFamily]:
-    return [getattr(aten, name) for name in names.split()]
-
-
-def of_type(dtype: torch.dtype) -> tuple[int, int]:
-    return (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-
-
-CASTS, COMPARISONS = families("_to_copy type_as"), families("eq ne lt le gt ge")
-PRODUCTS = families("mm bmm matmul linear addmm baddbmm conv1d conv2d conv3d convolution")
 Ends = tuple[float, float]
 _UNBOUNDED: Ends = (-math.inf, math.inf)
 
