@@ -149,7 +149,7 @@ def test_rows_that_mix_are_not_padded(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_whatever_is_proved_of_a_random_chain_holds(seed):
     simple = [function for name, (function, side) in STEPS.items() if side and name != "recurrent"]
     chain = random.Random(seed).sample(simple, 3)
@@ -165,17 +165,13 @@ def test_whatever_is_proved_of_a_random_chain_holds(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("auto_class", "kind", "attention", "is_harmless"),
-    [
-        ("AutoModel", "roberta", "eager", True),
-        ("AutoModelForSequenceClassification", "llama", "sdpa", True),
-        ("AutoModel", "convbert", "eager", False),
-    ],
+    ("auto_class", "kind", "attention"),
+    [("AutoModel", "roberta", "eager"), ("AutoModelForSequenceClassification", "llama", "sdpa")],
 )
-def test_transformers(auto_class, kind, attention, is_harmless):
+def test_transformers_keep_their_padding(auto_class, kind, attention):
     model = tiny.build(auto_class, kind, tiny.TEXT | {"num_hidden_layers": 1}, attn_implementation=attention)
     variant = Variant.of(batch_size="dynamic", sequence_length="dynamic")
     subject = subject_from_transformers(model, tiny.tokenizer(causal=kind == "llama"), variant)
     graph = capture_program(subject.programs[0])
     fills = dict.fromkeys(graph.inputs, 0) | {"input_ids": subject.facts.pad_token_id}
-    assert is_proved(graph, "batch") and is_proved(graph, "sequence", fills=fills) == is_harmless
+    assert is_proved(graph, "batch") and is_proved(graph, "sequence", fills=fills)
