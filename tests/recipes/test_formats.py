@@ -30,7 +30,9 @@ from compiler.spec.recipes import (
     Scheme,
     register,
 )
-from tests.frontend.checkpoints import assert_converts, edit_json, float_checkpoint
+from tests import tiny
+from tests.frontend.checkpoints import assert_converts, edit_json, float_checkpoint, float_model
+from tests.runtime.bundles import bundle_of
 from tests.support import assert_matches
 
 INT6 = Scheme("int6", Granularity.GROUP, group=16)
@@ -129,3 +131,14 @@ def test_layers_that_would_overflow_float16_stay_in_float32(given, tmp_path):
     kept = {layer["name"]: layer["reason"].split()[1] for layer in bundle.manifest["quantization"]["raised"]}
     assert bundle.status == "verified" and kept == {"1": "output", "2": "input"}
     assert_matches(bundle, model, (torch.randn(1, 3, 6, 6),), 50)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["mxfp4-weight", "w4a8-dynamic"])
+def test_a_mixture_of_experts_generates_in_four_bits(recipe, tmp_path):
+    model = float_model("mixtral", num_local_experts=4, num_experts_per_tok=2)
+    keys = {"quantize": recipe, "max_loss": None, "kv_cache": 16, "sequence_length": (4,), "weights": "external"}
+    bundle = bundle_of(model, tiny.tokenizer(causal=True), tmp_path, **keys)
+    assert bundle.status == "verified" and bundle.manifest["quantization"]["mean_bits"] < 4.8
+    stored = (tmp_path / "weights.safetensors").stat().st_size
+    assert stored < 0.8 * sum(parameter.numel() for parameter in model.parameters())

@@ -25,6 +25,7 @@ from tests.support import assert_matches, disturbed
 slow = pytest.mark.slow
 SIZES = {**tiny.DECODER, "hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 2, "head_dim": 24}
 SIZES |= {"num_key_value_heads": 1, "num_hidden_layers": 2}
+DOWN = "model.layers.0.mlp.down_proj:linear:0"
 
 
 def captured(model, *example):
@@ -175,3 +176,17 @@ def test_a_rotated_integer_decoder_generates(model_type, tmp_path):
     assert [program["name"] for program in bundle.manifest["programs"]] == ["prefill", "decode"]
     assert {layer.get("rotation") for layer in report["layers"]} - {None, "run time"} == {"stream"}
     assert 4 < report["mean_bits"] < 5.5
+
+
+@slow
+@pytest.mark.parametrize(
+    "shapes", [{"kv_cache": 16, "sequence_length": (4,)}, {"batch_size": "dynamic", "sequence_length": "dynamic"}]
+)
+def test_every_shape_gets_the_rotations_at_run_time(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(rotation_choice, "for_inputs", lambda *_: {DOWN: Rotated("run time")})
+    model = tiny.build("AutoModelForCausalLM", "llama", SIZES | {"num_hidden_layers": 1}, 0.03)
+    bundle = bundle_of(model, tiny.tokenizer(causal=True), tmp_path, quantize="int8-static", max_loss=0.03, **shapes)
+    assert bundle.status == "verified"
+    assert [layer["name"] for layer in bundle.manifest["quantization"]["layers"] if "rotation" in layer] == [
+        DOWN.partition(":")[0]
+    ]
