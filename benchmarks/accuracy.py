@@ -27,10 +27,12 @@ import compiler
 
 LENGTH = 128
 BOTH_INT8 = ("int8-dynamic", "int8-static")
+FOUR_BITS = ("int4-weight", "w4a8-dynamic", "mxfp4-weight")
 CASES = {
     "google-bert/bert-base-uncased": ("fill-mask", BOTH_INT8),
     "distilbert/distilgpt2": ("text-generation", BOTH_INT8),
-    "HuggingFaceTB/SmolLM2-135M": ("text-generation", (*BOTH_INT8, "int4-weight")),
+    "HuggingFaceTB/SmolLM2-135M": ("text-generation", (*BOTH_INT8, *FOUR_BITS)),
+    "openai-community/gpt2": ("text-generation", ("int8-static", *FOUR_BITS)),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("text-classification", ("int8-static",)),
     "microsoft/resnet-50": ("image-classification", ("int8-static",)),
     "google/vit-base-patch16-224": ("image-classification", ("int8-static",)),
@@ -142,8 +144,8 @@ def main() -> None:
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
 
-    print("| Model | Recipe | Status | Float | hf2mlir | `quantize_dynamic` | Layers as asked | Size | Quantizing |")
-    print("|---|---|---|---|---|---|---|---|---|", flush=True)
+    print("| Model | Recipe | Status | Float | hf2mlir | `quantize_dynamic` | As asked | Size | Bits | Quantizing |")
+    print("|---|---|---|---|---|---|---|---|---|---|", flush=True)
     for model_id, (task, recipes) in CASES.items():
         for recipe in (recipe for recipe in recipes if fnmatch(f"{model_id} {recipe}", arguments.only)):
             folder, seconds = convert(model_id, task, recipe, data, work)
@@ -157,7 +159,8 @@ def main() -> None:
             share = bundle.manifest["quantization"]["quantized_share"]["layers"]
             size = bundle.manifest["programs"][0]["bytes"] / eager["bytes"]
             cells = [model_id, recipe, bundle.status, f"{eager['float']:.2f}", *against, f"{share:.0%}", f"{size:.3f}"]
-            print("| " + " | ".join([*cells, f"{seconds:.0f} s"]) + " |", flush=True)
+            bits = bundle.manifest["quantization"]["mean_bits"]
+            print("| " + " | ".join([*cells, f"{bits:.2f}", f"{seconds:.0f} s"]) + " |", flush=True)
 
 
 if __name__ == "__main__":
