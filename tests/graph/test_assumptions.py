@@ -85,6 +85,17 @@ def test_a_size_that_is_taken_to_be_above_one_is_checked(function, check):
     assert failed_checks(graph, ROWS, mask(0, 0, 0, 1)) == [check]
 
 
+def test_a_branch_or_a_loop_is_checked_only_where_it_runs():
+    def step(x):
+        return x + x[(x[:, 0] > 4).nonzero().squeeze()].mean(0).sum()
+
+    branch = captured(lambda x: torch.cond(x[0, 0] >= 0, step, torch.neg, (x,)), ROWS)
+    loop = captured(lambda x: torch.while_loop(lambda x: x[0, 0] < 50, lambda x: (step(x),), (x,))[0], ROWS)
+    one_row = ROWS * torch.tensor([[1.0], [0], [0], [1]])
+    assert failed_checks(branch, one_row - 1) == failed_checks(loop, ROWS) == []
+    assert failed_checks(branch, one_row) == failed_checks(loop, one_row) == ["squeezes_as_traced"]
+
+
 def test_squeezing_a_named_axis_assumes_nothing():
     graph = captured(lambda x, keep: x[keep.nonzero().squeeze(1)].sum(), ROWS, mask(1, 1, 0, 0))
     assert len(graph.outputs) == 1

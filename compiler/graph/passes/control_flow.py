@@ -6,6 +6,7 @@ lists and gives the first one anew.
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -45,10 +46,13 @@ class ControlFlow:
 
     @contextlib.contextmanager
     def _only_if(self, condition: Term) -> Iterator[None]:
-        before = self.reached, self.g.clamps_indices
+        before, known = (self.reached, self.g.clamps_indices), len(self.p.assumed)
         self.reached, self.g.clamps_indices = condition if self.reached is None else self.reached & condition, True
         try:
             yield
+            # What a branch assumes need not hold where it is not taken.
+            own = self.p.assumed[known:]
+            self.p.assumed[known:] = [replace(each, value=(~condition | each.value).ref) for each in own]
         finally:
             self.reached, self.g.clamps_indices = before
 
@@ -129,22 +133,24 @@ class ControlFlow:
                 g.nodes.append(node)
         if any(each.value in changing for each in self.p.bounded.values()):
             raise Refusal("a size inside it depends on the data, and no bound follows from the shapes")
-        body, captured = self._body([x.ref for x in carried], [y.ref for y in following], nodes, changing)
+        body = Graph({}, {f"next_{index}": y.ref for index, y in enumerate(following)}, nodes, dict(self.bounds))
+        body.assumptions = [each for each in self.p.assumed if each.value in changing]
+        self.p.assumed = [each for each in self.p.assumed if each.value not in changing]
+        captured = self._close(body, [x.ref for x in carried], changing)
         results = [Ref(x.shape, x.dtype) for x in first]
         g.nodes.append(Node(while_loop, ([x.ref for x in first], captured), {"body": body}, results, g.origin))
         return [Term(g, ref) for ref in results[1:]]
 
-    def _body(self, carried: list[Ref], following: list[Ref], nodes: list[Node], own: set[Ref]) -> tuple[Graph, Any]:
-        """A graph that refers to nothing outside itself, and the tensors that it needs beside the carried ones."""
-        body = Graph({}, {f"next_{index}": ref for index, ref in enumerate(following)}, nodes, dict(self.bounds))
+    def _close(self, body: Graph, carried: list[Ref], own: set[Ref]) -> list[Ref]:
+        """Makes the body refer to nothing outside itself. Gives the tensors that it needs beside the carried ones."""
         body.prune()
         # A graph reads each symbolic size from an input that has it.
         used = [self.g.arange(symbol(label)).ref for label in self.bounds]
-        used += [*(operand for node in body.nodes for operand in node.operands), *following]
+        used += [*(operand for node in body.nodes for operand in node.operands), *body.outputs.values()]
         outside = [x for x in used if x not in own and (x.data is None or numel(x.shape) > _MAX_CONSTANT_IN_BODY)]
         inner = {x: Ref(x.shape, x.dtype) for x in outside}
         for node in body.nodes:
             node.args, node.kwargs = map_refs(lambda ref: inner.get(ref, ref), (node.args, node.kwargs))
         body.outputs = map_refs(lambda ref: inner.get(ref, ref), body.outputs)
         body.inputs = {f"loop input {index}": ref for index, ref in enumerate([*carried, *inner.values()])}
-        return body, list(inner)
+        return list(inner)

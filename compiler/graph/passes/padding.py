@@ -81,13 +81,13 @@ class Padding:
 
         A subgraph may not run at all, and its unknowns have other values each time that it does.
         """
-        before, assumed, self.assumed = (self.numbers, self.possible, self.limits), self.assumed, []
+        before = self.numbers, self.possible, self.limits
         self.numbers, self.possible, self.limits = map(dict, before)
         try:
             yield
         finally:
             outer = {unknown: limit for unknown, limit in self.limits.items() if unknown in before[0]}
-            self.numbers, self.possible, self.limits, self.assumed = before[0], before[1], outer, assumed
+            self.numbers, self.possible, self.limits = before[0], before[1], outer
 
     def define(self, size: Any, value: Term, possible: Size | None = None) -> None:
         """Say what a size of the trace is at run time. The trace may have tied it to others already."""
