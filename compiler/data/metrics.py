@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from msgspec import structs
 
+from compiler.common.agreement import MASK_MAGNITUDE
 from compiler.data.batches import Batch, Metric
 from compiler.data.fidelity import box_overlaps, unexplained_variance
 from compiler.errors import InputError
 from compiler.graph.program import Outputs
-from compiler.runtime.agreement import MASK_MAGNITUDE
 from compiler.spec.quality import Quality
 
 IGNORED = -100  # the label of a position that is not scored

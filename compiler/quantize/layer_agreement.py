@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from compiler.common.agreement import reported, sqnr
 from compiler.data.batches import Batch
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node
 from compiler.graph.layers import Site
 from compiler.quantize.gradients import real_rows
-from compiler.runtime.agreement import reported, sqnr
 
 _VALUES_KEPT = 1 << 15  # of each layer, in whole rows
 

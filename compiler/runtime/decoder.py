@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from compiler.common.agreement import FLOAT_FLOOR_DB
 from compiler.errors import InputError
-from compiler.runtime.agreement import FLOAT_FLOOR_DB
 from compiler.runtime.history import Columns, History, Snapshot, Turn
 from compiler.runtime.pictures import TYPE_NAMES, Pictures
 from compiler.runtime.programs import Programs

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from compiler.runtime.agreement import shortfall, sqnr
+from compiler.common.agreement import shortfall, sqnr
 from compiler.runtime.arguments import checked_arguments
 from compiler.runtime.runners import Runtime
 from compiler.runtime.weights import numpy_type

@@ -12,9 +12,9 @@ import numpy as np
 import safetensors.numpy
 
 from compiler import files
+from compiler.common.agreement import FLOAT_FLOOR_DB, reported, shortfall, sqnr
 from compiler.data.questions import OwnerAnswer, near_best
 from compiler.errors import InputError, VerificationError
-from compiler.runtime.agreement import FLOAT_FLOOR_DB, reported, shortfall, sqnr
 from compiler.runtime.generation import Generator
 from compiler.runtime.prediction import Predictor
 from compiler.runtime.programs import Programs

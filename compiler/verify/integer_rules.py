@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from compiler.common.agreement import decibels, reported
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call
 from compiler.graph.ir import Graph, Kwargs, Ref, map_refs
@@ -22,7 +23,6 @@ from compiler.lowering.integer.fixed import HEADROOM, MASK_LEVEL, WIDE, Fixed
 from compiler.lowering.integer.profile import Profile
 from compiler.lowering.integer.weights import as_int8
 from compiler.lowering.plan import Plan
-from compiler.runtime.agreement import decibels, reported
 from compiler.spec.verification import RuleAgreement
 from compiler.verify.exported import Sample
 from compiler.verify.integer_trace import ATTENTION, LAYERS, IntegerTrace, Simulation, Step

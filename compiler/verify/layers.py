@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from compiler.common.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
 from compiler.devices.deploying import Compilation, with_deployed
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node, Origin, Ref, fixed_refs
 from compiler.graph.program import Outputs
 from compiler.graph.torch_internals import aten
-from compiler.runtime.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
 from compiler.runtime.runners import open_program, runner_of
 from compiler.runtime.samples import Arrays, replay
 from compiler.spec.variant import Variant

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import torch
 
+from compiler.common.agreement import FLOAT_FLOOR_DB, MASK_MAGNITUDE, decibels, powers, reported, sqnr
 from compiler.data.fidelity import slices
 from compiler.errors import VerificationError
-from compiler.runtime.agreement import FLOAT_FLOOR_DB, MASK_MAGNITUDE, decibels, powers, reported, sqnr
 from compiler.runtime.runners import Arguments, Runtime
 from compiler.runtime.samples import replay
 from compiler.spec.manifest import ProgramSpec

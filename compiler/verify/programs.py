@@ -10,9 +10,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from compiler.common.agreement import reported
 from compiler.devices.deploying import Compilation, NoRuntime, with_deployed
 from compiler.errors import VerificationError
-from compiler.runtime.agreement import reported
 from compiler.runtime.runners import Buffer, OpenProgram, open_program, runner_of
 from compiler.spec.manifest import Json, Lowered, ProgramSpec
 from compiler.spec.variant import Variant

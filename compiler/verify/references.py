@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compiler.common.agreement import FLOAT_FLOOR_DB, decibels, powers, shortfall
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run, run_each
 from compiler.graph.ir import Graph, Kwargs, Node
@@ -14,7 +15,6 @@ from compiler.graph.op_sets import QUANTIZE
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.primitives.simulation import program_inputs, real_values
 from compiler.quantize.integer.rewrite import simulate
-from compiler.runtime.agreement import FLOAT_FLOOR_DB, decibels, powers, shortfall
 from compiler.verify.exported import Sample, Tolerance, as_array
 from compiler.verify.roundings import quantization_step, rounding_nodes
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from compiler.common.agreement import MASK_MAGNITUDE, decibels
 from compiler.graph.interpreter import call
 from compiler.graph.ir import Graph, Kwargs, Node, Ref, fixed_refs
 from compiler.graph.op_sets import CHOOSE_QPARAMS, DEQUANTIZE, PER_CHANNEL, QUANTIZE
@@ -14,7 +15,6 @@ from compiler.graph.passes.batch_norms import CONVOLUTIONS
 from compiler.graph.torch_internals import aten, may_alias
 from compiler.graph.trees import map_leaves
 from compiler.lowering.registry import RULES
-from compiler.runtime.agreement import MASK_MAGNITUDE, decibels
 
 Tensor = torch.Tensor
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import compiler
-from compiler.runtime.agreement import sqnr
+from compiler.common.agreement import sqnr
 from pipelines import model_list
 from pipelines.results import index
 from tests.bundle.stored import FORMAT_1, copy_of, editing

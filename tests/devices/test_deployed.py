@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import compiler
+from compiler.common.agreement import sqnr
 from compiler.devices import deploying
 from compiler.devices.vulkan import runner as vulkan
-from compiler.runtime.agreement import sqnr
 from compiler.runtime.manifests import read_manifest
 from compiler.runtime.runners import open_program
 from compiler.runtime.samples import replay, stored_samples

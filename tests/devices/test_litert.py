@@ -9,7 +9,7 @@ from ai_edge_litert.interpreter import Interpreter
 from torch import nn
 
 import compiler
-from compiler.runtime.agreement import sqnr
+from compiler.common.agreement import sqnr
 from tests import tiny
 from tests.lowering import table
 from tests.lowering.harness import Case, assert_all_pass

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
+from compiler.common.agreement import sqnr
 from compiler.conversion import capture_program
 from compiler.graph.interpreter import run
 from compiler.loading import load_subject
-from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime.bundles import written

@@ -9,9 +9,9 @@ import transformers
 
 from compiler import conversion, load_bundle
 from compiler.bundle.writing import complete_bundle
+from compiler.common.agreement import sqnr
 from compiler.errors import InputError
 from compiler.loading import load_subject
-from compiler.runtime.agreement import sqnr
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs

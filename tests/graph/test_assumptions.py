@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import compiler
+from compiler.common.agreement import sqnr
 from compiler.conversion import capture_program
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run
-from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from tests.support import Function, assert_matches, run_by_position
 

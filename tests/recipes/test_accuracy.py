@@ -8,6 +8,7 @@ from torch import nn
 
 import compiler
 from compiler import conversion
+from compiler.common.agreement import sqnr
 from compiler.data.batches import Batch
 from compiler.data.metrics import Agreement
 from compiler.errors import ConversionError
@@ -20,7 +21,6 @@ from compiler.quantize import histogram
 from compiler.quantize.calibration import calibrate
 from compiler.quantize.drafting import Drafter
 from compiler.quantize.rewrite import apply_plan, with_plan
-from compiler.runtime.agreement import sqnr
 from compiler.spec.recipes import INT4_GROUPS, INT8_CHANNELS, RECIPES
 from compiler.spec.variant import Variant
 from tests.support import disturbed

@@ -12,13 +12,13 @@ from torch import nn
 from torchao.prototype.mx_formats.mx_tensor import to_dtype
 
 import compiler
+from compiler.common.agreement import sqnr
 from compiler.formats.base import FORMATS, Format, peak_scales, register_format
 from compiler.formats.gptq import compensations
 from compiler.formats.matrices import quantize_matrix, restored, stored_bits
 from compiler.frontend.prequantized.layouts import LAYOUTS, Layout
 from compiler.frontend.prequantized.weights import FormattedWeight
 from compiler.hub.quantization_config import PARSERS, LayerSchemes, QuantizationConfig
-from compiler.runtime.agreement import sqnr
 from compiler.spec.recipes import (
     INT4_CHANNELS,
     INT4_GROUPS,

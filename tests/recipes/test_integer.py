@@ -13,11 +13,11 @@ from torch.ao import quantization as eager
 
 import compiler
 from compiler import stages
+from compiler.common.agreement import sqnr
 from compiler.lowering import registry
 from compiler.lowering.integer import walker  # noqa: F401  (the walker registers the rules)
 from compiler.lowering.integer.fixed import times
 from compiler.primitives import fixed_point
-from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from compiler.targets.tosa.files import validate
 from tests.frontend.prequantized import test_eager_ops

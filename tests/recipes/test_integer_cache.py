@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from compiler.runtime.agreement import sqnr
+from compiler.common.agreement import sqnr
 from tests import tiny
 from tests.runtime.bundles import bundle_of
 

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import compiler
+from compiler.common.agreement import sqnr
 from compiler.devices.ethos_u import vela
 from compiler.lowering.integer import storage
-from compiler.runtime.agreement import sqnr
 from tests.frontend.prequantized.models import mnist_net, tiny_bert
 from tests.lowering.integer.support import convert, distance
 from tests.recipes.test_integer import INTEGER, padded_texts, random_calls

@@ -6,6 +6,7 @@ from torch import nn
 
 import compiler
 from compiler import conversion
+from compiler.common.agreement import sqnr
 from compiler.errors import ConversionError, VerificationError
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.interpreter import run
@@ -14,7 +15,6 @@ from compiler.lowering.plan import Rotated
 from compiler.quantize import rotation_choice
 from compiler.quantize.rotation import rewriting
 from compiler.quantize.rotation.orthogonal import Rotation
-from compiler.runtime.agreement import sqnr
 from compiler.spec.recipes import INT4_CHANNELS
 from compiler.spec.variant import Variant
 from tests import tiny

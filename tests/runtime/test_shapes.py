@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import compiler
+from compiler.common.agreement import sqnr
 from compiler.errors import InputError
 from compiler.frontend.modules.wrapping import subject_from_module
-from compiler.runtime.agreement import sqnr
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.bundle.stored import editing

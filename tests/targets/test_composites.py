@@ -12,8 +12,8 @@ from transformers.models.gemma.modeling_gemma import GemmaRMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 import compiler
+from compiler.common.agreement import sqnr
 from compiler.runtime import mlir
-from compiler.runtime.agreement import sqnr
 from compiler.runtime.runners import IREE, open_program
 from compiler.runtime.samples import replay, stored_samples
 from compiler.verify.check.slicing import ProgramOps, write_part

@@ -10,8 +10,8 @@ from torch import nn
 from torch.ao import quantization as eager
 
 import compiler
+from compiler.common.agreement import shortfall
 from compiler.runtime import runners
-from compiler.runtime.agreement import shortfall
 from compiler.runtime.runners import IREE, open_program
 from compiler.targets.linalg import backend
 from compiler.targets.stablehlo.builder import StablehloBuilder

@@ -15,11 +15,11 @@ from torch import nn
 
 import compiler
 from compiler import conversion, stages
+from compiler.common.agreement import shortfall, sqnr
 from compiler.frontend.modules.wrapping import subject_from_module
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering.registry import RULES
 from compiler.primitives.primitive import Primitive
-from compiler.runtime.agreement import shortfall, sqnr
 from compiler.runtime.runners import open_program
 from compiler.spec.manifest import Source
 from compiler.spec.variant import Variant

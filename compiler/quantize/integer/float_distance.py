@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from compiler.common.agreement import decibels, powers, reported
 from compiler.data.batches import Batch
 from compiler.errors import VerificationError
 from compiler.graph.interpreter import call, run
@@ -22,7 +23,6 @@ from compiler.quantize.gradients import real_rows
 from compiler.quantize.integer.rewrite import Stored, lowered, simulate
 from compiler.quantize.quality import Model
 from compiler.quantize.rewrite import with_plan
-from compiler.runtime.agreement import decibels, powers, reported
 
 Ranges = dict[Ref, tuple[float, float]]
 

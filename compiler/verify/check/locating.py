@@ -17,8 +17,8 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
+from compiler.common.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
 from compiler.runtime import mlir
-from compiler.runtime.agreement import FLOAT_FLOOR_DB, shortfall, sqnr
 from compiler.runtime.runners import Runner, open_program, runner_of
 from compiler.runtime.samples import Arrays, load_array, save_sample
 from compiler.runtime.stablehlo_passes import refining_to

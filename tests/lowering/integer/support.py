@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import compiler
-from compiler.runtime.agreement import sqnr
+from compiler.common.agreement import sqnr
 from tests.support import Function, run_by_position
 
 
