@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from compiler.spec.devices import GENERIC, NPUS
 from compiler.spec.variant import Variant
 from pipelines.cache import checkpoint, keys, sources
 from pipelines.cache.store import Store
@@ -197,6 +198,11 @@ def test_an_upgrade_reruns_the_stages_from_the_first_that_can_run_the_code(
     sources.code.cache_clear()
     for old, new, first in zip(before, after, (first_stage, first_on_an_npu), strict=True):
         assert [stage for stage in old if old[stage] != new[stage]] == list(old)[list(old).index(first) :]
+
+
+def test_no_file_of_the_runtime_and_no_runner_is_in_the_key_of_quantize():
+    held = set().union(*(sources.files_of("quantize", npu) for npu in (GENERIC, *NPUS.values())))
+    assert {name for name in held if name.startswith("runtime/") or name.endswith(("runner.py", "emitter.py"))} == set()
 
 
 def test_the_keys_follow_every_import_that_the_layer_check_sees():
