@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from compiler.common.pictures import Prompt
 from compiler.runtime.decoder import Decoder
 from compiler.runtime.decoding import cache_full
-from compiler.runtime.prompts import Prompt
 from compiler.runtime.session import Arrays
 
 

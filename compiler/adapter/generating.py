@@ -11,10 +11,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from compiler.adapter.base import BundleModel, as_tensor, input_arrays, require_outputs
 from compiler.adapter.cache import BundleCache, CachedRow
+from compiler.common.pictures import Prompt
 from compiler.errors import InputError
 from compiler.runtime.decoder import Decoder
 from compiler.runtime.programs import Programs
-from compiler.runtime.prompts import Prompt, Prompts
+from compiler.runtime.prompts import Prompts
 from compiler.runtime.session import Arrays
 
 _DRAFTS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit")

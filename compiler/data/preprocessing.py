@@ -9,8 +9,8 @@ from typing import Any
 
 import transformers
 
+from compiler.common.pictures import combined_processor
 from compiler.data.text_files import read_text
-from compiler.runtime.prompts import combined_processor
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "vocab.txt", "vocab.json", "*.model", "*.spm")
 

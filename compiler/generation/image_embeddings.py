@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from compiler.runtime.pictures import TYPE_NAMES
+from compiler.common.pictures import TYPE_NAMES
 
 
 def token_types_keyword(model: Any) -> str | None:

@@ -1,6 +1,6 @@
 """The half of a vision-language model that makes rows of features from pixels: its `get_image_features`.
 
-There is one class for each way in which processors hand over a picture. `runtime/pictures.py` has the other side.
+There is one class for each way in which processors hand over a picture. `common/pictures.py` has the other side.
 """
 
 from abc import ABC, abstractmethod
@@ -11,13 +11,13 @@ from unittest import mock
 import torch
 from torch.overrides import TorchFunctionMode
 
+from compiler.common.pictures import PATCH_GRID, PICTURE_SIZES, PIXELS, TYPE_NAMES
 from compiler.data.modalities import Tensors
 from compiler.errors import UnsupportedError
 from compiler.generation.patch_grid import PatchGrid
 from compiler.generation.static_sizes import StaticSizes
 from compiler.graph.program import Outputs
 from compiler.graph.torch_internals import tolist_seen_by_modes
-from compiler.runtime.pictures import PATCH_GRID, PICTURE_SIZES, PIXELS, TYPE_NAMES
 from compiler.spec.generation import IMAGE_FEATURES, VALID_FEATURES
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from compiler.common.pictures import PIXELS, TYPE_NAMES, Arrays, Pictures, Prompt
 from compiler.data.modalities import Tensors
 from compiler.errors import UnsupportedError
 from compiler.frontend.checkpoints.caches import cache_of
@@ -15,8 +16,6 @@ from compiler.generation.image_encoders import ImageEncoder
 from compiler.generation.programs import present
 from compiler.generation.rotary import RotaryRules
 from compiler.generation.steps import CacheWiring, DecoderStep, accepts
-from compiler.runtime.pictures import PIXELS, TYPE_NAMES, Pictures
-from compiler.runtime.prompts import Arrays, Prompt
 from compiler.spec.generation import ROTARY_POSITIONS, ImageRules
 
 _FILLER_TOKENS = 3

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from compiler.common.media import read_image
+from compiler.common.pictures import PATCH_GRID, PICTURE_SIZES, PIXELS, best_grid
 from compiler.data import media
 from compiler.data.modalities import Tensors
 from compiler.data.records import Record
 from compiler.generation.image_embeddings import token_types_keyword
 from compiler.generation.image_encoders import as_rows, plain_features
-from compiler.runtime.pictures import PATCH_GRID, PICTURE_SIZES, PIXELS, best_grid
 
 _QUESTIONS = ("What is this?", "Describe the picture.", "Tell me what you see.")
 # Heights and widths, which differ enough for a processor that cuts tiles to cut them differently.

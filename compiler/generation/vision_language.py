@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from msgspec import structs
 
+from compiler.common.pictures import PATCH_GRID, PIXELS, TYPE_NAMES, Pictures, rotary_positions
 from compiler.data.batches import Data
 from compiler.data.metrics import IGNORED, Perplexity
 from compiler.data.modalities import Tensors, TextSource
@@ -24,7 +25,6 @@ from compiler.generation.image_encoders import ImageEncoder, TileEncoder, encode
 from compiler.generation.picture_check import as_prompt, faithful_rules, in_pytorch
 from compiler.generation.picture_prompts import TRIAL_SIZES, NoisePrompts, PicturePrompts
 from compiler.graph.program import Inputs, Outputs, Program
-from compiler.runtime.pictures import PATCH_GRID, PIXELS, TYPE_NAMES, Pictures, rotary_positions
 from compiler.spec.generation import (
     IMAGE_FEATURES,
     IMAGE_TOKENS,

@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from compiler.common.agreement import FLOAT_FLOOR_DB
+from compiler.common.pictures import TYPE_NAMES, Arrays, Pictures, Prompt
 from compiler.errors import InputError
 from compiler.runtime.history import Columns, History, Snapshot, Turn
-from compiler.runtime.pictures import TYPE_NAMES, Pictures
 from compiler.runtime.programs import Programs
-from compiler.runtime.prompts import Arrays, Prompt
 from compiler.runtime.session import Session
 from compiler.spec.generation import (
     IMAGE_FEATURES,

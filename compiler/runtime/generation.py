@@ -18,13 +18,14 @@ from compiler.common.generation_settings import (
     require_valid,
     with_settings,
 )
+from compiler.common.pictures import Arrays, Prompt
 from compiler.errors import InputError
 from compiler.runtime.chat import is_conversation
 from compiler.runtime.decoder import Decoder
 from compiler.runtime.decoding import Row, Sampler, cache_full, next_scores
 from compiler.runtime.history import History
 from compiler.runtime.programs import Programs
-from compiler.runtime.prompts import Arrays, Prompt, Prompts, are_token_ids
+from compiler.runtime.prompts import Prompts, are_token_ids
 from compiler.spec.generation import GenerationRules
 
 logger = logging.getLogger("compiler")

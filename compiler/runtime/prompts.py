@@ -1,7 +1,6 @@
 """Turning what the caller gives `generate` into a program's inputs, with the bundle's own preprocessing."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from compiler.common.clips import clip_features, padded_features
+from compiler.common.pictures import Arrays, Prompt, combined_processor
 from compiler.errors import InputError
 from compiler.files import read_object
 from compiler.runtime.arguments import to_array
@@ -17,32 +17,8 @@ from compiler.runtime.programs import Programs
 from compiler.runtime.tokenizer import Tokenizer
 from compiler.spec.manifest import Input
 
-Arrays = dict[str, np.ndarray]
-
 # Parts of a message that no bundle takes.
 _OTHER_MEDIA = ("image_url", "audio", "input_audio", "video")
-
-
-@dataclass
-class Prompt:
-    """The prompt of a decoder-only model.
-
-    `media` is the rest of what a processor gives: pixels, their masks and token types.
-    """
-
-    ids: list[int]
-    media: Arrays = field(default_factory=dict)
-
-
-def combined_processor(folder: Path, **options: Any) -> Any:
-    """The processor of text and pictures, which resizes with Pillow, so that pixels are the same on every machine."""
-    import transformers
-
-    # `backend` would also apply to a processor's part for video, which has no such backend.
-    processor = transformers.AutoProcessor.from_pretrained(folder, **options)
-    if getattr(processor, "image_processor", None) is not None:
-        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
-    return processor
 
 
 class Prompts:

@@ -18,6 +18,7 @@ _MODEL_LIBRARIES = (
 )  # fmt: skip
 _LIBRARIES = {
     "quantize": _MODEL_LIBRARIES,
+    "export": ("sentence_transformers", "jinja2"),
     "lower": ("torch_mlir", "tosa_tools", "flatbuffers"),
     "verify": ("jax", "jaxlib", "iree_base_compiler", "iree_base_runtime"),
     "bundle": ("hf2mlir",),

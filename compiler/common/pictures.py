@@ -1,17 +1,42 @@
 """From the arrays of a processor to the calls of `vision`, and from their results to what prefill takes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from compiler.errors import InputError
-from compiler.runtime.prompts import Arrays, Prompt
 from compiler.spec.generation import IMAGE_FEATURES, ROTARY_POSITIONS, TOKEN_TYPES, VALID_FEATURES, ImageRules
 
 # As transformers' processors name them.
 PIXELS, PATCH_GRID, PICTURE_SIZES = "pixel_values", "image_grid_thw", "image_sizes"
 TYPE_NAMES = (TOKEN_TYPES, "mm_token_type_ids")
+
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass
+class Prompt:
+    """The prompt of a decoder-only model.
+
+    `media` is the rest of what a processor gives: pixels, their masks and token types.
+    """
+
+    ids: list[int]
+    media: Arrays = field(default_factory=dict)
+
+
+def combined_processor(folder: Path, **options: Any) -> Any:
+    """The processor of text and pictures, which resizes with Pillow, so that pixels are the same on every machine."""
+    import transformers
+
+    # `backend` would also apply to a processor's part for video, which has no such backend.
+    processor = transformers.AutoProcessor.from_pretrained(folder, **options)
+    if getattr(processor, "image_processor", None) is not None:
+        processor.image_processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", **options)
+    return processor
 
 
 @dataclass(frozen=True)
