@@ -13,7 +13,7 @@ INDEX_ARGUMENT |= dict.fromkeys((aten.embedding, aten.index, aten.index_put, ate
 
 
 def annotate_index_ranges(graph: Graph) -> None:
-    """The runtimes do not check indices, so the manifest says what is valid."""
+    """Gives each input that is used as an index the `range` of valid ones, since the runtimes do not check them."""
     origins = {ref: (name, 0) for name, ref in graph.inputs.items() if not ref.dtype.is_floating_point}
     for node in graph.nodes:
         for index, low, high in valid_indices(node):

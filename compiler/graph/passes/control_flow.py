@@ -107,8 +107,8 @@ class ControlFlow:
 
         # One step outside the loop shows the outputs' shapes. Nothing uses its results, so it is dropped.
         rows = step(carried, [p[x].narrow(0, 0, 1) for x in sequences])[1]
-        stacks = [g.full(replaced(y.shape, 0, p.room(count)), 0, y.dtype) for y in rows]
-        last = p.number(count).at_most(p.number(p.room(count))) if p.unknowns(count) else p.number(count)
+        stacks = [g.full(replaced(y.shape, 0, p.capacity(count)), 0, y.dtype) for y in rows]
+        last = p.number(count).at_most(p.number(p.capacity(count))) if p.unknowns(count) else p.number(count)
         return self._loop([g.term(0), *carried, *stacks], lambda state: state[0] < last, looped)[1:]
 
     def _loop(

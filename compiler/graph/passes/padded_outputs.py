@@ -27,7 +27,7 @@ def pad_output(p: Padding, graph: Graph, name: str) -> None:
     graph.outputs[name] = p.filled(ref, 0).ref
     length = add_output(graph, f"{name}.length", p.number(ref.shape[axis]).to(torch.int32))
     graph.annotate(name, length=length, length_axis=axis)
-    if p.room(ref.shape[axis]) == p.size_bound:
+    if p.capacity(ref.shape[axis]) == p.size_bound:
         p.bounded.pop(ref.shape[axis], None)  # the length itself tells
 
 
@@ -56,8 +56,8 @@ class _Padded(torch.nn.Module):
                 outputs[name] = torch.tensor(True)
             elif annotation.length:
                 real, axis = outputs[name], annotation.length_axis
-                room = ref.shape[axis] if isinstance(ref.shape[axis], int) else int(ref.shape[axis].subs(sizes))
-                amounts = [0, 0] * (real.dim() - 1 - axis) + [0, room - real.shape[axis]]
+                capacity = ref.shape[axis] if isinstance(ref.shape[axis], int) else int(ref.shape[axis].subs(sizes))
+                amounts = [0, 0] * (real.dim() - 1 - axis) + [0, capacity - real.shape[axis]]
                 outputs[name] = torch.nn.functional.pad(real, amounts)
                 outputs[annotation.length] = torch.tensor(real.shape[axis], dtype=torch.int32)
         return {name: outputs[name] for name in self.graph.outputs}

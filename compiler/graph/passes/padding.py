@@ -1,7 +1,7 @@
 """Sizes that depend on the data, as fixed sizes with padding.
 
 Such a size is an expression over *unknowns*: symbols for numbers that are known only at run time. A tensor that has
-one is kept in a larger tensor of a fixed shape, with its real elements at the start of each axis. The padding holds
+one is kept in a larger tensor of a fixed shape, with its valid elements at the start of each axis. The padding holds
 anything, so an op that would read it first fills it with a value that has no effect.
 """
 
@@ -48,7 +48,7 @@ class Padding:
         self.in_outputs: set[sympy.Symbol] = set()
         self.padded: dict[Ref, Term] = {}
         self.numbers: dict[sympy.Symbol, Term] = {}
-        # The largest value that shapes allow an unknown, and the one that its tensors have room for.
+        # The largest value that shapes allow an unknown, and the capacity that its tensors have.
         self.possible: dict[sympy.Symbol, Size] = {}
         self.limits: dict[sympy.Symbol, Size] = {}
         # The unknowns that `size_bound` limits, with the assumption that each keeps to it.
@@ -69,7 +69,7 @@ class Padding:
 
     def tensor(self, shape: Shape, padded: Term) -> Ref:
         """The tensor of this shape that `padded` holds."""
-        padded = self.fit(padded, self.room(shape))
+        padded = self.fit(padded, self.capacity(shape))
         if not self.unknowns(shape):
             return padded.ref
         self.padded[ref := Ref(shape, padded.dtype)] = padded
@@ -139,8 +139,8 @@ class Padding:
             return self.g.pointwise(aten.pow.Tensor_Tensor, base, parts[1])
         raise Refusal(f"the number {size} cannot be computed at run time")
 
-    def room(self, tree: Any) -> Any:
-        """Each size at its largest."""
+    def capacity(self, tree: Any) -> Any:
+        """The sizes that padded tensors have: each size of the tree, with its unknowns at their largest."""
         return map_leaves(lambda size: simplify(self.extreme(size, True)) if self.unknowns(size) else size, tree)
 
     def extreme(self, size: Size, largest: bool) -> Size:
@@ -192,17 +192,17 @@ class Padding:
                 )
         return x
 
-    def is_real(self, shape: Shape, axes: Iterable[int] | None = None) -> Term | None:
+    def is_valid(self, shape: Shape, axes: Iterable[int] | None = None) -> Term | None:
         """A mask of the valid elements of a tensor of this shape along the axes, or None if all are valid."""
         masks = [
-            (self.g.arange(self.room(shape[axis])) < self.number(shape[axis])).along(axis, len(shape))
+            (self.g.arange(self.capacity(shape[axis])) < self.number(shape[axis])).along(axis, len(shape))
             for axis in (range(len(shape)) if axes is None else sorted({axis % len(shape) for axis in axes}))
             if self.unknowns(shape[axis])
         ]
         return functools.reduce(operator.and_, masks) if masks else None
 
     def filled(self, x: Ref, fill: Any, axes: Iterable[int] | None = None) -> Term:
-        real = self.is_real(x.shape, axes) if x.shape else None
+        real = self.is_valid(x.shape, axes) if x.shape else None
         return self[x] if real is None else self[x].where(real, fill)
 
     @property
@@ -213,7 +213,7 @@ class Padding:
         """The current op on padded tensors. `args` stand in for its own first arguments."""
         node = self.node
         given = ((*args, *node.args[len(args) :]), node.kwargs)
-        padded, kwargs = map_leaves(lambda leaf: self[leaf] if isinstance(leaf, Ref) else self.room(leaf), given)
-        shapes = shapes or [self.room(ref.shape) for ref in node.results]
+        padded, kwargs = map_leaves(lambda leaf: self[leaf] if isinstance(leaf, Ref) else self.capacity(leaf), given)
+        shapes = shapes or [self.capacity(ref.shape) for ref in node.results]
         results = [Ref(shape, ref.dtype) for shape, ref in zip(shapes, node.results, strict=True)]
         return self.g.call(node.op, padded, kwargs, results)

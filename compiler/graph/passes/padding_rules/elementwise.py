@@ -40,14 +40,14 @@ def pointwise(p: Padding, *args: Any, **kwargs: Any) -> list[Term] | Term:
             raise Refusal(NO_RULE)
         numbers = 3 if family in (aten.clamp, aten.where, aten.masked_fill) else 2
         operands = [x if x is None or isinstance(x, Term) else p.number(x) for x in operands[:numbers]]
-        results = [Ref(p.room(p.out.shape), p.out.dtype)]
+        results = [Ref(p.capacity(p.out.shape), p.out.dtype)]
         return p.g.call(forms[0], operands, kwargs | ({"alpha": args[2]} if len(args) > numbers else {}), results)
     return p.again(*operands)
 
 
 @padding_rule(aten.full, aten.full_like)
 def _full(p: Padding, like: Any, fill: Any, **_: Any) -> Term:
-    return p.g.full(p.room(p.out.shape), p.number(fill) if p.unknowns(fill) else fill, p.out.dtype)
+    return p.g.full(p.capacity(p.out.shape), p.number(fill) if p.unknowns(fill) else fill, p.out.dtype)
 
 
 @padding_rule(aten.scalar_tensor)
@@ -58,13 +58,13 @@ def _scalar(p: Padding, number: Any, **_: Any) -> Term:
 @padding_rule(aten.arange)
 def _arange(p: Padding, *numbers: Any, **_: Any) -> Term:
     start, step = (0, 1) if len(numbers) == 1 else (numbers[0], (*numbers[2:], 1)[0])
-    return p.g.arange(p.room(p.out.shape[0])) * p.number(step) + p.number(start)
+    return p.g.arange(p.capacity(p.out.shape[0])) * p.number(step) + p.number(start)
 
 
 @padding_rule(aten.expand)
 def _expand(p: Padding, x: Ref, *_: Any, **__: Any) -> Term:
     padded = aligned(p, x, p.out.shape)
-    return padded.reshape(padded.shape[max(padded.rank - len(p.out.shape), 0) :]).expand(p.room(p.out.shape))
+    return padded.reshape(padded.shape[max(padded.rank - len(p.out.shape), 0) :]).expand(p.capacity(p.out.shape))
 
 
 @padding_rule(aten.copy)

@@ -20,7 +20,7 @@ Indices = Sequence[Ref | None]
 def _owners(p: Padding, counts: Term, size: Size, possible: Size | None) -> Term:
     """Each place of the vector `counts`, as often as it says. That makes `size` places."""
     p.define(size, counts.sum(), possible)
-    ends, wanted = counts.apply(aten.cumsum.default, 0, dtype=torch.int64), p.g.arange(p.room(size))
+    ends, wanted = counts.apply(aten.cumsum.default, 0, dtype=torch.int64), p.g.arange(p.capacity(size))
     return p.g.op(aten.searchsorted.Tensor, (ends, wanted), wanted.shape, torch.int64, right=True)
 
 
@@ -46,7 +46,7 @@ def _nonzero(p: Padding, x: Ref) -> Term:
 @padding_rule(aten.masked_select)
 def _masked_select(p: Padding, x: Ref, mask: Ref) -> Term:
     shape = broadcast_shapes(x.shape, mask.shape)
-    values, chosen = (aligned(p, ref, shape).expand(p.room(shape)) for ref in (x, mask))
+    values, chosen = (aligned(p, ref, shape).expand(p.capacity(shape)) for ref in (x, mask))
     return values.flatten().take(0, _chosen(p, p.filled(p.tensor(shape, chosen), False), p.out.shape[0]))
 
 
@@ -59,7 +59,7 @@ def _repeat_interleave(p: Padding, repeats: Ref, output_size: Size | None = None
 def _bincount(p: Padding, x: Ref, weights: Ref | None, least: int) -> Term:
     largest = p.filled(x, -1).apply(aten.max.default, shape=())
     p.define(p.out.shape[0], (largest + 1).at_least(least).to(torch.int64))
-    hits = p.filled(x, -1).along(0, 2).equals(p.g.arange(p.room(p.out.shape[0])))
+    hits = p.filled(x, -1).along(0, 2).equals(p.g.arange(p.capacity(p.out.shape[0])))
     return (hits if weights is None else p[weights].along(0, 2).where(hits, 0)).sum([0]).flatten()
 
 
@@ -132,7 +132,7 @@ def _take(p: Padding, x: Ref, index: Ref) -> list[Term]:
 
 def _with_spare_slot(p: Padding, x: Ref, axis: int, index: Term, shape: Shape) -> tuple[Term, Term]:
     """`x` with one more slice, and an index of the given shape whose padding writes there. `fit` cuts it off."""
-    slots, real = p[x].shape[axis], p.is_real(shape)
+    slots, real = p[x].shape[axis], p.is_valid(shape)
     longer = p.fit(p[x], replaced(p[x].shape, axis, simplify(slots + 1)))
     return longer, index if real is None else index.where(real, slots)
 

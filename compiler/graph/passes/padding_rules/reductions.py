@@ -85,23 +85,23 @@ def _moments(p: Padding, x: Ref, axes: list[int], correction: float = 0) -> tupl
 
 @padding_rule(aten.mean)
 def _mean(p: Padding, x: Ref, dims: Dims = None, *_: Any, **__: Any) -> Term:
-    return _mean_of(p, x, axes_of(x, dims)).reshape(p.room(p.out.shape))
+    return _mean_of(p, x, axes_of(x, dims)).reshape(p.capacity(p.out.shape))
 
 
 @padding_rule(aten.var, aten.var_mean)
 def _variance(p: Padding, x: Ref, dims: Dims, correction: float | None = None, keepdim: bool = False) -> list[Term]:
     moments = _moments(p, x, axes_of(x, dims), 1 if correction is None else correction)[::-1]
-    return [moment.reshape(p.room(ref.shape)) for moment, ref in zip(moments, p.node.results, strict=False)]
+    return [moment.reshape(p.capacity(ref.shape)) for moment, ref in zip(moments, p.node.results, strict=False)]
 
 
 def _normalized(p: Padding, x: Ref, axes: list[int], eps: float, weight: Term | None, bias: Term | None) -> list[Term]:
     """The op's results: `x` standardized, in the op's shape, and perhaps the mean and the scale."""
     mean, variance = _moments(p, x, axes)
     scale = (variance + eps).apply(aten.rsqrt.default)
-    y = ((p[x] - mean) * scale).reshape(p.room(p.out.shape))
+    y = ((p[x] - mean) * scale).reshape(p.capacity(p.out.shape))
     y = y * weight if weight else y
     results = zip((y + bias if bias else y, mean, scale), p.node.results, strict=False)
-    return [result.reshape(p.room(ref.shape)) for result, ref in results]
+    return [result.reshape(p.capacity(ref.shape)) for result, ref in results]
 
 
 @padding_rule(aten.layer_norm, aten.native_layer_norm)
@@ -119,7 +119,7 @@ def _per_channel(p: Padding, x: Ref, *vectors: Ref | None) -> list[Term | None]:
 @padding_rule(aten.group_norm)
 def _group_norm(p: Padding, x: Ref, groups: int, weight: Ref | None, bias: Ref | None, eps: float, *_: Any) -> Any:
     shape = replaced(x.shape, 1, groups, x.shape[1] // groups)
-    grouped = p.tensor(shape, p[x].reshape(p.room(shape)))
+    grouped = p.tensor(shape, p[x].reshape(p.capacity(shape)))
     return _normalized(p, grouped, list(range(2, len(shape))), eps, *_per_channel(p, x, weight, bias))
 
 
@@ -163,10 +163,10 @@ def _attention(
     scores = (*query.shape[:-1], key.shape[-2])
     given = None if mask is None else aligned(p, mask, scores)
     values = p.fit(p.filled(value, 0, [-2]), (*p[value].shape[:-2], p[key].shape[-2], p[value].shape[-1]))
-    if (seen := p.is_real((1, key.shape[-2]))) is None:
+    if (seen := p.is_valid((1, key.shape[-2]))) is None:
         return p.again(query, key, values, given)
     if is_causal:
-        seen &= p.g.arange(p.room(scores[-2])).along(0, 2) >= p.g.arange(seen.shape[1])
+        seen &= p.g.arange(p.capacity(scores[-2])).along(0, 2) >= p.g.arange(seen.shape[1])
     if given is not None:
         seen = given.where(seen, False if given.dtype == torch.bool else -math.inf)
     return p.again(query, p.filled(key, 0, [-2]), values, seen, dropout, False)
@@ -206,7 +206,7 @@ def _upsample(p: Padding, x: Ref, *_: Any) -> Term:
     for axis in range(2, padded.rank):
         if not (factor := sympy.nsimplify(sympy.sympify(p.out.shape[axis]) / x.shape[axis])).is_Integer:
             raise Refusal(NO_RULE)
-        padded = padded.take(axis, p.g.arange(p.room(p.out.shape[axis])) // int(factor))
+        padded = padded.take(axis, p.g.arange(p.capacity(p.out.shape[axis])) // int(factor))
     return padded
 
 

@@ -42,7 +42,7 @@ def worst(dtype: torch.dtype, for_largest: bool) -> Any:
 def aligned(p: Padding, x: Ref, shape: Shape, padded: Term | None = None) -> Term:
     """An operand with as much padding as the shape that it broadcasts to."""
     sizes = zip(x.shape[::-1], (*shape[::-1], *[1] * len(x.shape)), strict=False)
-    return p.fit(padded or p[x], p.room(tuple(1 if own == 1 else size for own, size in sizes)[::-1]))
+    return p.fit(padded or p[x], p.capacity(tuple(1 if own == 1 else size for own, size in sizes)[::-1]))
 
 
 def last_in_order(dtype: torch.dtype, descending: bool) -> Any:

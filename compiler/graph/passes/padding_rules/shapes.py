@@ -21,17 +21,17 @@ def reshaped(p: Padding, x: Ref, shape: Shape) -> Term:
         before, old, new = [*before, old[0]], old[1:], new[1:]
     while old and new and old[-1] == new[-1]:
         after, old, new = [old[-1], *after], old[:-1], new[:-1]
-    rows = p[x].reshape([numel(p.room(part)) for part in (before, old, after)])
+    rows = p[x].reshape([numel(p.capacity(part)) for part in (before, old, after)])
     if not p.unknowns((old[1:], new[1:])):  # the padding stays at the end
-        return p.fit(rows, replaced(rows.shape, 1, numel(p.room(new)))).reshape(p.room(shape))
+        return p.fit(rows, replaced(rows.shape, 1, numel(p.capacity(new)))).reshape(p.capacity(shape))
     flat = p.g.term(0)
     for axis, size in enumerate(new):
-        flat = flat * p.number(size) + p.g.arange(p.room(size)).along(axis, len(new))
+        flat = flat * p.number(size) + p.g.arange(p.capacity(size)).along(axis, len(new))
     places, stride = p.g.term(0), 1
     for size in reversed(old[1:]) if p.unknowns(old[1:]) else ():
         length = p.number(size).at_least(1)
-        places, flat, stride = places + flat % length * stride, flat // length, simplify(stride * p.room(size))
-    return rows.take(1, places + flat * stride).reshape(p.room(shape))
+        places, flat, stride = places + flat % length * stride, flat // length, simplify(stride * p.capacity(size))
+    return rows.take(1, places + flat * stride).reshape(p.capacity(shape))
 
 
 @padding_rule(aten.reshape, aten.flatten, aten.unflatten, aten.unsqueeze)
@@ -76,21 +76,21 @@ def _slice(p: Padding, x: Ref, dim: int, start: Size | None, end: Size | None, s
         return p.again()
     first, count = _span(p, length, start, end, step)
     if isinstance(size, sympy.Symbol) and p.unknowns(size) and size not in p.numbers:
-        possible = p.room(length)
+        possible = p.capacity(length)
         with_known_bounds = p.unknowns(end) | p.unknowns(start) <= set(p.limits)
         if end is not None and with_known_bounds and sympy.sympify(p.extreme(end, False)).is_nonnegative:
-            possible = sympy.Min(possible, p.room(simplify(end - (start or 0))))
+            possible = sympy.Min(possible, p.capacity(simplify(end - (start or 0))))
         p.define(size, count, simplify((possible + step - 1) // step))
         if p.unknowns((length, start, end)) & set(p.bounded):  # `size_bound` has done its work on those
             p.limits[size] = p.possible[size]
     if not start and step == 1:
         return p[x]
-    return p[x].take(axis, p.g.arange(p.room(size)) * step + first)
+    return p[x].take(axis, p.g.arange(p.capacity(size)) * step + first)
 
 
 @padding_rule(aten.select)
 def _select(p: Padding, x: Ref, dim: int, index: Size) -> Term:
-    return p[x].take(dim % len(x.shape), _from_start(p, index, x.shape[dim])).reshape(p.room(p.out.shape))
+    return p[x].take(dim % len(x.shape), _from_start(p, index, x.shape[dim])).reshape(p.capacity(p.out.shape))
 
 
 @padding_rule(aten.split_with_sizes, aten.split, aten.chunk)
@@ -102,7 +102,7 @@ def _split(p: Padding, x: Ref, sizes: Any, dim: int) -> list[Term]:
         if isinstance(length, sympy.Symbol):
             p.possible.setdefault(length, p[x].shape[axis])
     starts = [sum(lengths[:index]) for index in range(len(lengths))]
-    return [p[x].take(axis, p.g.arange(p.room(n)) + p.number(at)) for at, n in zip(starts, lengths, strict=True)]
+    return [p[x].take(axis, p.g.arange(p.capacity(n)) + p.number(at)) for at, n in zip(starts, lengths, strict=True)]
 
 
 @padding_rule(aten.slice_scatter)
@@ -125,15 +125,15 @@ def _select_scatter(p: Padding, x: Ref, source: Ref, dim: int, index: Size) -> T
 
 @padding_rule(aten.cat)
 def _cat(p: Padding, parts: list[Ref], dim: int) -> Term:
-    axis, room = dim % len(p.out.shape), p.room(p.out.shape)
+    axis, capacity = dim % len(p.out.shape), p.capacity(p.out.shape)
     parts = [part for part in parts if 0 not in part.shape]
-    padded = [p.fit(p[part].to(p.out.dtype), replaced(room, axis, p[part].shape[axis])) for part in parts]
+    padded = [p.fit(p[part].to(p.out.dtype), replaced(capacity, axis, p[part].shape[axis])) for part in parts]
     joined, lengths = p.g.cat(padded, axis), [part.shape[axis] for part in parts]
     if not p.unknowns(lengths[:-1]):
         return joined
-    places = wanted = p.g.arange(room[axis])
+    places = wanted = p.g.arange(capacity[axis])
     for index, length in enumerate(lengths[:-1]):  # skip the padding of the parts that come before
-        gap = p.number(simplify(p.room(length) - length))
+        gap = p.number(simplify(p.capacity(length) - length))
         places = places + gap.where(wanted >= p.number(sum(lengths[: index + 1])), 0)
     return joined.take(axis, places)
 
@@ -149,9 +149,9 @@ def _flip(p: Padding, x: Ref, dims: list[int]) -> Term:
 @padding_rule(aten.repeat)
 def _repeat(p: Padding, x: Ref, repeats: list[Size]) -> Term:
     shape = (1,) * (len(repeats) - len(x.shape)) + x.shape
-    padded = p[x].reshape(p.room(shape))
+    padded = p[x].reshape(p.capacity(shape))
     for axis in (axis for axis, count in enumerate(repeats) if count != 1):
-        padded = padded.take(axis, p.g.arange(p.room(p.out.shape[axis])) % p.number(shape[axis]).at_least(1))
+        padded = padded.take(axis, p.g.arange(p.capacity(p.out.shape[axis])) % p.number(shape[axis]).at_least(1))
     return padded
 
 
@@ -165,7 +165,7 @@ def _edge_padding(source_of: Callable[[Term, Term], Term] | None) -> Rule:
         padded = p[x]
         for axis, before, after in zip(range(padded.rank)[::-1], amounts[::2], amounts[1::2], strict=False):
             if before != 0 or after != 0:
-                at, last = p.g.arange(p.room(p.out.shape[axis])) - p.number(before), p.number(x.shape[axis] - 1)
+                at, last = p.g.arange(p.capacity(p.out.shape[axis])) - p.number(before), p.number(x.shape[axis] - 1)
                 padded = padded.take(axis, source_of(at, last) if source_of else at)
                 if source_of is None:
                     filler = p.number(fill).to(x.dtype) if p.unknowns(fill) else fill
