@@ -1,4 +1,4 @@
-# Bundles that generate, and bundles with symbolic sizes. docs/generation.md and docs/serving.md explain them.
+# Bundles that generate, and bundles with symbolic sizes. docs/generation.md and docs/shapes.md explain them.
 models:
   - id: distilbert/distilgpt2
     kv_cache: 64
