@@ -64,7 +64,7 @@ def readme(manifest: Manifest, folder: Path) -> str:
 def _data_programs(
     programs: list[ProgramSpec], forward: ProgramSpec | None, host: ProgramSpec | None, example: Example
 ) -> list[ProgramSpec]:
-    """Those for which there is more to know than their arrays: preprocessing, or scales. One bucket stands for all."""
+    """The programs whose inputs need preprocessing, or whose tensors have scales. One bucket stands for all."""
     candidates = [forward] if forward else [program for program in programs if program.role == "component"]
     return [
         program

@@ -199,7 +199,10 @@ def _check_missing_weights(
 
 
 def _note_unused_keys(feed: Feed, variant: Variant) -> None:
-    """Not an error, because a list's `defaults` reach models of every kind."""
+    """Warns of each key that does not apply to this model.
+
+    That is no error, because a list's `defaults` reach models of every kind.
+    """
     used = {
         "sequence_length": bool(feed.token_names),
         "image_size": "image" in feed.sources,

@@ -132,7 +132,10 @@ class PromptFeed(Feed):
         return {name: prompt[name][:, keep] for name in ("input_ids", *TYPE_NAMES) if name in prompt}
 
     def _question(self, record: Record) -> Tensors:
-        """Of several tiles it keeps the last, which is the overview for most processors that add one."""
+        """The inputs for a question about one tile or picture.
+
+        Of several tiles it keeps the last, which is the overview for most processors that add one.
+        """
         prompt = self.prompts.encode([record], 0, None if self.tile_tokens else _SAMPLE_SIZE)
         text = self._text_for(prompt, 1)
         row = {"input_ids": text["input_ids"], **self._calls(prompt)[-1]}
@@ -213,7 +216,7 @@ class PromptFeed(Feed):
         return structs.replace(self.images, prefill=prefill)
 
     def completing(self, subject: Subject) -> Subject:
-        """With the processor among its files, and judged by how well it predicts the answers."""
+        """The subject with the processor among its files, and the answers' perplexity as its metric."""
 
         def save_files(folder: Path) -> None:
             subject.save_files(folder)
@@ -246,7 +249,7 @@ class _Vision(torch.nn.Module):
 
 
 class Whole(_Vision):
-    """Both halves without a cache, on which quantization is calibrated and judged."""
+    """The vision encoder and the language model without a cache, on which quantization is calibrated and judged."""
 
     def __init__(self, feed: PromptFeed) -> None:
         super().__init__(feed.model, feed.encoder, feed.picture_names)

@@ -55,7 +55,10 @@ def _explained(op: Op, body: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _at_every_score(function: Callable[..., Tensor], scores: list[Tensor], shape: torch.Size, extra: Any) -> Tensor:
-    """`function` takes one score, if any, and its batch, head, query and key."""
+    """Applies a function at every attention score.
+
+    `function` takes one score, if any, and its batch, head, query and key.
+    """
     for axis in reversed(range(4)):
         mapped = [0] * len(scores) + [0 if other == axis else None for other in range(4)] + [None] * len(extra)
         function = torch.vmap(function, in_dims=tuple(mapped))

@@ -31,7 +31,7 @@ def axes_of(x: Value, dims: Dims) -> list[int]:
 
 
 def _accumulated(b: Builder, x: Value) -> Value:
-    """With `dtype`, PyTorch casts before it reduces."""
+    """`x` in the type that the reduction sums in: with `dtype`, PyTorch casts before it reduces."""
     return promoted(b, b.cast(x, stored_type(b.out.dtype)) if not b.out.dtype.is_floating_point else x)[0]
 
 

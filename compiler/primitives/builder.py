@@ -188,7 +188,7 @@ class Builder(LayoutBuilder, Dispatcher):
         return x if operands == x.operands else self.node(x.kind, operands, x.shape, x.dtype, **x.attributes)
 
     def select(self, condition: Value, a: Any, b: Any, dtype: torch.dtype | None = None) -> Value:
-        """`dtype` is needed only when both choices are numbers."""
+        """`a` where the condition holds, and else `b`. `dtype` is needed only when both choices are numbers."""
         dtype = dtype or (a if isinstance(a, Value) else b).dtype
         a, b = self.value(a, dtype), self.value(b, dtype)
         if condition.kind == P.NOT:
@@ -198,7 +198,7 @@ class Builder(LayoutBuilder, Dispatcher):
         return self.elementwise(P.SELECT, [condition, a, b], dtype)
 
     def clamp(self, x: Value, low: float | None = None, high: float | None = None) -> Value:
-        """Between two numbers. As in PyTorch, `high` wins where they cross."""
+        """`x` limited to a range. As in PyTorch, `high` wins where they cross."""
         high = highest(x.dtype) if high is None else min(high, highest(x.dtype))
         low = min(lowest(x.dtype) if low is None else max(low, lowest(x.dtype)), high)
         if (low, high) == (lowest(x.dtype), highest(x.dtype)):

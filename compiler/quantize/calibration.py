@@ -111,7 +111,10 @@ class _Calibrator:
         return Calibration(fits, self._warnings(fits, load_value(self._file("carried", 0), _Carried)))
 
     def _memory(self, node: Node) -> int:
-        """Its results wait for the backward pass. A layer also has its weight and its statistics."""
+        """The bytes that a node needs in calibration.
+
+        Its results wait for the backward pass, and a layer also has its weight and its statistics.
+        """
         size = sum(map(blocks.size_in_bytes, node.results))
         if (site := self.sites.get(node)) and site.multiplies:
             counts = _TOKENS_KEPT + histogram.BINS * self.recipe.needs_calibration

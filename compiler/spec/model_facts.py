@@ -60,7 +60,7 @@ class TextRules(Struct, frozen=True, omit_defaults=True):
 
 
 class ClipRules(Struct, frozen=True):
-    """Of a model whose mask hides the padding after a short clip."""
+    """How the outputs follow a clip's length, for a model whose mask hides the padding after a short clip."""
 
     # For each output that has a value for every frame, the axes that follow the frames.
     frame_axes: dict[str, list[int]]

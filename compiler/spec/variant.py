@@ -60,7 +60,7 @@ class Source:
 
     @property
     def is_checkpoint(self) -> bool:
-        """As opposed to a factory or a saved program."""
+        """Whether the model is a checkpoint, and not a factory or a saved program."""
         return self.id is not None and not self.id.lower().endswith(".pt2")
 
 
@@ -103,7 +103,7 @@ class Shapes:
 
     @property
     def batches(self) -> Sizes:
-        """Of a checkpoint, which has no example to take its sizes from."""
+        """The batch sizes for a checkpoint, which has no example to take its sizes from."""
         return self.batch_size or (1,)
 
     @property
@@ -218,7 +218,7 @@ class Variant:
         return replace(self, recipe=RecipeChoice(), target=TargetChoice())
 
     def effective(self) -> Self:
-        """Without the keys that an entry has for the sake of its other recipes, so that editing them reruns nothing."""
+        """This variant without the keys that only the entry's other recipes use, so editing them reruns nothing."""
         return self.but(calibration=None, keep_float=()) if self.recipe.name == NONE.name else self
 
 

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 
 class OutputAgreement(Struct, omit_defaults=True):
-    """In dB: the worst sample against the reference, and all samples against float where a recipe rounds."""
+    """One output's agreement in dB: its worst sample against the reference, and all samples against float."""
 
     sqnr_db: float | None
     sqnr_to_float_db: float | None = None
@@ -14,14 +14,14 @@ class OutputAgreement(Struct, omit_defaults=True):
 
 
 class GenerationAgreement(Struct):
-    """Of decode steps that each took the cache that the programs themselves gave."""
+    """The agreement of decode steps that each took the cache that the programs themselves gave."""
 
     steps: int
     min_sqnr_db: float | None
 
 
 class LayerAgreement(Struct):
-    """Of the layer-by-layer check, in which PyTorch goes on from the program's own result after each rounding."""
+    """The result of the layer-by-layer check, in which PyTorch goes on from the program's own quantized values."""
 
     roundings: int
     samples: int
@@ -33,7 +33,7 @@ class LayerAgreement(Struct):
 
 
 class RuleAgreement(Struct):
-    """Of the check of an integer-only program's ops against PyTorch's, each on the same operands."""
+    """The result of checking an integer-only program's ops against PyTorch's, each on the same operands."""
 
     ops: int
     samples: int

@@ -29,7 +29,10 @@ class ProgramFiles(TypedDict):
 
 
 class Backend(Protocol):
-    """`validate` raises if a program, given as bytecode with its target's section of the manifest, is not legal."""
+    """Writes a target's programs.
+
+    `validate` raises if a program, given as bytecode with its target's section of the manifest, is not legal.
+    """
 
     def write_programs(self, graphs: dict[str, Graph], variant: Variant, folder: Path) -> Lowered: ...
     def validate(self, bytecode: Path, section: Any) -> None: ...
@@ -96,7 +99,7 @@ def described(
     outputs: Tensors,
     outside: Tensors | None,
 ) -> ProgramSpec:
-    """`outside` has the external weights."""
+    """The manifest's entry for a written program. `outside` has the external weights."""
     outside_bytes = sum(numel(weight.shape) * weight.dtype.itemsize for weight in (outside or {}).values())
     return ProgramSpec(
         name=name,

@@ -204,7 +204,10 @@ class _Verifier:
         )
 
     def _followed(self, name: str, tapped: Tapped, indices: Sequence[int]) -> Iterator[tuple[Followed, bool]]:
-        """For each of these samples, also whether the tapped program's own outputs are those of the shipped one."""
+        """Checks each of these samples layer by layer.
+
+        Also yields whether the tapped program's own outputs are those of the shipped one.
+        """
         with tapped.opened(self.variant, self.device) as (_, run):
             for index in indices:
                 sample = self.exported.samples[name][index]

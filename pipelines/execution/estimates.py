@@ -40,7 +40,10 @@ _TASKS_WITH_LOGITS = ("text-generation", "fill-mask", "text2text-generation", "i
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes. What is not known, such as all about a factory, is 0."""
+    """The sizes, in bytes, from which a model's memory is estimated.
+
+    What is not known, such as all about a factory, is 0.
+    """
 
     resident: float = 0  # weights that cannot be mapped
     largest: float = 0  # tensor, as float32
@@ -85,7 +88,7 @@ def footprint(variant: Variant, checkpoint: Checkpoint) -> Footprint:
 
 
 def footprint_of_export(folder: Path) -> Footprint:
-    """For a factory or a sub-module, whose size shows only here."""
+    """The footprint of a factory or a sub-module, whose size shows only once it is exported."""
     size = files.size_of(folder)
     return Footprint(largest=size / 10, program=size)
 
@@ -136,7 +139,10 @@ def require_fit(stage: str, variant: Variant, size: Footprint, available: int) -
 
 
 def _sizes(*configs: Json) -> dict[str, int]:
-    """Of the language model, where there are several towers. A later config overrides an earlier one."""
+    """The model's sizes from its configs: the language model's, where there are several towers.
+
+    A later config overrides an earlier one.
+    """
     sizes = dict.fromkeys(_SPELLINGS, 0)
     for section in (section for config in configs for section in (config, config.get("text_config"))):
         for size, spellings in _SPELLINGS.items():

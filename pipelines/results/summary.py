@@ -20,7 +20,7 @@ NOT_FINITE = 1e30  # stands for infinity in a manifest, since JSON has none
 
 @dataclass
 class Summary:
-    """Without a whole bundle, it has only the entry."""
+    """What the reports show of one bundle. Without a whole bundle, it has only the entry."""
 
     entry: Entry
     warnings: list[str] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Summary:
 
     @property
     def agreement(self) -> str:
-        """Of the program with PyTorch."""
+        """The program's agreement with PyTorch, as text for a table."""
         if self.verification is None:
             return ""
         return "exact" if self.verification.min_sqnr_db is None else f"{self.verification.min_sqnr_db:.0f} dB"
@@ -71,7 +71,7 @@ class Summary:
 
     @property
     def cycles(self) -> int | None:
-        """For one call of each program."""
+        """The NPU's estimated cycles for one call of each program."""
         return sum(program.cycles for program in self.npu.values()) or None
 
     @property
@@ -92,7 +92,7 @@ class Summary:
 
     @property
     def seconds(self) -> dict[str, float]:
-        """By stage, with all devices together as `deploy`."""
+        """The time of each stage, with all devices together as `deploy`."""
         times: dict[str, float] = {}
         for stage, seconds in (self.entry.seconds or {}).items():
             times[keys.kind_of(stage)] = round(times.get(keys.kind_of(stage), 0) + seconds, 2)

@@ -140,7 +140,7 @@ def _rows(folder: Path, pattern: str) -> list[dict[str, str]]:
 
 
 def _modules_by_tensor(module: Any, outputs: Sequence[str]) -> tuple[dict[str, str], dict[str, str]]:
-    """By each tensor's name: the module of the op that makes it, and of the last product that it comes from."""
+    """Two maps from a tensor's name: to the module that makes it, and to that of the last product before it."""
     *ops, returned = module.body.operations[0].regions[0].blocks[0].operations
     names = dict(zip(returned.operands, outputs, strict=True))
     modules, products = {}, dict[Any, tuple[int, str]]()

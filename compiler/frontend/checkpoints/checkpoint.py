@@ -113,7 +113,10 @@ def _load(folder: Path, variant: Variant) -> Checkpoint:
 
 
 def _speech_preprocessors(folder: Path, trust_remote_code: bool, warnings: list[str]) -> Preprocessors:
-    """Its tokenizer may need a package that turns text into phonemes. The program does not."""
+    """Loads a text-to-speech model's preprocessors, or none if they do not work.
+
+    Its tokenizer may need a package that turns text into phonemes, which the program does not need.
+    """
     try:
         found = load_preprocessors(folder, trust_remote_code)
         if found.tokenizer is not None:

@@ -45,7 +45,10 @@ def text_rules(rules: TextRules, module: TaskModule, feed: Feed, pad_id: int, le
 
 
 def clip_rules(module: TaskModule, feed: Feed, source: AudioSource) -> ClipRules | None:
-    """None where a short clip cannot be padded, or where the feature extractor does that itself."""
+    """How a short clip is padded, and its outputs cut.
+
+    None where a short clip cannot be padded, or where the feature extractor does that itself.
+    """
     mask = next((name for name in feed.names if name.endswith("mask")), None)
     if mask is None or source.preprocessor.padding_side != "right":
         return None

@@ -32,7 +32,7 @@ class Observed:
     slice_peaks: dict[tuple[str, int], torch.Tensor] = field(default_factory=dict)
 
     def uneven_outputs(self) -> tuple[str, ...]:
-        """Those with slices of very different size, such as boxes beside scores."""
+        """The outputs with slices of very different size, such as boxes beside scores."""
         names = []
         for (name, _), peaks in self.slice_peaks.items():
             is_small = (peaks * _SMALL < peaks.max()) & (peaks * _DEAD > peaks.max())
