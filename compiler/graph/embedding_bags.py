@@ -15,7 +15,8 @@ def _with_padding_index(table: Tensor, *args: Any) -> tuple[Tensor]:
 
 
 def _embedding_bag(table: Tensor, indices: Tensor, offsets: Tensor, *settings: Any) -> tuple[Tensor]:
-    _, mode, _, weights, includes_end, padding = (*settings, -1)[:6]
+    _, mode, _, weights, includes_end = settings[:5]
+    padding = settings[5] if len(settings) > 5 else -1
     bags, rows = offsets.shape[0] - includes_end, F.embedding(indices, table)
     rows = rows if weights is None else rows * weights[:, None]
     # What belongs to no bag goes to one more, which is dropped.

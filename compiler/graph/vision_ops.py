@@ -107,10 +107,10 @@ def _aligned(
         return _clamped_taps(places.reshape(rois.shape[0], *layout), size)
 
     # The samples are [rois, bins down, bins across, ratio, ratio].
-    down, across = taps(*axes[0], (bins[0], 1, ratio, 1)), taps(*axes[1], (1, bins[1], 1, ratio))
+    both = taps(*axes[0], (bins[0], 1, ratio, 1)), taps(*axes[1], (1, bins[1], 1, ratio))
     own = torch.arange(x.shape[2] * x.shape[3]).reshape(*x.shape[2:4], 1, 1)
     planes = rois[:, :1, None, None, None].long() * own.numel() + own
-    samples = _interpolated(x.movedim(1, -1).flatten(0, 2), planes, down, across)
+    samples = _interpolated(x.movedim(1, -1).flatten(0, 2), planes, *both)
     return samples.mean((3, 4)).movedim(-1, 1)
 
 

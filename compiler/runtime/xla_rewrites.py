@@ -29,7 +29,7 @@ def take_out_weights(module: Any) -> list[np.ndarray]:
             weights.append(np.array(value))
             op.result.replace_all_uses_with(block.add_argument(kind, op.location))
             op.operation.erase()
-    results = ir.TypeAttr(main.attributes["function_type"]).value.results
+    results = main.attributes["function_type"].value.results
     main.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get([x.type for x in block.arguments], results))
     if "arg_attrs" in main.attributes:
         plain = [ir.DictAttr.get({})] * len(weights)

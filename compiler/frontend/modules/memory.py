@@ -138,7 +138,7 @@ class Memory:
             self._hold(
                 place,
                 lambda: {name: vars(kind).get(name) for name in names},
-                lambda entries: [setattr(kind, name, x) for name, x in entries.items()],
+                functools.partial(_assign, {name: (kind, name) for name in names}),
             )
 
     def _visit_function(self, function: Any, place: Place) -> None:
@@ -156,7 +156,12 @@ class Memory:
         def read() -> Entries:
             return {key: value for key, at in attributes.items() if (value := _attribute(*at)) is not MISSING}
 
-        self._hold(place, read, lambda entries: [setattr(*attributes[key], x) for key, x in entries.items()])
+        self._hold(place, read, functools.partial(_assign, attributes))
+
+
+def _assign(attributes: Mapping[str, tuple[Any, str]], entries: Entries) -> None:
+    for key, value in entries.items():
+        setattr(*attributes[key], value)
 
 
 def _attribute(owner: Any, name: str) -> Any:
