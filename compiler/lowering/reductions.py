@@ -26,7 +26,7 @@ _MAX_PAIRED = 1024
 
 
 def axes_of(x: Value, dims: Dims) -> list[int]:
-    """No dims means all of them."""
+    """A reduction's `dims` as a list, which has every axis if none is given."""
     return [dims] if isinstance(dims, int) else list(dims or range(x.rank))
 
 

@@ -36,7 +36,9 @@ _CHANGED = "The files are not what lowering writes: they were changed since."
 
 
 def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, reproducer: Path) -> Verified | None:
-    """Any miss raises. If one op is at fault, a program of it alone is saved in the new folder `reproducer`.
+    """Validates and runs the programs, and raises on any mismatch.
+
+    If one op is at fault, a program of it alone is saved in the new folder `reproducer`.
 
     With `verify: false`, the programs are only validated, and the result is None.
     """
