@@ -18,8 +18,7 @@ _INTRODUCTION = """\
 <!-- Written by `make sweep`. -->
 
 The compiler has no code for any one architecture, so this page is a measurement and not a list of what is allowed.
-It counts one forward pass first, and then [language models](#causal-language-models) and
-[vision-language models](#vision-language-models) by whether they generate.
+It counts one forward pass. Whether a model generates is a sweep of its own, which adds a section at the end.
 
 `make sweep` takes the model types that `AutoModel` knows in transformers {version}, in a fixed random order. It shrinks
 each default config to one layer of each kind, makes every parameter random, and saves the model as a checkpoint. That
