@@ -11,7 +11,7 @@ from compiler.frontend.closeness import nearly_equal
 _NAME = "static"
 
 
-def use_dense_experts(model: torch.nn.Module) -> None:
+def use_static_experts(model: torch.nn.Module) -> None:
     """Selects `static_experts` for every layer that goes through transformers' experts interface."""
     layers: list[Any] = [module for module in model.modules() if hasattr(module, "has_post_expert_norm")]
     if not layers:  # a plain module does without transformers, which is slow to import

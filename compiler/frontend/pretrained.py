@@ -21,7 +21,7 @@ from compiler.frontend.checkpoints.positions import longest_text, model_position
 from compiler.frontend.checkpoints.restoring import restore_after_each_call
 from compiler.frontend.checkpoints.saved_config import save_config
 from compiler.frontend.dynamic_axes import with_dynamic_axes
-from compiler.frontend.experts import use_dense_experts
+from compiler.frontend.experts import use_static_experts
 from compiler.frontend.noise import Draws, with_noise_inputs
 from compiler.frontend.prequantized.weights import quantized_count
 from compiler.frontend.shapes import BATCH, SEQUENCE, Shape
@@ -44,7 +44,7 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
     """The subject, and the first of `feeds` on which the model runs."""
     model = checkpoint.model
     model.config.return_dict = True
-    use_dense_experts(model)
+    use_static_experts(model)
     restore_after_each_call(model)
     variant = components.with_embeddings_only(variant)
     pad_id, notes = choose_pad_token(checkpoint), list(checkpoint.notes)

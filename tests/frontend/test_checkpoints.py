@@ -323,7 +323,7 @@ def test_a_video_model_takes_clips_and_says_that_they_are_random():
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "gpt_oss"])
-def test_dense_experts_match_the_models_own_routing_and_leave_it_unchanged(model_type):
+def test_static_experts_match_the_models_own_routing_and_leave_it_unchanged(model_type):
     model = build("AutoModelForCausalLM", model_type, tiny.DECODER, num_local_experts=4, num_experts_per_tok=2)
     before = model.config._experts_implementation
     program = subject_from_transformers(model, None, Variant.of(sequence_length=(8,))).probe

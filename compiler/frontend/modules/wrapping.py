@@ -18,7 +18,7 @@ from compiler.data.sampling import MAX_EVALUATION_SAMPLES, Given, choose_samples
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend import extents, shapes
 from compiler.frontend.dynamic_axes import with_dynamic_axes
-from compiler.frontend.experts import use_dense_experts
+from compiler.frontend.experts import use_static_experts
 from compiler.frontend.modules.state import carrying, with_carried_state
 from compiler.frontend.noise import Draws, with_noise_inputs
 from compiler.frontend.prequantized.quantizers import freeze_observers, is_fake_quantize
@@ -73,7 +73,7 @@ def subject_from_module(
             args, kwargs = exported.example_inputs
         model = exported.module(check_guards=False)
     replica = eval_replica(_plain_module(model))
-    use_dense_experts(replica)
+    use_static_experts(replica)
     freeze_observers({path: module for path, module in replica.named_modules() if is_fake_quantize(module)})
     if _caches_by_default(replica, args):
         kwargs = {"use_cache": False, **kwargs}
