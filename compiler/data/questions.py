@@ -49,5 +49,5 @@ class OwnerAnswer(Struct, frozen=True):
 def near_best(scores: np.ndarray) -> tuple[int, ...]:
     """The index of the highest score, then those within a thousandth of the scores' range of it."""
     finite = scores[np.isfinite(scores) & (np.abs(scores) < 1e30)]
-    (close,) = np.nonzero(scores >= scores.max() - 1e-3 * np.ptp(finite)) if finite.size else ([],)
-    return tuple(dict.fromkeys([int(scores.argmax()), *map(int, close)]))
+    close = np.flatnonzero(scores >= scores.max() - 1e-3 * np.ptp(finite)).tolist() if finite.size else []
+    return tuple(dict.fromkeys([int(scores.argmax()), *close]))

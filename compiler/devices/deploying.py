@@ -78,14 +78,16 @@ def package_folder(package: str, extra: str, error: type[InputError] = InputErro
 
 
 def run_tool(
-    command: Sequence[str | Path],
+    command: Sequence[object],
     failure: str,
     error: type[ConversionError],
     folder: Path,
     environment: Mapping[str, str] | None = None,
 ) -> str:
     """Runs it in `folder`, and gives what it printed. If it fails, `failure` starts the error's message."""
-    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(
+        [*map(str, command)], cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+    )
     if done.returncode:
         lines = (done.stderr + done.stdout).splitlines()
         said = "\n".join([line for line in lines if "error" in line.lower()] or lines)[:_SHOWN_CHARACTERS]

@@ -54,7 +54,7 @@ def _candidates(model: Any, encoder: ImageEncoder, prompt: Tensors) -> Iterator[
         yield ImageRules(token, "", has_rotary_axes=True, **fields)  # type: ignore[arg-type]
         return
     keyword = token_types_keyword(model)
-    image_types = prompt[keyword][prompt["input_ids"] == token] if keyword in prompt else []
+    image_types = prompt[keyword][prompt["input_ids"] == token].tolist() if keyword in prompt else []
     # One processor gives its pictures the type 1, and another gives its whole prompt the type 0.
     causal_types = [1 - int(each) for each in image_types[:1]]
     for causal_type in (*causal_types, None) if keyword == TYPE_NAMES[0] else (None, *causal_types):

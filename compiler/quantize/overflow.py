@@ -18,7 +18,7 @@ _HEADROOM = 4
 
 def overflowing_layers(graph: Graph, sites: Sequence[Site], batches: Sequence[Batch]) -> dict[str, str]:
     """The reason for each, by its key."""
-    by_node, reasons = {site.node: site for site in sites}, {}
+    by_node, reasons = {site.node: site for site in sites}, dict[str, str]()
 
     def check(site: Site, part: str, tensor: torch.Tensor, limit: float) -> None:
         peak = float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0

@@ -73,7 +73,7 @@ def test_dynamic_products_sum_the_integers_that_the_program_does(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recipe", ["fp16", "bf16", "int8-weight", "fp8-weight", "int4-weight"])
+@pytest.mark.parametrize("recipe", ["fp16", "bf16", "int8-weight", "fp8-weight", "int4-weight", "mxfp4-weight"])
 def test_narrow_weights_keep_their_size(tmp_path, recipe):
     _, bundle, _ = deployed(tmp_path, recipe)
     tables = 24_000

@@ -21,7 +21,7 @@ _ELEMENTWISE = {kind: kind.upper() for kind in (*_SAME_NAME, P.ADD, P.DIV, P.POW
     P.OR: "LOGICAL_OR",
 }  # fmt: skip
 _REDUCTIONS = {"sum": "SUM", "prod": "REDUCE_PROD", "max": "REDUCE_MAX", "min": "REDUCE_MIN"}
-_CLAMPS = {(0, torch.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
+_CLAMPS: dict[tuple[float, float], str] = {(0, torch.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 # A user may take these in, so they are emitted only when one asks.
 _LAZY = VIEWS | {P.CONST, P.CAST}
 # A value, a tensor of the subgraph, or a list of sizes or axes.

@@ -80,7 +80,7 @@ class Model:
     def buffer(self, data: torch.Tensor) -> int:
         """Tensors that show the same memory share a buffer."""
         is_small = data.nbytes <= _LARGEST_INLINE
-        key = bytes(raw_bytes(data)) if is_small else identity(data)
+        key: Any = bytes(raw_bytes(data)) if is_small else identity(data)
         if key not in self._buffers:
             self._buffers[key] = len(self.table.buffers), data
             # A weight's place is known only once the tables are packed.

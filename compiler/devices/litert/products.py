@@ -75,7 +75,7 @@ class ProductBuilder(LitertBuilder):
         if x.is_float:
             return self._kernel(product, x.dtype)
         image, kernel, offsets = (self.cast(each, torch.float32) for each in (x, weight, bias))
-        floats = self.conv(image - op.input_zero_point, kernel, offsets, **geometry | {"zero_point": 0})
+        floats = self.conv(image - geometry.pop("zero_point"), kernel, offsets, **geometry)
         sums = self.cast(floats, torch.int32)
         if x.rank == 4 and weight.fixed and constant_data(weight) is not None and bias.fixed:
             self.sums[sums] = product
@@ -101,7 +101,8 @@ class ProductBuilder(LitertBuilder):
     @handles(P.MUL)
     def _mul(self, value: Value, a: Value, b: Value) -> Value | None:
         """A weight's scales go into its kernel, also from behind the scales of the tokens."""
-        if not (a.is_float and _is_per_channel(b, a) and bool((constant_data(b) > 0).all())):  # type: ignore[operator]
+        factors = constant_data(b) if a.is_float and _is_per_channel(b, a) else None
+        if factors is None or not (factors > 0).all():
             return None
         if a.kind == P.MUL and _has_unit_scales(a.source) and a.source.shape == a.shape:
             return a.source * b * a.operands[1]

@@ -14,7 +14,7 @@ from tests.support import Function, disturbed, run_by_position
 U55, U85 = "ethos-u55-128", "ethos-u85-256"
 FUNCTIONS = WIDE | NARROW
 # An Ethos-U55 has no comparison or `select`.
-BEYOND_U55 = {"masks", "orders", "moves"}
+BEYOND_U55 = {"masks", "orders", "moves", "by_index"}
 CONVOLUTIONS = {
     "stem": lambda: nn.Conv2d(4, 6, (3, 7), 2, (1, 3)),
     "patches": lambda: nn.Sequential(nn.Conv2d(4, 6, 4, 4), nn.Flatten(2), nn.LayerNorm(2, eps=1.0)),
