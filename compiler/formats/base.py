@@ -26,6 +26,8 @@ class QuantizedTensor:
     zeros: Tensor | None = None
     # Where scales have two levels: the integer by which each group multiplies its channel's scale.
     multipliers: Tensor | None = field(default=None, kw_only=True)
+    # Whether the type's lowest value is known to be unused, which some kernels need of a weight.
+    is_narrow_range: bool = field(default=False, kw_only=True)
 
 
 class Format(ABC):

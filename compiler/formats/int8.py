@@ -1,5 +1,7 @@
 """Signed bytes."""
 
+from dataclasses import replace
+
 import torch
 
 from compiler.formats.base import (
@@ -30,14 +32,15 @@ class Int8(Format):
         return steps.round().clamp_(-127, 127)
 
     def pack(self, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedTensor:
-        return by_channel(scheme, codes, scales, 127)
+        return replace(by_channel(scheme, codes, scales, 127), is_narrow_range=True)
 
     def dequantize(self, x: QuantizedTensor) -> Tensor:
         assert x.scales is not None
         if x.scales.numel() > len(x.values):
             return dequantize_groups(x.values, x.scales, x.zeros, INT8_RANGE)
         zeros = None if x.zeros is None else x.zeros.flatten().long()
-        return quantized.dequantize_per_channel(x.values, x.scales.float().flatten(), zeros, 0, *INT8_RANGE, torch.int8)
+        limits = (-127, 127) if x.is_narrow_range else INT8_RANGE
+        return quantized.dequantize_per_channel(x.values, x.scales.float().flatten(), zeros, 0, *limits, torch.int8)
 
     def squared_errors(self, rows: Tensor, scheme: Scheme) -> Tensor:
         return (rows.abs().amax(1, keepdim=True) / 127).square() / 12

@@ -69,3 +69,9 @@ def test_recipes_that_have_no_such_types_are_refused(recipe, reason, tmp_path):
         compiler.convert(
             nn.Linear(64, 64), torch.randn(2, 64), quantize=recipe, max_loss=None, out_dir=tmp_path, **TYPED
         )
+
+
+def test_a_recipes_weights_declare_their_narrow_range(tmp_path):
+    keys = {"quantize": "int8-weight", "max_loss": None, "verify": False}
+    bundle = compiler.convert(nn.Linear(8, 6), torch.randn(2, 8), out_dir=tmp_path, **keys, **TYPED)
+    assert "!quant.uniform<i8<-127:127>" in program_text(bundle)
