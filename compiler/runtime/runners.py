@@ -23,8 +23,10 @@ Runtime = Callable[[Arguments], list[np.ndarray]]
 # An array in a runner's own memory.
 Buffer = Any
 
-# By default XLA dequantizes every weight before it uses the first, and leaves half of an AVX-512 register unused.
-XLA_OPTIONS = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"), ("xla_cpu_prefer_vector_width", 512)]
+# By default XLA dequantizes every weight before it uses the first.
+XLA_OPTIONS = [("xla_cpu_scheduler_type", "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED")]
+# It also leaves half of an AVX-512 register unused. With whole ones its arctangent is wrong, so that does without.
+_WHOLE_REGISTERS, _ARCTANGENT = ("xla_cpu_prefer_vector_width", 512), b"atan2"
 _MOST_SHAPES, _MOST_BYTES_OF_SHAPES = 64, 1 << 29
 IREE_FLAGS = ["--iree-llvmcpu-target-cpu=host", "--mlir-print-op-on-diagnostic=false"]
 
@@ -155,7 +157,8 @@ def _xla(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
     def compile(refining: Sequence[str]) -> Runtime:
         passes = [*[QUANTIZED_TO_PLAIN] * section.quantized_types, *refining]
         with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
-            executable = xla_cache.compiled(after_passes(bytes(stored), version, passes, rewrite), XLA_OPTIONS)
+            artifact = after_passes(bytes(stored), version, passes, rewrite)
+            executable = xla_cache.compiled(artifact, XLA_OPTIONS + [_WHOLE_REGISTERS] * (_ARCTANGENT not in artifact))
 
         def run(arrays: Arguments) -> list[np.ndarray]:
             with _failing_as("XLA cannot run the program", jax.errors.JaxRuntimeError):
