@@ -196,7 +196,7 @@ class Trials:
         self.faults = integer_faults(places) if self.recipe.integer_only else float_faults(places, self.recipe)
         self.captured = None
         if self.plan and self.plan.integer:
-            self.captured = rotated(conversion.capture_program(subject.probe), self.plan.rotations)
+            self.captured = rotated(conversion.capture_program(subject.calibration_program), self.plan.rotations)
 
     def outcome(self, target: str, fault: str | None) -> str | None:
         try:

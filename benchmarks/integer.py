@@ -54,7 +54,7 @@ def token_cosine(snapshot: Path, variant: Variant, exported: Exported) -> float:
     subject, cosines = load_subject(snapshot, variant), []
     with torch.no_grad():
         for batch in subject.data().evaluation:
-            pair = subject.probe.module(*batch.inputs), simulate(exported.graphs["main"], batch.inputs)
+            pair = subject.calibration_program.module(*batch.inputs), simulate(exported.graphs["main"], batch.inputs)
             cosines.append(torch.cosine_similarity(*(each["last_hidden_state"][batch.masks[0]] for each in pair)))
     return float(torch.cat(cosines).mean())
 

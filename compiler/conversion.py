@@ -41,7 +41,7 @@ def capture_program(program: Program) -> Graph:
 
 def quantize(subject: Subject, variant: Variant, resume: Path | None = None) -> Plan | None:
     quantizes = RECIPES[variant.recipe.name].quantizes
-    return make_plan(capture_program(subject.probe), subject, variant, resume) if quantizes else None
+    return make_plan(capture_program(subject.calibration_program), subject, variant, resume) if quantizes else None
 
 
 def export(subject: Subject, plan: Plan | None, thorough: bool = True) -> Exported:

@@ -111,7 +111,7 @@ def _described(lowered: Path) -> Lowered:
 def _fingerprint(subject: Subject) -> Fingerprint:
     """A trace shows all that decides the result, wherever the factory or `forward` found it."""
     programs, examples = hashlib.sha256(json.encode([subject.facts, subject.warnings])), hashlib.sha256()
-    for program in {id(each): each for each in (subject.probe, *subject.programs)}.values():
+    for program in {id(each): each for each in (subject.calibration_program, *subject.programs)}.values():
         programs.update(graphs_as_json({program.name: conversion.capture_program(program)}, content_id).encode())
         examples.update(json.encode(list(map(content_id, program.example))))
     return Fingerprint(programs.hexdigest(), examples.hexdigest())

@@ -89,7 +89,7 @@ def _warm_up() -> None:
     for name in _SHARED_IMPORTS:
         importlib.import_module(name)
     subject = subject_from_module(torch.nn.GLU(), (torch.ones(2, 2),), None, Variant())
-    conversion.capture_program(subject.probe)
+    conversion.capture_program(subject.calibration_program)
     gc.freeze()
 
 

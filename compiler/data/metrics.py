@@ -38,7 +38,7 @@ class RowBatch(Batch):
     rows: int | None = None
 
 
-def real_rows(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
+def valid_rows(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
     """`tensor` with one real sample per row; as a single row if it has no batch axis."""
     rows = getattr(batch, "rows", None)
     if rows is None or tensor.ndim == 0 or tensor.shape[0] != batch.inputs[0].shape[0]:
@@ -48,7 +48,7 @@ def real_rows(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 def _samples_of(tensor: torch.Tensor, batch: Batch) -> list[torch.Tensor]:
     """Each real sample of an output, without its padded positions."""
-    rows, mask = list(real_rows(tensor.detach(), batch)), _mask_of(tensor, batch)
+    rows, mask = list(valid_rows(tensor.detach(), batch)), _mask_of(tensor, batch)
     return rows if mask is None else [row[keep] for row, keep in zip(rows, mask, strict=False)]
 
 
@@ -123,7 +123,7 @@ class Perplexity:
     def summarize(self, outputs: Outputs, batch: Batch) -> list[tuple[float, int]]:
         assert batch.labels is not None
         samples = []
-        for logits, labels in zip(real_rows(outputs[self.output].detach(), batch), batch.labels, strict=False):
+        for logits, labels in zip(valid_rows(outputs[self.output].detach(), batch), batch.labels, strict=False):
             scored = labels != IGNORED
             if scored.any():
                 losses = torch.nn.functional.cross_entropy(logits[scored].float(), labels[scored], reduction="none")
@@ -296,7 +296,7 @@ class Correlation:
         return None
 
     def summarize(self, outputs: Outputs, batch: Batch) -> list[tuple[float, float]]:
-        scores = real_rows(outputs[self.output].detach(), batch).flatten().tolist()
+        scores = valid_rows(outputs[self.output].detach(), batch).flatten().tolist()
         labels = [np.nan] * len(scores) if batch.labels is None else batch.labels.tolist()
         return list(zip(scores, labels, strict=False))
 

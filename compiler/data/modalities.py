@@ -32,7 +32,7 @@ _SHORTEST_CLIP_SECONDS = 0.1
 _MAX_CHARACTERS_PER_TOKEN = 100
 
 
-class Source(Protocol):
+class InputSource(Protocol):
     @property
     def preprocessor(self) -> Any: ...
 
@@ -202,7 +202,7 @@ class AudioSource:
         return {name: torch.cat([row[name] for row in rows]) for name in rows[0]}
 
 
-def image_sources(config: Any, processor: Any, name: str, variant: Variant) -> list[Source]:
+def image_sources(config: Any, processor: Any, name: str, variant: Variant) -> list[InputSource]:
     """The ways to make this model's pixels for the input `name`, likeliest first."""
     channels = setting(config, "num_channels", "in_channels") or 3
     if processor is not None and name != VIDEO:
@@ -215,7 +215,7 @@ def image_sources(config: Any, processor: Any, name: str, variant: Variant) -> l
     return [NoiseSource("pixel_values", shape) for shape in ([(frames, *picture)] if frames else []) + [picture]]
 
 
-def audio_sources(config: Any, extractor: Any, name: str, variant: Variant, mask: str | None) -> list[Source]:
+def audio_sources(config: Any, extractor: Any, name: str, variant: Variant, mask: str | None) -> list[InputSource]:
     """The ways to make this model's audio input `name`, likeliest first. Some also need the input `mask`."""
     if extractor is not None:
         return [AudioSource(extractor, variant.shapes.audio_seconds, each) for each in dict.fromkeys((None, mask))]

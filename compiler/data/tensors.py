@@ -36,8 +36,8 @@ def make_batch(names: Sequence[str], inputs: Inputs, rows: int | None, labels: t
 class TensorSamples:
     """Brings the user's tensors into the shapes of the calibration graph, whatever batch size they came in."""
 
-    def __init__(self, probe: Program) -> None:
-        self.names, self.example = probe.input_names, probe.example
+    def __init__(self, calibration_program: Program) -> None:
+        self.names, self.example = calibration_program.input_names, calibration_program.example
         leading = {tensor.shape[0] if tensor.ndim else 0 for tensor in self.example}
         # None when the inputs do not share a first axis, so that a sample is a whole call.
         self.batch_size = leading.pop() if len(leading) == 1 and 0 not in leading else None

@@ -37,15 +37,15 @@ def with_more_inputs(
         return replace(extend(program), with_symbols=own and (lambda symbols: extend(own(symbols))))
 
     programs = list(map(extended, subject.programs))
-    same = (new for old, new in zip(subject.programs, programs, strict=True) if old is subject.probe)
-    probe = next(same, None) or extend(subject.probe)
+    same = (new for old, new in zip(subject.programs, programs, strict=True) if old is subject.calibration_program)
+    calibration_program = next(same, None) or extend(subject.calibration_program)
 
     def completed(batches: Sequence[Batch]) -> list[Batch]:
-        calls = complete(probe, [batch.inputs for batch in batches])
+        calls = complete(calibration_program, [batch.inputs for batch in batches])
         return [replace(batch, inputs=inputs) for batch, inputs in zip(batches, calls, strict=True)]
 
     def data() -> Data:
         own = subject.data()
         return replace(own, calibration=completed(own.calibration), evaluation=completed(own.evaluation))
 
-    return replace(subject, programs=programs, probe=probe, data=cache(data))
+    return replace(subject, programs=programs, calibration_program=calibration_program, data=cache(data))

@@ -98,11 +98,11 @@ class _Noisy(Wrapper):
 
 def with_noise_inputs(subject: Subject) -> Subject:
     """The subject itself, if no output depends on what the model draws."""
-    probe, runs = subject.probe, []
+    calibration_program, runs = subject.calibration_program, []
     for seed in (0, 1):
         with torch.no_grad(), torch.random.fork_rng(devices=[]), Draws() as draws:
             torch.manual_seed(seed)
-            runs.append([y.nan_to_num() for y in probe.module(*probe.example).values()])
+            runs.append([y.nan_to_num() for y in calibration_program.module(*calibration_program.example).values()])
     if not draws.seen or all(map(torch.equal, *runs)):
         return subject
     return with_more_inputs(subject, _extended, _with_noise)

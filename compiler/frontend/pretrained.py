@@ -89,7 +89,7 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
         size_bound=variant.shapes.size_bound,
     )
     family, sizes = with_dynamic_axes(family, sizes, variant.shapes)
-    programs, probe, facts.buckets = shapes.programs_of(family, sizes)
+    programs, calibration_program, facts.buckets = shapes.programs_of(family, sizes)
     if variant.shapes.components:
         programs = components.tower_programs(module, feed, family, sizes, variant, notes)
 
@@ -110,8 +110,12 @@ def forward_pass(checkpoint: Checkpoint, variant: Variant, feeds: Feeds = candid
         if TASKS[task].labelled:
             save_labels(model.config, folder)
 
-    data = cache(partial(task_data, checkpoint, feed, probe, {name: y.shape for name, y in outputs.items()}, variant))
-    subject = Subject(programs, probe, data, save_files, facts, checkpoint.warnings)
+    data = cache(
+        partial(
+            task_data, checkpoint, feed, calibration_program, {name: y.shape for name, y in outputs.items()}, variant
+        )
+    )
+    subject = Subject(programs, calibration_program, data, save_files, facts, checkpoint.warnings)
     return with_noise_inputs(subject) if draws.seen and variant.shapes.kv_cache is None else subject, feed
 
 

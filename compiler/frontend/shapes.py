@@ -36,7 +36,7 @@ class Family:
     # The verification sample of a shape with the given index, or None if the model rejects it.
     # Text is padded at even indices, and fills the shape at odd ones.
     sample: Callable[[Shape, int], Inputs | None]
-    # The largest value of each symbol, and the value that it has in the probe when it is dynamic.
+    # The largest value of each symbol, and the value that it has in calibration when it is dynamic.
     largest: Callable[[str], int]
     usual: Shape
     # What a shorter sequence is padded with, where that is not 0.
@@ -62,11 +62,13 @@ def programs_of(family: Family, sizes: Mapping[str, Sizes]) -> tuple[list[Progra
         programs.append(replace(program, with_symbols=partial(_with_symbols, family, shape, dynamic, fixed)))
 
     # The smallest batch wastes no rows, and the longest sequence meets every position.
-    probe_shape = {symbol: family.usual[symbol] for symbol in dynamic}
-    probe_shape |= {symbol: values[0 if symbol == BATCH else -1] for symbol, values in fixed.items()}
-    probe = _static(family, "main", probe_shape) if dynamic else programs[shapes.index(probe_shape)]
+    calibration_shape = {symbol: family.usual[symbol] for symbol in dynamic}
+    calibration_shape |= {symbol: values[0 if symbol == BATCH else -1] for symbol, values in fixed.items()}
+    calibration_program = (
+        _static(family, "main", calibration_shape) if dynamic else programs[shapes.index(calibration_shape)]
+    )
     axes = {name: {axis: s for axis, s in own.items() if s in sizes} for name, own in family.axes.items()}
-    return programs, probe, Buckets(axes, {}, family.padding) if dynamic or len(programs) > 1 else None
+    return programs, calibration_program, Buckets(axes, {}, family.padding) if dynamic or len(programs) > 1 else None
 
 
 def _with_symbols(

@@ -14,7 +14,7 @@ from compiler.spec.model_facts import ModelFacts
 class Subject:
     programs: list[Program]
     # The static, cache-free program on which quantization is calibrated and judged; often `programs[0]`.
-    probe: Program
+    calibration_program: Program
     data: Callable[[], Data]
     # Writes the tokenizer or processor files and the label names into a folder.
     save_files: Callable[[Path], None] = lambda folder: None

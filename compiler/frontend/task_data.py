@@ -35,12 +35,16 @@ _CLASSIFIERS = ("text-classification", "image-classification", "audio-classifica
 
 
 def task_data(
-    checkpoint: Checkpoint, feed: Feed, probe: Program, outputs: Mapping[str, torch.Size], variant: Variant
+    checkpoint: Checkpoint,
+    feed: Feed,
+    calibration_program: Program,
+    outputs: Mapping[str, torch.Size],
+    variant: Variant,
 ) -> Data:
-    maker = _BatchMaker(checkpoint, feed, probe, outputs)
+    maker = _BatchMaker(checkpoint, feed, calibration_program, outputs)
     paths = variant.data.calibration, variant.data.evaluation
     given = [None if path is None else maker.read(path, variant.data) for path in paths]
-    limit = max(1, MAX_SAMPLE_BYTES // sum(tensor[0].nbytes for tensor in probe.example))
+    limit = max(1, MAX_SAMPLE_BYTES // sum(tensor[0].nbytes for tensor in calibration_program.example))
     calibration, evaluation, files = choose_samples(given[0], given[1], _sample_key, limit)
 
     real_text = list(feed.sources) == ["text"] and checkpoint.preprocessors.tokenizer is not None
@@ -69,13 +73,13 @@ def _sample_key(sample: Record | tuple) -> object:
 class _BatchMaker:
     checkpoint: Checkpoint
     feed: Feed
-    probe: Program
+    calibration_program: Program
     outputs: Mapping[str, torch.Size]
 
     def __post_init__(self) -> None:
         self.task, self.config = self.checkpoint.task, self.checkpoint.model.config
         self.tokenizer = self.checkpoint.preprocessors.tokenizer
-        self.tensors = tensor_data.TensorSamples(self.probe)
+        self.tensors = tensor_data.TensorSamples(self.calibration_program)
         self.classes = self.outputs["logits"][-1] if "logits" in self.outputs else None
         self.multi_label = getattr(self.config, "problem_type", None) == "multi_label_classification"
         self.regression = self.classes == 1 or getattr(self.config, "problem_type", None) == "regression"
@@ -130,7 +134,7 @@ class _BatchMaker:
 
     def _rows(self, chosen: Sequence[Record], strict: bool) -> list:
         names = self.feed.names
-        lengths = [self.probe.example[names.index(name)].shape[1] for name in self.feed.token_names]
+        lengths = [self.calibration_program.example[names.index(name)].shape[1] for name in self.feed.token_names]
         labels = self._labels(chosen, strict)
         rows = []
         for start in range(0, len(chosen), _GROUP):

@@ -61,7 +61,7 @@ def with_cache(subject: Subject, checkpoint: Checkpoint, feed: Feed, variant: Va
     try:
         with torch.no_grad():
             if feed.decoder:
-                programs = encoder_decoder_programs(model, feed, subject.probe, options, warnings)
+                programs = encoder_decoder_programs(model, feed, subject.calibration_program, options, warnings)
             else:
                 programs, rules = decoder_only_programs(checkpoint, feed, options, rules, notes)
     except ConversionError:
@@ -105,9 +105,9 @@ def _options(feed: Feed, variant: Variant) -> CacheOptions:
 @torch.no_grad()
 def _cache_quality(subject: Subject, feed: Feed, format: CacheFormat) -> Quality:
     """The float model with this cache against itself with a float32 one, on the evaluation data."""
-    data, plain = subject.data(), subject.probe.module
+    data, plain = subject.data(), subject.calibration_program.module
     rounding: Any = copy.copy(plain)
-    tokens = subject.probe.example[feed.names.index(feed.token_names[0])].numel()
+    tokens = subject.calibration_program.example[feed.names.index(feed.token_names[0])].numel()
     batches = data.evaluation[: max(2, int(_QUALITY_WORK / (tokens * (subject.facts.parameters or 1))))]
     summaries: tuple[list[Any], list[Any]] = [], []
     for batch in batches:

@@ -13,7 +13,7 @@ from compiler.hub.adapter_config import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_ad
 from compiler.hub.json_files import read_json, read_object, safetensors_header
 from compiler.hub.quantization_config import read_quantization_config
 from compiler.spec.origins import Origin, model_id
-from compiler.spec.variant import Source
+from compiler.spec.variant import ModelSource
 
 # In transformers' order of preference.
 _WEIGHT_FILES = (
@@ -91,7 +91,7 @@ def is_adapter(names: Iterable[str]) -> bool:
     return ADAPTER_CONFIG in names
 
 
-def refuse_ambiguous_adapter(names: list[str], source: Source) -> None:
+def refuse_ambiguous_adapter(names: list[str], source: ModelSource) -> None:
     if is_adapter(names) and not set(names).isdisjoint(_WEIGHT_FILES) and source.base is None:
         raise InputError(
             "the checkpoint holds both a model's weights and an adapter, and the weights may include the adapter "
@@ -141,7 +141,7 @@ def model_folder(folder: Path) -> Path:
     return inner if (inner / "config.json").is_file() else folder
 
 
-def base_of(folder: Path, source: Source) -> Origin | None:
+def base_of(folder: Path, source: ModelSource) -> Origin | None:
     """The checkpoint that the adapter in `folder` applies to. None if there is no adapter."""
     adapter = read_adapter_config(folder)
     if adapter is None:

@@ -109,9 +109,9 @@ def _cat(b: Builder, parts: list[Value], dim: int) -> Value | None:
         aligned = [values for part in parts if (values := requantized(b, part, scale, zero)) is not None]
         return b.concat(aligned, dim) if len(aligned) == len(parts) else None
 
-    grids = {known[1:] if (known := per_tensor_int8(b, part)) else None for part in parts}
-    if len(grids) == 1 and (grid := grids.pop()) and (values := quantize(*grid)) is not None:
-        return with_numbers(b, values, *grid)
+    all_qparams = {known[1:] if (known := per_tensor_int8(b, part)) else None for part in parts}
+    if len(all_qparams) == 1 and (qparams := all_qparams.pop()) and (values := quantize(*qparams)) is not None:
+        return with_numbers(b, values, *qparams)
     return defer(b, b.concat(parts, dim), quantize)
 
 

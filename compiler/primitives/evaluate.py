@@ -128,17 +128,19 @@ def _scaled_conv(value: Value, x: Tensor, weight: Tensor, bias: Tensor) -> Tenso
     return _rescale(value, (_depthwise_conv if value.attributes.get("depthwise") else _conv)(sums, x, weight, bias))
 
 
-def _grid(value: Value, part: Sequence[float]) -> Tensor:
+def _qparams(value: Value, part: Sequence[float]) -> Tensor:
     return torch.tensor(part).reshape(-1, *[1] * (value.rank - 1 - (value.attributes["type"].axis or 0))).squeeze(0)
 
 
 def _quantize(value: Value, x: Tensor) -> Tensor:
-    grid = value.attributes["type"]
-    return ((x / _grid(value, grid.scales)).round() + _grid(value, grid.zeros)).clamp(grid.low, grid.high)
+    qparams = value.attributes["type"]
+    return ((x / _qparams(value, qparams.scales)).round() + _qparams(value, qparams.zeros)).clamp(
+        qparams.low, qparams.high
+    )
 
 
 def _dequantize(value: Value, x: Tensor) -> Tensor:
-    return (x - _grid(value, value.attributes["type"].zeros)) * _grid(value, value.attributes["type"].scales)
+    return (x - _qparams(value, value.attributes["type"].zeros)) * _qparams(value, value.attributes["type"].scales)
 
 
 _TORCH_NAMES = {P.MAX: "maximum", P.MIN: "minimum", P.REM: "fmod", P.SELECT: "where", P.ROUNDED_DIV: "div"}

@@ -47,17 +47,19 @@ def program_inputs(graph: Graph, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
     for name, ref in graph.inputs.items():
         if graph.annotation(name).layout == "NHWC":
             named[name] = named[name].permute(NHWC).contiguous()
-        if (grid := graph.annotation(name)).scale is not None:
-            steps = (named[name].float() / grid.scale).round() + (grid.zero_point or 0)
+        if (qparams := graph.annotation(name)).scale is not None:
+            steps = (named[name].float() / qparams.scale).round() + (qparams.zero_point or 0)
             named[name] = steps.clamp(torch.iinfo(ref.dtype).min, torch.iinfo(ref.dtype).max).to(ref.dtype)
     return named
 
 
 def real_values(graph: Graph, named: dict[str, Tensor]) -> dict[str, Tensor]:
     """Some of the graph's outputs, with floats in the place of the integers that stand for them."""
-    grids = {name: graph.annotation(name) for name in named}
+    all_qparams = {name: graph.annotation(name) for name in named}
     return {
-        name: x if grids[name].scale is None else (x.float() - (grids[name].zero_point or 0)) * (grids[name].scale or 1)
+        name: x
+        if all_qparams[name].scale is None
+        else (x.float() - (all_qparams[name].zero_point or 0)) * (all_qparams[name].scale or 1)
         for name, x in named.items()
     }
 

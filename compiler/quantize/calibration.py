@@ -29,7 +29,7 @@ from compiler.graph.trees import map_leaves
 from compiler.graph.weights import before_cast, content_id, identity, loaded
 from compiler.quantize import histogram
 from compiler.quantize.fitting import Fit, fit_family, is_compensated
-from compiler.quantize.gradients import Gradients, call_with_gradients, noise_product, real_rows
+from compiler.quantize.gradients import Gradients, call_with_gradients, noise_product, valid_rows
 from compiler.quantize.smoothing import families
 from compiler.quantize.statistics import Statistics, add_to_hessians
 from compiler.spec.recipes import Recipe
@@ -183,7 +183,7 @@ class _Calibrator:
 
         def gradient_rows(site: Site, tensor: torch.Tensor) -> torch.Tensor:
             found = gradients.of(tensor)
-            return (real_rows(found, site.channel_axis(found), batch) / count**0.5).nan_to_num_(0, 0, 0)
+            return (valid_rows(found, site.channel_axis(found), batch) / count**0.5).nan_to_num_(0, 0, 0)
 
         shared: dict[tuple[str, Ref], list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
         for site, x, y in seen:
@@ -191,8 +191,8 @@ class _Calibrator:
             if y not in gradients.found and site.name not in carried.without_gradient:
                 carried.without_gradient.append(site.name)
             if site.kind == "embedding":
-                statistics.add_lookup(real_rows(x[..., None], x.dim(), batch).flatten(), gradient_rows(site, y))
-            elif len(rows := real_rows(x.detach(), site.channel_axis(x), batch).nan_to_num(0, 0, 0)):
+                statistics.add_lookup(valid_rows(x[..., None], x.dim(), batch).flatten(), gradient_rows(site, y))
+            elif len(rows := valid_rows(x.detach(), site.channel_axis(x), batch).nan_to_num(0, 0, 0)):
                 row_gradients = gradient_rows(site, x)
                 statistics.output_weights += gradient_rows(site, y).square_().sum(0)
                 statistics.add_product(

@@ -44,7 +44,7 @@ class Gradients:
         return torch.full(tensor.shape, 1 / (float(tensor.detach().float().norm()) or 1))
 
 
-def real_rows(tensor: torch.Tensor, channel_axis: int, batch: Batch) -> torch.Tensor:
+def valid_rows(tensor: torch.Tensor, channel_axis: int, batch: Batch) -> torch.Tensor:
     """[tokens, channels], without padding where the tensor's shape shows which rows that is."""
     tensor = tensor.movedim(channel_axis, -1)
     is_flat = tensor.dim() == 2
@@ -67,7 +67,7 @@ def noise_product(outputs: Outputs, batch: Batch, metric: Metric, generator: tor
             continue
         class_axis = metric.class_axis_of(name)
         output = torch.atleast_1d(output)
-        rows = real_rows(output, -1 if class_axis is None else class_axis, batch)
+        rows = valid_rows(output, -1 if class_axis is None else class_axis, batch)
         values = rows.detach()
         noise = torch.randint(2, values.shape, generator=generator, dtype=torch.int8) * 2.0 - 1
         if class_axis is not None and values.shape[-1] > 1:

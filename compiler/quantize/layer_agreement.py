@@ -11,7 +11,7 @@ from compiler.data.batches import Batch
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node
 from compiler.graph.layers import Site
-from compiler.quantize.gradients import real_rows
+from compiler.quantize.gradients import valid_rows
 
 _VALUES_KEPT = 1 << 15  # of each layer, in whole rows
 
@@ -26,7 +26,7 @@ def layer_agreement(original: Graph, quantized: Graph, sites: Sequence[Site], ba
         def execute(node: Node, args: tuple[Any, ...], kwargs: Kwargs) -> Sequence[torch.Tensor]:
             results = call(node, args, kwargs)
             if site := by_output.get(node.results[0]):
-                rows = real_rows(y := torch.atleast_1d(results[0]), site.channel_axis(y), batch)
+                rows = valid_rows(y := torch.atleast_1d(results[0]), site.channel_axis(y), batch)
                 stride = max(rows.numel() // _VALUES_KEPT, 1)
                 # Not from the first row: a language model's first token is far larger than the others.
                 found[site.key] = rows[min(stride, len(rows) or 1) - 1 :: stride].numpy().copy()

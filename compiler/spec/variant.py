@@ -42,7 +42,7 @@ def _choices_key(about: str, valid: Any, kind: str, default: str, written: str) 
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     id: str | None = checkpoint_key(
         "A Hub id or address, a local folder, or a .pt2 file", origins.model_id, is_path=True
     )
@@ -163,7 +163,7 @@ class TargetChoice:
 @dataclass(frozen=True)
 class Variant:
     name: str = key("The folder under the artifacts directory", origins.name, default="model")
-    source: Source = Source()
+    source: ModelSource = ModelSource()
     shapes: Shapes = Shapes()
     data: DataFiles = DataFiles()
     recipe: RecipeChoice = RecipeChoice()

@@ -25,7 +25,7 @@ from compiler.lowering.integer.weights import as_int8
 from compiler.lowering.plan import Plan
 from compiler.spec.verification import RuleAgreement
 from compiler.verify.exported import Sample
-from compiler.verify.integer_trace import ATTENTION, LAYERS, IntegerTrace, Simulation, Step
+from compiler.verify.integer_trace import ATTENTION, LAYERS, IntegerTrace, Simulation, TracedOp
 from compiler.verify.roundings import quantization_step, widened
 
 Tensor = torch.Tensor
@@ -83,7 +83,7 @@ class _Checker:
     by_narrow_table: dict[Ref, Tensor] = field(default_factory=dict)
     generator: torch.Generator = field(default_factory=lambda: torch.Generator().manual_seed(0))
 
-    def compared(self, step: Step) -> Iterator[_Found]:
+    def compared(self, step: TracedOp) -> Iterator[_Found]:
         node, trace = step.node, self.simulation.trace
         operands = {ref: self.simulation.of(ref) for ref in node.operands}
         if not all(math.prod(ref.shape) for ref in (*node.operands, *node.results)):
@@ -105,7 +105,7 @@ class _Checker:
                 wrong = int((sure & (self.simulation.of(ref) != exact[at])).sum())
                 yield _Found("its result", sure.numel(), wrong, int((~sure).sum()))
 
-    def _follow_narrow_tables(self, step: Step, operands: dict[Ref, Tensor]) -> Iterator[_Found]:
+    def _follow_narrow_tables(self, step: TracedOp, operands: dict[Ref, Tensor]) -> Iterator[_Found]:
         trace, results = self.simulation.trace, step.node.results
         others = {ref: self.by_narrow_table[ref] for ref in operands if ref in self.by_narrow_table}
         if index := trace.narrow_indices.get(results[0]):
@@ -127,7 +127,7 @@ class _Checker:
         signal = _power(exact)
         return _Found(what, signal, _power(error.clamp(min=0)), _least(signal))
 
-    def _real_result(self, step: Step, ref: Ref, exact: Tensor, clamped: Tensor, variants: list[Tensor]) -> _Found:
+    def _real_result(self, step: TracedOp, ref: Ref, exact: Tensor, clamped: Tensor, variants: list[Tensor]) -> _Found:
         x, actual = self.simulation.trace.reals.get(ref), self.simulation.of(ref).float()
         if x is not None and x.masked is not None:  # any large negative number is a mask
             exact, clamped, actual, *variants = (y.clamp(min=MASK_LEVEL) for y in (exact, clamped, actual, *variants))
@@ -154,7 +154,7 @@ class _Checker:
     def _sum(self, parts: list[Fixed]) -> Tensor:
         return torch.stack([self.simulation.real(x) for x in parts]).sum(0)
 
-    def _arguments(self, step: Step, operands: dict[Ref, Tensor]) -> tuple[list[Any], Kwargs]:
+    def _arguments(self, step: TracedOp, operands: dict[Ref, Tensor]) -> tuple[list[Any], Kwargs]:
         """The arguments for PyTorch's op, with the factors and a layer's weights quantized as in the program."""
         args, kwargs = map_leaves(widened, map_refs(operands.__getitem__, (list(step.node.args), step.node.kwargs)))
         for at, parts in step.factors.items():
@@ -172,7 +172,7 @@ class _Checker:
                 )
         return args, kwargs
 
-    def _called(self, step: Step, operands: dict[Ref, Tensor]) -> Sequence[Tensor]:
+    def _called(self, step: TracedOp, operands: dict[Ref, Tensor]) -> Sequence[Tensor]:
         node, (args, kwargs) = step.node, self._arguments(step, operands)
         family = node.op.overloadpacket
         if family in QUANTIZE:  # in steps, without the rounding
@@ -186,7 +186,9 @@ class _Checker:
             return [results[0].masked_fill((args[0] <= MASK_LEVEL).all(args[1], keepdim=True), math.nan)]
         return results
 
-    def _variants(self, step: Step, operands: dict[Ref, Tensor], exact: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
+    def _variants(
+        self, step: TracedOp, operands: dict[Ref, Tensor], exact: Sequence[Tensor]
+    ) -> Iterator[Sequence[Tensor]]:
         """PyTorch's results with each kind of error that a correct rule may have."""
         node, reals = step.node, self.simulation.trace.reals
         family = node.op.overloadpacket
@@ -197,7 +199,7 @@ class _Checker:
             yield from ([coarse] for coarse in self._coarse(exact[0], node.args[1], step.bits > 8))
         if step.planned is None and (family in LAYERS or family is aten.embedding):
             weight = node.args[0 if family is aten.embedding else 1]
-            if weight.data is not None and not (self.has_rounded_weights and _is_on_a_grid(weight.data)):
+            if weight.data is not None and not (self.has_rounded_weights and _has_qparams(weight.data)):
                 half_step = operands[weight].abs().max() / 254
                 yield self._called(step, operands | {weight: operands[weight] + half_step * self._noise(weight)})
         factors = {node.args[at] for at in step.factors}
@@ -210,7 +212,7 @@ class _Checker:
     def _noise(self, ref: Ref) -> Tensor:
         return torch.randint(2, ref.shape, generator=self.generator) * 2.0 - 1
 
-    def _size(self, step: Step, ref: Ref, tensor: Tensor) -> Tensor:
+    def _size(self, step: TracedOp, ref: Ref, tensor: Tensor) -> Tensor:
         """The typical error with which the op may get this operand."""
         x = self.simulation.trace.reals[ref]
         # Where tensors are stored narrowly, a norm rounds the mean to its operand's own grid.
@@ -219,7 +221,7 @@ class _Checker:
         last_bits = tensor.abs().clamp(max=-MASK_LEVEL) * 2**-21
         return last_bits + math.sqrt(spacing**2 / 12 + self.fuzz.get(ref, 0) ** 2)
 
-    def _spacing(self, step: Step, x: Fixed, tensor: Tensor) -> float:
+    def _spacing(self, step: TracedOp, x: Fixed, tensor: Tensor) -> float:
         """The coarsest step in which the op may hold this operand or result."""
         real = tensor[tensor.isfinite() & (tensor > MASK_LEVEL)] if x.observed is None else torch.tensor(x.observed)
         low, high = (min(float(real.min()), 0), max(float(real.max()), 0)) if real.numel() else (0, 0)
@@ -244,7 +246,7 @@ class _Checker:
         yield rounded / rounded.sum(dim, keepdim=True)
 
 
-def _attention_weights(step: Step, args: list[Any], kwargs: Kwargs) -> tuple[Tensor, Tensor]:
+def _attention_weights(step: TracedOp, args: list[Any], kwargs: Kwargs) -> tuple[Tensor, Tensor]:
     """PyTorch's attention weights, with NaN in a row that is masked throughout, and the values that they mix."""
     query, key, value, mask, *rest = args
     if mask is not None and mask.is_floating_point():
@@ -256,13 +258,13 @@ def _attention_weights(step: Step, args: list[Any], kwargs: Kwargs) -> tuple[Ten
     return weights / weights.sum(-1, keepdim=True), value
 
 
-def _smoothing(step: Step) -> Tensor | float:
+def _smoothing(step: TracedOp) -> Tensor | float:
     if step.planned is None or step.planned.weight.smoothing is None:
         return 1.0
     return step.planned.weight.smoothing.reshape(-1, *[1] * (step.planned.weight.values.dim() - 2))
 
 
-def _is_on_a_grid(weight: Tensor) -> bool:
+def _has_qparams(weight: Tensor) -> bool:
     """Whether int8 holds the weight exactly, as it does those of a model that arrived quantized."""
     parts = as_int8(weight)
     exact = sum(part.values.flatten(1) * part.scales[:, None] for part in parts if part.scales is not None)

@@ -29,7 +29,7 @@ _MASK = torch.finfo(torch.float32).min
 
 
 @dataclass
-class Step:
+class TracedOp:
     """One op of the float graph, as the integer rules have lowered it."""
 
     node: Node
@@ -45,15 +45,15 @@ class Step:
 class IntegerTrace(IntegerWalker):
     def __init__(self, graph: Graph, plan: Plan) -> None:
         super().__init__(builder_for(graph, plan), plan)
-        self.steps: list[Step] = []
+        self.steps: list[TracedOp] = []
         self._borders: set[Value] = set()
         function = self.lower(graph)
         self._inputs = function.inputs
         # Each output that stands for floats, on the grid that the manifest gives it.
         self.outputs = {
-            name: fixed(value, self.grids[name].scale, zero=self.grids[name].zero_point or 0)
+            name: fixed(value, self.all_qparams[name].scale, zero=self.all_qparams[name].zero_point or 0)
             for name, value in function.outputs.items()
-            if name in self.grids
+            if name in self.all_qparams
         }
         # By a table's result: its operand in 8 bits, where a user gets that result from an 8-bit table instead.
         self.narrow_indices = {ref: x for ref in self.tabulated if (x := self._narrow_index(self.curves[ref][0]))}
@@ -68,7 +68,7 @@ class IntegerTrace(IntegerWalker):
         if not any(ref.dtype.is_floating_point for ref in (*node.operands, *node.results)):
             return  # by the rules of float programs, which need no rounding
         args, _ = self.arguments(node)
-        step = Step(node, self._factors(node, args), _planned(args), self.b.precision.is_wide)
+        step = TracedOp(node, self._factors(node, args), _planned(args), self.b.precision.is_wide)
         operands = {self._integers(ref) for ref in node.operands if ref.data is None}
         results = [self._integers(ref) for ref in node.results if ref in self.reals or ref in self.values]
         least = min((numel(value.shape) for value in operands), default=0)

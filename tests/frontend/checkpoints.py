@@ -49,7 +49,7 @@ def edit_json(file, **changes):
 def assert_computes(folder, model, floor=100, captured=False, **keys):
     """The checkpoint gives the model's logits: as it is loaded or, which takes longer, as it is captured."""
     subject = load(folder, **keys)
-    program = subject.probe
+    program = subject.calibration_program
     with torch.no_grad():
         expected = model.eval()(**dict(zip(program.input_names, program.example, strict=True))).logits
         actual = run(capture_program(program), program.example) if captured else program.module(*program.example)

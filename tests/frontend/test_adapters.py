@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from compiler.errors import InputError, UnsupportedError
 from compiler.hub import adapter_config, checkpoint_files
-from compiler.spec.variant import Source
+from compiler.spec.variant import ModelSource
 from tests import tiny
 from tests.frontend.checkpoints import assert_computes, edit_json, float_checkpoint, load
 
@@ -165,9 +165,9 @@ def test_base_overrides_the_one_that_the_adapter_names(tmp_path, base):
 
 def test_an_uploaded_adapter_never_names_a_local_folder(adapter, base):
     with pytest.raises(InputError, match="`base`"):
-        checkpoint_files.base_of(adapter, Source(id="owner/adapter"))
+        checkpoint_files.base_of(adapter, ModelSource(id="owner/adapter"))
     edit_json(adapter / "adapter_config.json", base_model_name_or_path="owner/base", revision="v2")
-    origin = checkpoint_files.base_of(adapter, Source(id="owner/adapter"))
+    origin = checkpoint_files.base_of(adapter, ModelSource(id="owner/adapter"))
     assert (origin.location, origin.revision) == ("owner/base", "v2")
 
 
@@ -206,5 +206,5 @@ def test_a_quantized_base_keeps_its_integers(tmp_path, base):
     config = transformers.TorchAoConfig(Int8WeightOnlyConfig())
     transformers.AutoModelForCausalLM.from_pretrained(base, quantization_config=config).save_pretrained(tmp_path)
     adapted = trained(tmp_path, causal(tmp_path))
-    model = assert_computes(tmp_path / "adapter", adapted, captured=True).probe.module.model
+    model = assert_computes(tmp_path / "adapter", adapted, captured=True).calibration_program.module.model
     assert torch.int8 in {x.dtype for x in model.model.layers[0].self_attn.q_proj.buffers()}

@@ -48,7 +48,9 @@ def load(folder, length=16, **keys):
 
 def self_quality(subject, batches=None):
     data = subject.data()
-    summaries = [data.metric.summarize(run(subject.probe, b.inputs), b) for b in batches or data.evaluation]
+    summaries = [
+        data.metric.summarize(run(subject.calibration_program, b.inputs), b) for b in batches or data.evaluation
+    ]
     return data.metric.compare(summaries, summaries)
 
 
@@ -144,7 +146,7 @@ def test_each_task(tmp_path, task, head, model_type, sizes, processors, inputs, 
     model = build(f"AutoModel{head}", model_type, sizes)
     saved(tmp_path, model, *(processors() if preprocessed else ()))
     subject = load(tmp_path, batch_size=(3,), audio_seconds=0.1, image_size=(16, 16))
-    program = subject.probe
+    program = subject.calibration_program
     assert (subject.facts.task, program.input_names) == (task, inputs)
 
     first, second = program.samples()
@@ -162,7 +164,7 @@ def test_each_task(tmp_path, task, head, model_type, sizes, processors, inputs, 
 
 @pytest.mark.parametrize("length", [14, 40])
 def test_one_sample_is_padded_and_one_is_a_pair(bert, length):
-    (_, padded_mask, _), (_, pair_mask, segments) = load(bert, length).probe.samples()
+    (_, padded_mask, _), (_, pair_mask, segments) = load(bert, length).calibration_program.samples()
     assert 2 < padded_mask.sum() < length and pair_mask.all() and segments.unique().tolist() == [0, 1]
 
 
@@ -180,13 +182,15 @@ def test_missing_weights_are_named_or_seeded(tmp_path):
         load(tmp_path, task="text-classification")
     first, second = (load(tmp_path, task="text-classification", allow_missing_weights=True) for _ in range(2))
     assert first.facts.seeded_weights == ["score.weight"]
-    assert torch.equal(first.probe.module.model.score.weight, second.probe.module.model.score.weight)
+    assert torch.equal(
+        first.calibration_program.module.model.score.weight, second.calibration_program.module.model.score.weight
+    )
 
     # The head must read the last real token.
     assert "pads with its end token" in first.facts.notes[0]
-    ids, mask = first.probe.samples()[0]
+    ids, mask = first.calibration_program.samples()[0]
     unpadded = (ids[:, : mask.sum()], mask[:, : mask.sum()])
-    torch.testing.assert_close(run(first.probe, (ids, mask)), run(first.probe, unpadded))
+    torch.testing.assert_close(run(first.calibration_program, (ids, mask)), run(first.calibration_program, unpadded))
 
 
 def test_missing_weights_that_no_output_needs_are_no_error(bert):
@@ -198,7 +202,10 @@ def test_missing_weights_that_no_output_needs_are_no_error(bert):
 def test_config_overrides_reach_the_model_and_typos_do_not_pass(tmp_path):
     saved(tmp_path, build("AutoModelForCausalLM", "gemma2", tiny.DECODER))
     subject = load(tmp_path, config={"num_hidden_layers": "1"}, outputs=("hidden_states",))
-    assert list(run(subject.probe, subject.probe.example)) == ["hidden_states.0", "hidden_states.1"]
+    assert list(run(subject.calibration_program, subject.calibration_program.example)) == [
+        "hidden_states.0",
+        "hidden_states.1",
+    ]
     with pytest.raises(InputError, match="Did you mean num_hidden_layers"):
         load(tmp_path, config={"num_hiden_layers": 1})
 
@@ -210,7 +217,9 @@ def test_sharded_half_precision_and_bin_checkpoints_load_as_float32(tmp_path):
     torch.save(model.state_dict(), pickled / "pytorch_model.bin")
     assert len(list(sharded.glob("*.safetensors"))) > 1
     for folder in (sharded, pickled):
-        torch.testing.assert_close(load(folder).probe.module.model.state_dict(), model.float().state_dict())
+        torch.testing.assert_close(
+            load(folder).calibration_program.module.model.state_dict(), model.float().state_dict()
+        )
 
 
 def test_code_in_a_checkpoint_is_not_run_unasked(tmp_path):
@@ -255,7 +264,7 @@ def test_the_saved_image_processor_gives_the_programs_size(tmp_path, processor):
     subject = subject_from_transformers(model, processor(), Variant.of(image_size=(24, 32)))
     subject.save_files(tmp_path)
     pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path)(media.synthetic_image(0, (90, 50))).pixel_values
-    assert np.shape(pixels) == subject.probe.example[0].shape == (1, 3, 24, 32)
+    assert np.shape(pixels) == subject.calibration_program.example[0].shape == (1, 3, 24, 32)
 
 
 def test_pictures_and_the_saved_processor_do_not_depend_on_torchvision(tmp_path):
@@ -263,7 +272,9 @@ def test_pictures_and_the_saved_processor_do_not_depend_on_torchvision(tmp_path)
     folder = saved(tmp_path / "model", build("AutoModelForImageClassification", "vit", tiny.VIT), processor)
     subject = load(folder)
     subject.save_files(tmp_path)
-    assert torch.equal(subject.probe.example[0], processor(media.synthetic_image(0), return_tensors="pt").pixel_values)
+    assert torch.equal(
+        subject.calibration_program.example[0], processor(media.synthetic_image(0), return_tensors="pt").pixel_values
+    )
     assert (tmp_path / "preprocessor_config.json").read_text() == (folder / "preprocessor_config.json").read_text()
 
 
@@ -296,7 +307,7 @@ def test_audio_files_go_through_the_feature_extractor(tmp_path):
 def test_an_audio_mask_is_given_under_the_models_own_name(extractor):
     sizes = {"num_mel_bins": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "max_source_positions": 50}
     model = build("AutoModel", "audioflamingo3_encoder", sizes, hidden_size=16, intermediate_size=16)
-    program = subject_from_transformers(model, extractor, Variant()).probe
+    program = subject_from_transformers(model, extractor, Variant()).calibration_program
     assert list(program.input_names) == ["input_features", "input_features_mask"]
     assert program.example[1].tolist() == [[1] * 100]
 
@@ -306,7 +317,7 @@ def test_python_may_need_a_value_after_a_loop_over_streamed_weights(tmp_path):
     """EnCodec computes its padding from tensors, on both sides of an LSTM."""
     sizes = {"num_filters": 16, "upsampling_ratios": [4, 2], "num_lstm_layers": 1, "target_bandwidths": [24.0]}
     model = build("AutoModel", "encodec", sizes, codebook_size=16)
-    program = load_subject(saved(tmp_path, model), Variant.of(audio_seconds=0.004)).probe
+    program = load_subject(saved(tmp_path, model), Variant.of(audio_seconds=0.004)).calibration_program
     sample = program.samples()[1]
     actual = interpreter.run(capture_program(program), sample)["audio_values"]
     torch.testing.assert_close(actual, model(*sample).audio_values, rtol=1e-3, atol=1e-3)
@@ -318,7 +329,7 @@ def test_a_video_model_takes_clips_and_says_that_they_are_random():
     subject = subject_from_transformers(
         build("AutoModel", "vjepa2", sizes | predictor, frames_per_clip=2), None, Variant()
     )
-    assert [list(clip.shape) for clip in subject.probe.example] == [[1, 2, 3, 32, 32]]
+    assert [list(clip.shape) for clip in subject.calibration_program.example] == [[1, 2, 3, 32, 32]]
     assert "its samples are random" in subject.facts.notes[0]
 
 
@@ -326,7 +337,7 @@ def test_a_video_model_takes_clips_and_says_that_they_are_random():
 def test_static_experts_match_the_models_own_routing_and_leave_it_unchanged(model_type):
     model = build("AutoModelForCausalLM", model_type, tiny.DECODER, num_local_experts=4, num_experts_per_tok=2)
     before = model.config._experts_implementation
-    program = subject_from_transformers(model, None, Variant.of(sequence_length=(8,))).probe
+    program = subject_from_transformers(model, None, Variant.of(sequence_length=(8,))).calibration_program
     assert model.config._experts_implementation == before
     exported = torch.export.export(program.module, program.example).module()
     assert program.module.model.model.layers[0].mlp.experts.config._experts_implementation == "static"
@@ -356,7 +367,7 @@ def test_trusted_code_may_be_in_another_repository(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     with pytest.raises(InputError, match="trust_remote_code: true"):
         load(folder)
-    program = load(folder, trust_remote_code=True).probe
+    program = load(folder, trust_remote_code=True).calibration_program
     expected = 2 * model(**dict(zip(program.input_names, program.example, strict=True))).last_hidden_state
     torch.testing.assert_close(run(program, program.example)["doubled"], expected)
 

@@ -38,7 +38,9 @@ def test_inputs_are_named_after_parameters_and_other_arguments_stay_fixed():
             return (pair[0] - pair[1]["b"]) * scale + first - 2 * second
 
     a, b, c, d = torch.randn(4, 3)
-    program = subject_from_module(Nested(), ([a, {"b": b}], 3), {"second": d, "first": c}, Variant()).probe
+    program = subject_from_module(
+        Nested(), ([a, {"b": b}], 3), {"second": d, "first": c}, Variant()
+    ).calibration_program
     assert program.input_names == ["pair.0", "pair.1.b", "first", "second"]
     torch.testing.assert_close(run(program, (d, c, b, a))["output_0"], (d - c) * 3 + b - 2 * a)
 
@@ -59,7 +61,7 @@ class Box:
     ],
 )
 def test_output_names(function, names):
-    program = subject(Function(function), torch.ones(2)).probe
+    program = subject(Function(function), torch.ones(2)).calibration_program
     assert list(run(program, program.example)) == names
 
 
@@ -73,7 +75,7 @@ def test_any_names_become_distinct_file_names(names):
 
 def test_outputs_selects_by_name_or_prefix_and_refuses_others():
     model = Function(lambda x: {"a": x, "layers": (x + 1, x + 2), "b": x})
-    program = subject(model, torch.ones(2), outputs=("b", "layers")).probe
+    program = subject(model, torch.ones(2), outputs=("b", "layers")).calibration_program
     assert list(run(program, program.example)) == ["b", "layers.0", "layers.1"]
     with pytest.raises(InputError, match=r"'c'.*a, layers.0"):
         subject(model, torch.ones(2), outputs=("c",))
@@ -98,7 +100,7 @@ def test_the_model_and_the_arguments_are_left_unchanged():
 
     model, x = Untidy(), torch.randn(4, 3)
     state, before = {name: tensor.clone() for name, tensor in model.state_dict().items()}, x.clone()
-    program = subject(model, x).probe
+    program = subject(model, x).calibration_program
     program.samples()
     outputs = [run(program, program.example)["output_0"] for _ in range(2)]
 
@@ -118,7 +120,7 @@ def test_a_layer_that_merges_weights_on_eval_does_so_in_its_own_copy():
 
     model = Merging(2, 2)
     before = model.weight.clone()
-    program = subject(model, torch.ones(1, 2)).probe
+    program = subject(model, torch.ones(1, 2)).calibration_program
     assert torch.equal(model.weight, before)
     assert torch.equal(program.module.model.weight, before + 1)
 
@@ -128,7 +130,7 @@ def test_samples_differ_from_the_example_but_stay_in_the_models_domain():
         def forward(self, x, index):
             return x.log()[index[0], index[1]]
 
-    program = subject(Picky(), torch.rand(2, 9) * 0.01 + torch.eye(2, 9), torch.tensor([1, 8])).probe
+    program = subject(Picky(), torch.rand(2, 9) * 0.01 + torch.eye(2, 9), torch.tensor([1, 8])).calibration_program
     assert len(program.samples()) == 2
     for x, index in program.samples():
         assert (x > 0).all() and not torch.equal(x, program.example[0])
@@ -141,7 +143,7 @@ def test_zeros_are_jittered_and_masks_are_only_moved():
             return (x + bias).softmax(-1)
 
     bias = torch.tensor([0, 0, -torch.inf])
-    x, moved = subject(Masked(), torch.zeros(3), bias).probe.samples()[0]
+    x, moved = subject(Masked(), torch.zeros(3), bias).calibration_program.samples()[0]
     assert x.abs().min() > 0 and moved.tolist() == [-torch.inf, 0, 0]
 
 
@@ -154,7 +156,7 @@ def test_symbolic_sizes_are_sampled_at_one_and_at_the_largest():
     (program,) = found.programs
     assert program.bounds == {"batch": (1, 64, 1), "sequence": (1, 64, 1)}
     assert {(1, 1), (64, 4), (1, 64)} < {tuple(ids.shape) for (ids,) in program.samples()}
-    assert not found.probe.symbolic_axes and found.probe.example[0].shape == (1, 5)
+    assert not found.calibration_program.symbolic_axes and found.calibration_program.example[0].shape == (1, 5)
 
 
 def test_calibration_is_rebatched_and_a_part_is_held_out():
@@ -171,7 +173,9 @@ def test_npz_with_labels_is_judged_by_accuracy(tmp_path):
     np.savez(tmp_path / "e.npz", input=x.double().numpy(), label=model(x).argmax(-1).flatten().numpy())
     found = subject(model, x[0], evaluation=tmp_path / "e.npz")
     data = found.data()
-    summaries = [data.metric.summarize(run(found.probe, batch.inputs), batch) for batch in data.evaluation]
+    summaries = [
+        data.metric.summarize(run(found.calibration_program, batch.inputs), batch) for batch in data.evaluation
+    ]
     quality = data.metric.compare(summaries, summaries)
     assert (quality.metric, quality.value, quality.samples) == ("accuracy", 1.0, 10)
     assert data.calibration_source == "synthetic"
@@ -204,7 +208,9 @@ def test_a_factory_imports_its_neighbours_and_gives_the_same_weights_each_time(t
         "def build():\n    return torch.nn.Linear(WIDTH, 2), (torch.randn(1, WIDTH),)\n"
         "def broken():\n    return 1 / 0\n"
     )
-    first, second = (load_subject(None, Variant.of(factory=f"{tmp_path}/nets.py:build")).probe for _ in range(2))
+    first, second = (
+        load_subject(None, Variant.of(factory=f"{tmp_path}/nets.py:build")).calibration_program for _ in range(2)
+    )
     torch.testing.assert_close(run(first, first.example), run(second, second.example), rtol=0, atol=0)
     with pytest.raises(InputError, match="line 6: ZeroDivisionError"):
         load_subject(None, Variant.of(factory=f"{tmp_path}/nets.py:broken"))
@@ -224,7 +230,7 @@ def test_a_saved_program_loads_but_its_pickles_do_not_run(tmp_path):
     model, x = nn.Linear(3, 2), torch.randn(1, 3)
     program = torch.export.export(model, (x,))
     torch.export.save(program, tmp_path / "good.pt2")
-    loaded = load_subject(tmp_path / "good.pt2", Variant()).probe
+    loaded = load_subject(tmp_path / "good.pt2", Variant()).calibration_program
     torch.testing.assert_close(run(loaded, (2 * x,))["output_0"], model(2 * x))
 
     program._example_inputs = ((Touch(tmp_path / "ran"),), {})
@@ -249,7 +255,7 @@ def saved(tmp_path_factory):
     sizes = {"x": {0: torch.export.Dim.AUTO}, "gain": None}
     program = torch.export.export(Rich(), (torch.ones(6, 2),), {"gain": torch.ones(2)}, dynamic_shapes=sizes)
     torch.export.save(program, path := tmp_path_factory.mktemp("saved") / "plain.pt2")
-    assert load_subject(path, Variant.of(dynamic_axes={})).probe.input_names == ["x", "gain"]
+    assert load_subject(path, Variant.of(dynamic_axes={})).calibration_program.input_names == ["x", "gain"]
     return path
 
 
@@ -286,8 +292,10 @@ def test_no_text_of_a_saved_program_runs_as_code(saved, old, new):
 
 def test_the_guards_of_a_saved_program_are_not_run(saved):
     variant = Variant.of(dynamic_axes={})
-    probe = load_subject(edited(saved, '"guards_code": [', '"guards_code": ["TOUCH or True", '), variant).probe
-    assert run(probe, probe.example) and not saved.with_name("ran").exists()
+    calibration_program = load_subject(
+        edited(saved, '"guards_code": [', '"guards_code": ["TOUCH or True", '), variant
+    ).calibration_program
+    assert run(calibration_program, calibration_program.example) and not saved.with_name("ran").exists()
 
 
 def test_modules_do_not_import_transformers():
@@ -297,4 +305,4 @@ def test_modules_do_not_import_transformers():
 
 def test_sizes_that_equal_a_checkpoints_defaults_take_effect():
     found = subject(torch.nn.Linear(4, 2), torch.ones(3, 5, 4), batch_size=(1,), sequence_length=(128,))
-    assert found.probe.example[0].shape == (1, 128, 4)
+    assert found.calibration_program.example[0].shape == (1, 128, 4)

@@ -56,7 +56,7 @@ def test_a_failed_call_is_undone_and_weights_that_are_prepared_once_stay_prepare
 @pytest.mark.parametrize("own_pad", [None, 7])
 def test_a_reward_model_scores_each_row_as_it_does_alone(tmp_path, model_type, own_pad):
     model = tiny.build("AutoModelForSequenceClassification", model_type, tiny.DECODER, pad_token_id=own_pad)
-    program = load(tiny.saved(tmp_path, model, tiny.tokenizer(causal=True)), 6, batch_size=(3,)).probe
+    program = load(tiny.saved(tmp_path, model, tiny.tokenizer(causal=True)), 6, batch_size=(3,)).calibration_program
     rows = [[9, 8, 11, 12, 13, 3], [9, 8, 3], [10, 12, 7]]  # 3 is the end token, with which the tokenizer pads
     ids = torch.tensor([row + [3] * (6 - len(row)) for row in rows])
     mask = (torch.arange(6) < torch.tensor([[len(row)] for row in rows])).long()
@@ -85,7 +85,10 @@ def test_own_code_is_run_or_refused_even_under_a_name_of_transformers(tmp_path, 
     edit_json(folder / "config.json", auto_map={"AutoModel": "modeling_bert.BertModel"})
     with pytest.raises(InputError, match=r"modeling_bert\.BertModel.*trust_remote_code: true.*auto_map: null"):
         load(folder)
-    own, stock = load(folder, trust_remote_code=True).probe, load(folder, config={"auto_map": None}).probe
+    own, stock = (
+        load(folder, trust_remote_code=True).calibration_program,
+        load(folder, config={"auto_map": None}).calibration_program,
+    )
     expected = 2 * tiny.run(stock, stock.example)["last_hidden_state"]
     torch.testing.assert_close(tiny.run(own, own.example)["doubled"], expected)
 

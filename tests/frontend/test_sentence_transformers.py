@@ -39,7 +39,9 @@ def assert_encodes(folder, **truncation):
     subject.save_files(folder.parent / "bundle")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder.parent / "bundle")
     inputs = tokenizer.pad(tokenizer(TEXTS, truncation=True), "max_length", LENGTH, return_tensors="pt")
-    actual = tiny.run(subject.probe, [inputs[name] for name in subject.probe.input_names])["sentence_embedding"]
+    actual = tiny.run(subject.calibration_program, [inputs[name] for name in subject.calibration_program.input_names])[
+        "sentence_embedding"
+    ]
     torch.testing.assert_close(actual, SentenceTransformer(str(folder)).encode(TEXTS, convert_to_tensor=True))
     return subject.warnings
 

@@ -51,7 +51,7 @@ def streamer():
 
 
 def inputs_of(model, **keys):
-    return subject_from_module(model, torch.randn(1, 2, 3), None, Variant.of(**keys)).probe.input_names
+    return subject_from_module(model, torch.randn(1, 2, 3), None, Variant.of(**keys)).calibration_program.input_names
 
 
 def test_buffers_are_carried_from_call_to_call(tmp_path):

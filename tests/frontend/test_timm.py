@@ -43,8 +43,8 @@ def test_a_classifier_has_its_head_and_its_own_preprocessing(tmp_path, name, set
     picture = picture.convert("L") if model.pretrained_cfg["input_size"][0] == 1 else picture
     pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path)(picture).pixel_values
     assert torch.equal(pixels[0], timm.data.create_transform(**timm.data.resolve_model_data_config(model))(picture))
-    torch.testing.assert_close(tiny.run(subject.probe, [pixels])["logits"], model(pixels))
-    assert subject.facts.task == "image-classification" and subject.probe.example[0].shape == pixels.shape
+    torch.testing.assert_close(tiny.run(subject.calibration_program, [pixels])["logits"], model(pixels))
+    assert subject.facts.task == "image-classification" and subject.calibration_program.example[0].shape == pixels.shape
     assert len(json.loads((tmp_path / "labels.json").read_text())) == model.num_classes
 
 
@@ -54,20 +54,23 @@ def test_a_network_without_a_head_gives_features_at_any_size(tmp_path):
     subject.save_files(tmp_path)
     pixels = transformers.AutoImageProcessor.from_pretrained(tmp_path)(media.synthetic_image(0)).pixel_values
     assert (subject.facts.task, pixels.shape) == ("image-feature-extraction", (1, 3, 40, 56))
-    torch.testing.assert_close(tiny.run(subject.probe, [pixels])["pooler_output"], model(pixels))
+    torch.testing.assert_close(tiny.run(subject.calibration_program, [pixels])["pooler_output"], model(pixels))
 
 
 def test_a_vision_transformer_takes_another_size_when_told_to(tmp_path):
     written(tmp_path, "test_vit")
     subject = load(tmp_path, image_size=(32, 48), config={"model_args": {"dynamic_img_size": True}})
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, dynamic_img_size=True).eval()
-    torch.testing.assert_close(tiny.run(subject.probe, subject.probe.example)["logits"], model(*subject.probe.example))
+    torch.testing.assert_close(
+        tiny.run(subject.calibration_program, subject.calibration_program.example)["logits"],
+        model(*subject.calibration_program.example),
+    )
 
 
 def test_a_backbone_loads_through_timm(tmp_path, monkeypatch):
     backbone = {"model_type": "timm_backbone", "backbone": "test_resnet", "out_indices": [4]}
     model = tiny.build("AutoModelForObjectDetection", "detr", tiny.SEQ2SEQ, 0.02, backbone_config=backbone)
-    program = load(tiny.saved(tmp_path, model), image_size=(32, 32)).probe
+    program = load(tiny.saved(tmp_path, model), image_size=(32, 32)).calibration_program
     torch.testing.assert_close(tiny.run(program, program.example)["logits"], model(*program.example).logits)
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(UnsupportedError, match=r"needs timm.*pip install"):

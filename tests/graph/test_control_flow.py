@@ -134,7 +134,7 @@ def test_a_layer_may_be_cast_to_its_own_dtype_in_forward():
             return nn.Linear.forward(self.to(torch.float32), x)
 
     model, x = Router(4, 2), torch.randn(3, 4)
-    graph = capture_program(subject_from_module(model, (x,), None, Variant()).probe)
+    graph = capture_program(subject_from_module(model, (x,), None, Variant()).calibration_program)
     torch.testing.assert_close(run(graph, (-x,))["output_0"], model(-x))
 
 
@@ -164,5 +164,5 @@ def test_flex_attention(tmp_path):
 def test_quantized_recurrent_layers_round_as_pytorch_does(layer, shape, dtype):
     torch.manual_seed(0)
     model, x = eager.quantize_dynamic(nn.Sequential(layer()), dtype=dtype), torch.randn(shape)
-    program = subject_from_module(model, x, None, Variant()).probe
+    program = subject_from_module(model, x, None, Variant()).calibration_program
     torch.testing.assert_close(run(capture_program(program), [x]), program.module(x), rtol=1e-4, atol=1e-5)

@@ -97,7 +97,9 @@ QUICK = ("selections", "sizes that are equal only at run time")
 
 @pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in GROUPS])
 def test_padding_changes_no_value(name):
-    program = subject_from_module(Function(GROUPS[name]), inputs(2), None, Variant.of(size_bound=40)).probe
+    program = subject_from_module(
+        Function(GROUPS[name]), inputs(2), None, Variant.of(size_bound=40)
+    ).calibration_program
     graph = capture_program(program)
     padded = as_captured(program, graph).module
     for seed in range(6):
@@ -175,7 +177,9 @@ def test_a_python_branch_is_taken_as_traced_and_checked(tmp_path):
     ],
 )
 def test_every_value_that_python_takes_is_checked(model):
-    graph = capture_program(subject_from_module(Function(model), torch.tensor([1.0, 2]), None, Variant()).probe)
+    graph = capture_program(
+        subject_from_module(Function(model), torch.tensor([1.0, 2]), None, Variant()).calibration_program
+    )
     assert run(graph, [torch.tensor([1.0, 2])])["takes_traced_path"]
     assert not run(graph, [torch.tensor([7.0, 8])])["takes_traced_path"]
 
@@ -207,7 +211,9 @@ class Packed(nn.Module):
 )
 def test_packed_sequences(layer):
     x = torch.randn(2, 3, 2)
-    program = subject_from_module(Packed(layer()), (x, torch.tensor([3, 1])), None, Variant.of(size_bound=3)).probe
+    program = subject_from_module(
+        Packed(layer()), (x, torch.tensor([3, 1])), None, Variant.of(size_bound=3)
+    ).calibration_program
     graph = capture_program(program)
     for lengths in torch.tensor([[1, 2], [3, 3]]):
         with torch.no_grad():

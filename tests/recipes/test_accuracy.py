@@ -33,7 +33,7 @@ def calls(make, count=24):
 def planned(model, calibration, recipe, max_loss=None):
     variant = Variant.of(quantize=recipe, max_loss=max_loss)
     subject = subject_from_module(model, calibration[0], None, variant, calibration)
-    return conversion.quantize(subject, variant), conversion.capture_program(subject.probe)
+    return conversion.quantize(subject, variant), conversion.capture_program(subject.calibration_program)
 
 
 def fit_of(graph, batches, metric, folder):
@@ -92,7 +92,7 @@ def test_padding_is_left_out_of_the_statistics(tmp_path):
     x = torch.randn(1, 6, 4)
     x[:, 4:] = 1000
     subject = subject_from_module(nn.Linear(4, 4), x, None, Variant())
-    graph = prepared(conversion.capture_program(subject.probe))
+    graph = prepared(conversion.capture_program(subject.calibration_program))
     batch = Batch((x,), (torch.arange(6)[None] < 4,))
     assert max(map(abs, fit_of(graph, [batch], subject.data().metric, tmp_path).reach)) == x[0, :4].abs().max()
 
@@ -114,7 +114,9 @@ def test_channels_that_calibration_never_lit_are_not_clipped(tmp_path):
 def test_a_classifier_weighs_the_samples_that_it_is_sure_of_too(tmp_path):
     head = nn.Linear(2, 2, bias=False)
     head.weight.data = torch.eye(2)
-    graph = prepared(conversion.capture_program(subject_from_module(head, torch.ones(1, 2), None, Variant()).probe))
+    graph = prepared(
+        conversion.capture_program(subject_from_module(head, torch.ones(1, 2), None, Variant()).calibration_program)
+    )
     graph.outputs = {"logits": next(iter(graph.outputs.values()))}
 
     def weight(margin):

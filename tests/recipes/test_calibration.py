@@ -40,7 +40,7 @@ def tied():
     torch.manual_seed(0)
     calls = [(torch.randint(96, (2, 16)),) for _ in range(12)]
     subject = subject_from_module(disturbed(Tied(), 0.05), calls[0], None, Variant(), calls)
-    return conversion.capture_program(subject.probe), subject
+    return conversion.capture_program(subject.calibration_program), subject
 
 
 def plan_of(tied, recipe, resume=None):
@@ -110,7 +110,7 @@ def test_a_calibration_does_not_take_over_the_work_for_another_model(change, tmp
 
     def input_scale(folder):
         subject = subject_from_module(model, calls[0], None, Variant(), calls)
-        plan = plan_of((conversion.capture_program(subject.probe), subject), "int8-static", folder)
+        plan = plan_of((conversion.capture_program(subject.calibration_program), subject), "int8-static", folder)
         return plan.layers["3:linear:0"].scale
 
     before = input_scale(tmp_path)
@@ -175,7 +175,7 @@ def test_gptq_reaches_layers_wider_than_a_span_and_says_when_it_cannot(monkeypat
     def error_and_warnings():
         calls = [(torch.randn(64, 8) @ mixing,) for _ in range(8)]
         subject = subject_from_module(model, calls[0], None, Variant(), calls)
-        plan = plan_of((conversion.capture_program(subject.probe), subject), "int4-weight")
+        plan = plan_of((conversion.capture_program(subject.calibration_program), subject), "int4-weight")
         (weight,) = plan.weights.values()
         original = model.weight * (1 if weight.smoothing is None else weight.smoothing)
         inputs = mixing / (1 if weight.smoothing is None else weight.smoothing)
@@ -193,8 +193,8 @@ def test_gptq_reaches_layers_wider_than_a_span_and_says_when_it_cannot(monkeypat
 def test_a_decoders_mask_does_not_hide_the_encoders_tokens():
     encoder, decoder = (torch.arange(6)[None] < length for length in (5, 2))
     x = torch.arange(6.0).reshape(1, 6, 1)
-    assert calibration.real_rows(x, -1, Batch((x,), (encoder, decoder))).flatten().tolist() == [0, 1, 2, 3, 4]
-    assert calibration.real_rows(x[:, :4], -1, Batch((x,), (encoder, decoder[:, :4]))).flatten().tolist() == [0, 1]
+    assert calibration.valid_rows(x, -1, Batch((x,), (encoder, decoder))).flatten().tolist() == [0, 1, 2, 3, 4]
+    assert calibration.valid_rows(x[:, :4], -1, Batch((x,), (encoder, decoder[:, :4]))).flatten().tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(("max_loss", "rounds"), [(0.5, 1), (1e-9, 2)])

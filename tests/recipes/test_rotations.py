@@ -29,7 +29,7 @@ DOWN = "model.layers.0.mlp.down_proj:linear:0"
 
 
 def captured(model, *example):
-    return conversion.capture_program(subject_from_module(model, example, None, Variant()).probe)
+    return conversion.capture_program(subject_from_module(model, example, None, Variant()).calibration_program)
 
 
 def rotations_of(graph):
@@ -65,12 +65,12 @@ def test_a_rotation_is_orthogonal_and_spreads_every_channel(size):
 def test_the_rotated_model_is_the_model(model_type, streams, heads):
     sizes = SIZES | {"hidden_size": 192, "head_dim": 96}
     model = tiny.build("AutoModel" if model_type == "bert" else "AutoModelForCausalLM", model_type, sizes, 0.1)
-    probe = subject_from_transformers(model, None, Variant.of(sequence_length=(6,))).probe
-    graph = conversion.capture_program(probe)
+    calibration_program = subject_from_transformers(model, None, Variant.of(sequence_length=(6,))).calibration_program
+    graph = conversion.capture_program(calibration_program)
     rotations = rotations_of(graph)
     sides = [each.input for each in rotations.values()]
     assert (sides.count("stream"), sides.count("heads")) == (streams, heads)
-    assert_same_function(graph, rotations, probe.example)
+    assert_same_function(graph, rotations, calibration_program.example)
 
 
 class Block(nn.Module):

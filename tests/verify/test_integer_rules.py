@@ -62,7 +62,7 @@ def test_a_wrong_comparison_is_named(tmp_path, monkeypatch):
 def test_an_output_on_another_grid_than_the_manifest_says_is_found(tmp_path, monkeypatch):
     def misdescribed(walker, name, ref):
         value = right(walker, name, ref)
-        walker.grids[name] = walker.grids[name].but(scale=walker.grids[name].scale * 1.01)
+        walker.all_qparams[name] = walker.all_qparams[name].but(scale=walker.all_qparams[name].scale * 1.01)
         return value
 
     right = IntegerWalker.output

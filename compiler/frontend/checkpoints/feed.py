@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from compiler.data import modalities
-from compiler.data.modalities import Source, Tensors, TextSource, first_id, setting
+from compiler.data.modalities import InputSource, Tensors, TextSource, first_id, setting
 from compiler.data.records import Record, passages
 from compiler.errors import InputError, UnsupportedError
 from compiler.frontend.checkpoints.checkpoint import Checkpoint
@@ -57,7 +57,7 @@ class TaskModule(torch.nn.Module):
 class Feed:
     """Makes a model's inputs from records."""
 
-    sources: dict[str, Source]  # by "text", "image" or "audio"; the first is the kind that the user's files hold
+    sources: dict[str, InputSource]  # by "text", "image" or "audio"; the first is the kind that the user's files hold
     parameters: list[str]
     decoder: TextSource | None
     decoder_start: int
@@ -129,7 +129,7 @@ def candidate_feeds(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> It
         pad_right = decoder or task in ("text-generation", "image-to-text")
         return TextSource(preprocessors.tokenizer, text_config, vocabulary, pad_id, pad_right)
 
-    def sources_for(name: str) -> Sequence[Source]:
+    def sources_for(name: str) -> Sequence[InputSource]:
         if INPUT_MEDIA[name] == "image":
             return modalities.image_sources(config, preprocessors.images, name, variant)
         if INPUT_MEDIA[name] == "audio":

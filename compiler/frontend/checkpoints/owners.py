@@ -94,7 +94,7 @@ def _of_transformers(
     if "token_type_ids" not in inspect.signature(model.forward).parameters:
         inputs.pop("token_type_ids", None)
     if subject.facts.generation is None:
-        fixed: Any = subject.probe.module.fixed
+        fixed: Any = subject.calibration_program.module.fixed
         outputs = flat_outputs(model(**inputs, **fixed, return_dict=True), list(inputs))
         labels = [name for _, name in sorted(model.config.id2label.items())] if TASKS[fresh.task].labelled else []
         return OwnerAnswer(library, question, outputs=_stored(outputs), labels=tuple(map(str, labels)))

@@ -76,7 +76,7 @@ def _seeded_call(module: torch.nn.Module, inputs: Inputs) -> Outputs:
 
 def carrying(subject: Subject) -> Subject:
     """The subject with the state of its `Stateful` module as inputs. Samples and batches become successive calls."""
-    module = subject.probe.module
+    module = subject.calibration_program.module
     assert isinstance(module, Stateful)
     if not module.state:
         return subject
@@ -109,4 +109,4 @@ def carrying(subject: Subject) -> Subject:
             annotations={carried.input: Annotation(carried_from=carried.output) for carried in module.state},
         )
 
-    return with_more_inputs(subject, extended, lambda probe, calls: restarting(calls))
+    return with_more_inputs(subject, extended, lambda calibration_program, calls: restarting(calls))

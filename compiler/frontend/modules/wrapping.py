@@ -89,9 +89,9 @@ def subject_from_module(
 
     sizes = _requested_sizes(asked, call)
     family = replace(_family(module, call, sizes), size_bound=asked.size_bound)
-    programs, probe, buckets = shapes.programs_of(*with_dynamic_axes(family, sizes, asked, declared))
-    data = cache(partial(_data, probe, call, variant, calibration))
-    subject = carrying(Subject(programs, probe, data, facts=ModelFacts(buckets=buckets)))
+    programs, calibration_program, buckets = shapes.programs_of(*with_dynamic_axes(family, sizes, asked, declared))
+    data = cache(partial(_data, calibration_program, call, variant, calibration))
+    subject = carrying(Subject(programs, calibration_program, data, facts=ModelFacts(buckets=buckets)))
     return with_noise_inputs(subject) if draws.seen else subject
 
 
@@ -210,8 +210,8 @@ def _family(module: torch.nn.Module, call: Call, sizes: Mapping[str, Sizes]) -> 
     return shapes.Family(module, call.names, axes, example, sample, largest.__getitem__, usual, extents=found)
 
 
-def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[Any] | None) -> Data:
-    tensors = tensor_data.TensorSamples(probe)
+def _data(calibration_program: Program, call: Call, variant: Variant, calibration: Iterable[Any] | None) -> Data:
+    tensors = tensor_data.TensorSamples(calibration_program)
 
     def from_file(path: Path | None) -> Given | None:
         if path is not None and path.suffix.lower() != ".npz":
@@ -232,25 +232,30 @@ def _data(probe: Program, call: Call, variant: Variant, calibration: Iterable[An
 
     def synthetic(first_seed: int) -> list:
         seeds = range(first_seed, first_seed + _SYNTHETIC_SAMPLES)
-        made = (jitter.accepted_variation(probe.module, call.names, probe.example, seed) for seed in seeds)
-        return [(probe.example if inputs is None else inputs, None) for inputs in made]
+        made = (
+            jitter.accepted_variation(calibration_program.module, call.names, calibration_program.example, seed)
+            for seed in seeds
+        )
+        return [(calibration_program.example if inputs is None else inputs, None) for inputs in made]
 
     return Data(
         calibration=tensors.batches(chosen[0] or synthetic(100)),
         evaluation=tensors.batches(chosen[1] or synthetic(200)),
-        metric=metrics.EveryOutput(_metric(probe, [labels for _, labels in chosen[1] if labels is not None])),
+        metric=metrics.EveryOutput(
+            _metric(calibration_program, [labels for _, labels in chosen[1] if labels is not None])
+        ),
         calibration_source="user" if chosen[0] else "synthetic",
         evaluation_source="user" if chosen[1] else "synthetic",
         files=chosen[2],
-        example=tensors.batches([(probe.example, None)]),
+        example=tensors.batches([(calibration_program.example, None)]),
     )
 
 
-def _metric(probe: Program, labels: list[torch.Tensor]) -> Metric | None:
+def _metric(calibration_program: Program, labels: list[torch.Tensor]) -> Metric | None:
     if not labels:
         return None
     with torch.no_grad():
-        name, first = next(iter(probe.module(*probe.example).items()))
+        name, first = next(iter(calibration_program.module(*calibration_program.example).items()))
     if first.numel() == labels[0].numel() or first.shape[-1] == 1:
         return metrics.Correlation(name)
     classes = torch.cat(labels)

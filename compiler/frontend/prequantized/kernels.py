@@ -16,7 +16,7 @@ _SMALLEST_SCALE = 6.1e-5
 
 
 @dataclass(frozen=True)
-class Grid:
+class QParams:
     """The values that a quantized tensor can take. The scale and zero point are numbers, or tensors of one."""
 
     scale: Any
@@ -31,7 +31,7 @@ class Grid:
 
 
 # Takes the first operand's grid, if it has one, and the kernel's arguments. Gives the real result and its grid.
-Kernel = Callable[..., tuple[Tensor, Grid | None]]
+Kernel = Callable[..., tuple[Tensor, QParams | None]]
 
 
 def _linear(x: Tensor, packed: Unpacked) -> Tensor:
@@ -61,61 +61,63 @@ def _then(first: Callable[..., Tensor], second: Callable[[Tensor], Tensor]) -> C
 def _static(function: Callable[..., Tensor], position: int) -> Kernel:
     """A kernel whose output scale and zero point are at `position`, or given by name."""
 
-    def kernel(grid: Grid, *args: Any, **kwargs: Any) -> tuple[Tensor, Grid]:
+    def kernel(qparams: QParams, *args: Any, **kwargs: Any) -> tuple[Tensor, QParams]:
         named = [kwargs.pop(key) for end in ("scale", "zero_point") for key in list(kwargs) if key.endswith(end)]
         scale, zero_point = [*args[position:], *named][:2]
         rest = args[position + 2 - len(named) :]
-        return function(*args[:position], *rest, **kwargs), Grid(scale, zero_point, grid.dtype)
+        return function(*args[:position], *rest, **kwargs), QParams(scale, zero_point, qparams.dtype)
 
     return kernel
 
 
-def _on_same_grid(function: Callable[..., Tensor]) -> Kernel:
-    return lambda grid, *args: (function(*args), grid)
+def _with_same_qparams(function: Callable[..., Tensor]) -> Kernel:
+    return lambda qparams, *args: (function(*args), qparams)
 
 
 def _dynamic(function: Callable[[Tensor, Unpacked], Tensor]) -> Kernel:
     """One scale and zero point for the whole input, from its extremes."""
 
-    def kernel(grid: None, x: Tensor, packed: Unpacked, reduce_range: bool = False) -> tuple[Tensor, None]:
+    def kernel(qparams: None, x: Tensor, packed: Unpacked, reduce_range: bool = False) -> tuple[Tensor, None]:
         steps = 127 if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255
         low, high = x.amin().clamp(max=0), x.amax().clamp(min=0)
         scale = ((high - low) / steps).clamp(min=torch.finfo(torch.float32).tiny)
         zero_point = (-low / scale).round().clamp(0, steps).int() - 128
-        return function(Grid(scale.clamp(min=_SMALLEST_SCALE), zero_point, torch.int8).snap(x), packed), None
+        return function(QParams(scale.clamp(min=_SMALLEST_SCALE), zero_point, torch.int8).snap(x), packed), None
 
     return kernel
 
 
-def _add_scalar(grid: Grid, x: Tensor, number: float) -> tuple[Tensor, Grid]:
+def _add_scalar(qparams: QParams, x: Tensor, number: float) -> tuple[Tensor, QParams]:
     """Adds a number as PyTorch's quantized kernel does: by moving the zero point, and stretching the scale if
     needed.
     """
-    low, high = torch.iinfo(grid.dtype).min, torch.iinfo(grid.dtype).max
-    steps = round(number / grid.scale)
-    zero_point = grid.zero_point - steps
+    low, high = torch.iinfo(qparams.dtype).min, torch.iinfo(qparams.dtype).max
+    steps = round(number / qparams.scale)
+    zero_point = qparams.zero_point - steps
     stretch = (max(high, zero_point) - min(low, zero_point)) / (high - low)
-    return x + steps * grid.scale, Grid(grid.scale * stretch, min(max(zero_point, low), high), grid.dtype)
+    return x + steps * qparams.scale, QParams(qparams.scale * stretch, min(max(zero_point, low), high), qparams.dtype)
 
 
-def _mul_scalar(grid: Grid, x: Tensor, number: float) -> tuple[Tensor, Grid]:
+def _mul_scalar(qparams: QParams, x: Tensor, number: float) -> tuple[Tensor, QParams]:
     if number == 0:
-        return x * 0, replace(grid, scale=1.0, zero_point=0)
-    mirrored = torch.iinfo(grid.dtype).min + torch.iinfo(grid.dtype).max - grid.zero_point
-    return x * number, Grid(grid.scale * abs(number), grid.zero_point if number > 0 else mirrored, grid.dtype)
+        return x * 0, replace(qparams, scale=1.0, zero_point=0)
+    mirrored = torch.iinfo(qparams.dtype).min + torch.iinfo(qparams.dtype).max - qparams.zero_point
+    return x * number, QParams(
+        qparams.scale * abs(number), qparams.zero_point if number > 0 else mirrored, qparams.dtype
+    )
 
 
 def _binary(function: Callable[..., Tensor], with_number: Kernel, after: Callable[[Tensor], Tensor]) -> Kernel:
-    def kernel(grid: Grid, x: Any, y: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, Grid | None]:
+    def kernel(qparams: QParams, x: Any, y: Any, *args: Any, **kwargs: Any) -> tuple[Tensor, QParams | None]:
         if isinstance(x, Tensor) and isinstance(y, Tensor):
-            return _static(_then(function, after), 2)(grid, x, y, *args, **kwargs)
-        result, result_grid = with_number(grid, *((x, y) if isinstance(x, Tensor) else (y, x)))
-        return after(result), result_grid
+            return _static(_then(function, after), 2)(qparams, x, y, *args, **kwargs)
+        result, result_qparams = with_number(qparams, *((x, y) if isinstance(x, Tensor) else (y, x)))
+        return after(result), result_qparams
 
     return kernel
 
 
-def _embedding(grid: None, packed: Unpacked, indices: Tensor, pruned_weights: bool = False) -> tuple[Tensor, None]:
+def _embedding(qparams: None, packed: Unpacked, indices: Tensor, pruned_weights: bool = False) -> tuple[Tensor, None]:
     return F.embedding(indices, packed.real_weight()), None
 
 
@@ -127,7 +129,7 @@ KERNELS: dict[str, Kernel] = {
     "matmul": _static(torch.matmul, 2),
     "add_scalar": _add_scalar,
     "mul_scalar": _mul_scalar,
-    "relu6": _on_same_grid(lambda x, inplace=False: x.clamp(0, 6)),
+    "relu6": _with_same_qparams(lambda x, inplace=False: x.clamp(0, 6)),
     "hardswish": _static(F.hardswish, 1),
     "sigmoid": _static(torch.sigmoid, 1),
     "elu": _static(F.elu, 1),
@@ -141,7 +143,7 @@ _ENDINGS: dict[str, Callable[[Tensor], Tensor]] = {"": lambda x: x, "_relu": tor
 for _ending, _after in _ENDINGS.items():
     KERNELS[f"linear{_ending}"] = _static(_then(_linear, _after), 2)
     KERNELS[f"linear{_ending}_dynamic"] = _dynamic(_then(_linear, _after))
-    KERNELS[f"linear{_ending}_dynamic_fp16"] = _on_same_grid(_then(_linear, _after))
+    KERNELS[f"linear{_ending}_dynamic_fp16"] = _with_same_qparams(_then(_linear, _after))
     KERNELS[f"add{_ending}"] = _binary(torch.add, _add_scalar, _after)
     KERNELS[f"mul{_ending}"] = _binary(torch.mul, _mul_scalar, _after)
     KERNELS[f"cat{_ending}"] = _static(_then(torch.cat, _after), 2)

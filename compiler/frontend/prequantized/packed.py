@@ -21,11 +21,11 @@ class Unpacked(torch.nn.Module):
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, geometry: dict[str, list[int] | int]) -> None:
         super().__init__()
-        self.geometry, self.axis, self.grid = geometry, None, None
+        self.geometry, self.axis, self.qparams = geometry, None, None
         self.register_buffer("bias", None if bias is None else bias.detach())
         self.register_buffer("weight", weight.int_repr().contiguous() if weight.is_quantized else weight)
         if weight.is_quantized and weight.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
-            self.grid = weight.q_scale(), weight.q_zero_point()
+            self.qparams = weight.q_scale(), weight.q_zero_point()
         elif weight.is_quantized:
             self.axis = weight.q_per_channel_axis()
             self.register_buffer("scales", weight.q_per_channel_scales().float())
@@ -35,8 +35,8 @@ class Unpacked(torch.nn.Module):
         if self.weight.is_floating_point():
             return self.weight.float()
         storage = torch.iinfo(self.weight.dtype).min, torch.iinfo(self.weight.dtype).max, self.weight.dtype
-        if self.grid is not None:
-            return quantized.dequantize_per_tensor(self.weight, *self.grid, *storage)
+        if self.qparams is not None:
+            return quantized.dequantize_per_tensor(self.weight, *self.qparams, *storage)
         return quantized.dequantize_per_channel(self.weight, self.scales, self.zero_points, self.axis, *storage)
 
 

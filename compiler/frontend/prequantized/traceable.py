@@ -109,7 +109,7 @@ def _emulate(model: Module) -> None:
     def emulated(*args: Any) -> Any:
         with Emulation() as emulation:
             outputs = forward(*args)
-        if any(tensor in emulation.grids for tensor in leaves(outputs)):
+        if any(tensor in emulation.all_qparams for tensor in leaves(outputs)):
             raise UnsupportedError("an output is a quantized tensor. End the model with a DeQuantStub.")
         return outputs
 

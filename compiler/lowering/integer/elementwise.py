@@ -170,7 +170,7 @@ def convert(b: IntegerBuilder, x: Any, *_: Any, **__: Any) -> Any:
     return b.cast(centered(b, unmasked(x)), torch.bool)
 
 
-def _grid(b: IntegerBuilder, rank: int, scale: Any, zero: Any, *rest: Any) -> tuple[Tensor, int, tuple[Any, ...]]:
+def _qparams(b: IntegerBuilder, rank: int, scale: Any, zero: Any, *rest: Any) -> tuple[Tensor, int, tuple[Any, ...]]:
     """A quantize or dequantize op's scale and zero point, and its `low`, `high` and `dtype`."""
     zero = uniform(zero) if isinstance(zero, Value) else zero or 0
     if isinstance(scale, Fixed) or not isinstance(zero, int):
@@ -182,7 +182,7 @@ def _grid(b: IntegerBuilder, rank: int, scale: Any, zero: Any, *rest: Any) -> tu
 
 @integer_rule(quantized.quantize_per_tensor, quantized.quantize_per_channel)
 def quantize(b: IntegerBuilder, x: Fixed, *args: Any) -> Value:
-    scale, zero, (low, high, dtype) = _grid(b, x.values.rank, *args)
+    scale, zero, (low, high, dtype) = _qparams(b, x.values.rank, *args)
     if dtype == torch.int16 and not zero and (low, high) == (lowest(dtype), highest(dtype)):
         return rescaled(b, unmasked(x), scale, 0, dtype)
     if dtype.itemsize > 1:
@@ -194,7 +194,7 @@ def quantize(b: IntegerBuilder, x: Fixed, *args: Any) -> Value:
 
 @integer_rule(quantized.dequantize_per_tensor, quantized.dequantize_per_channel)
 def dequantize(b: IntegerBuilder, x: Value, *args: Any, **_: Any) -> Fixed:
-    scale, zero, (low, high, dtype) = _grid(b, x.rank, *args)
+    scale, zero, (low, high, dtype) = _qparams(b, x.rank, *args)
     if dtype.itemsize > 1:
         is_word = dtype == torch.int16 and not zero and scale.numel() == 1
         result = real.fixed(

@@ -22,7 +22,7 @@ from compiler.primitives.value import Value
 Tensor = torch.Tensor
 Range = tuple[float, float]
 # A scale, a zero point and a type.
-Grid = tuple[float, int, torch.dtype]
+QParams = tuple[float, int, torch.dtype]
 Narrowing = Callable[[Tensor, int, torch.dtype], Value | None]
 
 WIDE = RESCALE_LIMIT // 2
@@ -126,7 +126,7 @@ def union(ranges: Iterable[Range | None]) -> Range | None:
     return (min(low for low, _ in known), max(high for _, high in known)) if known else None
 
 
-def grid(observed: Range, bits: int) -> Grid:
+def qparams(observed: Range, bits: int) -> QParams:
     """The scale, the zero point and the type in which a tensor of this range is stored between two ops."""
     if bits == 8:
         return *scale_and_zero_point(min(observed[0], 0), max(observed[1], 0)), torch.int8
@@ -141,7 +141,7 @@ def stored(b: IntegerBuilder, x: Fixed, bits: int = 8) -> Fixed:
     bits = max(bits, x.bits)
     if x.is_int8 or x.is_stored or bits > 16 or x.observed is None or x.masked is not None:
         return x
-    scale, zero, dtype = grid(x.observed, bits)
+    scale, zero, dtype = qparams(x.observed, bits)
     if bits == x.bits:
         b.rounded[x.key] = x.observed, bits
     result = fixed(rescaled(b, x, scale, zero, dtype), scale, zero=zero)

@@ -47,7 +47,7 @@ class Planned:
     name: str
 
 
-def int8_grid(x: Fixed) -> tuple[float, int]:
+def int8_qparams(x: Fixed) -> tuple[float, int]:
     if x.observed is None:
         raise Refusal("the model does not quantize its input, so that needs `calibration`")
     return scale_and_zero_point(min(x.observed[0], 0), max(x.observed[1], 0))
@@ -64,7 +64,7 @@ def bytes_of(b: IntegerBuilder, x: Fixed, is_wide: bool, takes_int16: bool = Fal
             return parts
         rest = real.add(b, x, real.times(b, fixed(real.rescaled(b, x, scale, 0, torch.int16), scale), -1))
         return parts + _words(b, rest, real.number(scale / _REST_STEPS), scale / _REST_STEPS, takes_int16)
-    scale, zero = int8_grid(x)
+    scale, zero = int8_qparams(x)
     return [fixed(rescaled(b, x, scale, zero, torch.int8), scale, zero=zero)]
 
 

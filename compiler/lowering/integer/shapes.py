@@ -75,8 +75,8 @@ def joined(b: IntegerBuilder, parts: list[Any], join: Callable[[list[Value]], Va
 
         return join(list(map(narrowed, parts, sources)))
 
-    grids = {(float(x.scale), x.zero) if x.is_int8 else None for x in sources}
-    wide = sources if len(grids) == 1 and None not in grids else aligned(b, parts)
+    all_qparams = {(float(x.scale), x.zero) if x.is_int8 else None for x in sources}
+    wide = sources if len(all_qparams) == 1 and None not in all_qparams else aligned(b, parts)
     masked = None
     if any(x.masked is not None for x in wide):
         masks = [b.scalar(False, torch.bool) if x.masked is None else x.masked for x in wide]

@@ -4,7 +4,7 @@ from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.torch_internals import aten
 from compiler.lowering import curves
 from compiler.lowering.integer.canonical import VIEWS, is_quantized, tensor_keys
-from compiler.lowering.integer.fixed import Grid, Range, grid, union
+from compiler.lowering.integer.fixed import QParams, Range, qparams, union
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.integer.spectra import spectral_nodes
 from compiler.lowering.integer.tables import spans_many_turns
@@ -57,21 +57,21 @@ def planned_bits(graph: Graph, plan: IntegerPlan, layers: dict[Node, Layer]) -> 
     return bits
 
 
-def carried_grids(graph: Graph, observed: dict[Ref, Range], bits: dict[Ref, int]) -> dict[str, Grid]:
+def carried_qparams(graph: Graph, observed: dict[Ref, Range], bits: dict[Ref, int]) -> dict[str, QParams]:
     """The scale and zero point that each output shares with the input that takes it in the next call.
 
     Both get their joint range.
     """
-    grids, producers = {}, graph.producers()
+    all_qparams, producers = {}, graph.producers()
     for name, ref in graph.inputs.items():
         source = graph.annotation(name).carried_from or ""
         if ref.dtype.is_floating_point and (result := graph.outputs.get(source)):
             ends = union([observed.get(ref), _carried_range(result, producers, observed)])
             if ends is not None:
                 # A module's state starts from zeros and feeds on its own errors. A cache does neither.
-                grids[source] = grid(ends, 16 if ref in observed else min(bits[result], 16))
+                all_qparams[source] = qparams(ends, 16 if ref in observed else min(bits[result], 16))
                 observed[ref] = observed[result] = ends
-    return grids
+    return all_qparams
 
 
 def _carried_range(ref: Ref, producers: dict[Ref, Node], observed: dict[Ref, Range]) -> Range | None:

@@ -20,7 +20,7 @@ from compiler.lowering.integer.builder import IntegerBuilder, Precision
 from compiler.lowering.integer.canonical import tensor_keys
 from compiler.lowering.integer.fixed import (
     Fixed,
-    Grid,
+    QParams,
     as_fixed,
     fixed,
     per_tensor,
@@ -59,11 +59,11 @@ class IntegerWalker(Walker):
         layers = {node: plan.layers[site.key] for node, site in self.sites.items()}
         self.bits = storage.planned_bits(graph, plan.integer, layers)
         self.spectral = spectral_nodes(graph)
-        self.carried = storage.carried_grids(graph, self.observed, self.bits)
+        self.carried = storage.carried_qparams(graph, self.observed, self.bits)
         self.reals: dict[Ref, Fixed] = {}
         self.tabulated: set[Ref] = set()
         # The scale and zero point of each input and output that stands for floats.
-        self.grids: dict[str, Annotation] = {}
+        self.all_qparams: dict[str, Annotation] = {}
 
     def stand_in(self, ref: Ref) -> None:
         if not ref.dtype.is_floating_point:
@@ -72,7 +72,7 @@ class IntegerWalker(Walker):
         self.reals[ref] = replace(fixed(values, 2**-10), observed=self.observed.get(ref, (1.0, 2.0)))
 
     def _described(self, name: str, x: Fixed, layout: str | None = None) -> Value:
-        self.grids[name] = Annotation(scale=float(x.scale), zero_point=x.zero, layout=layout)
+        self.all_qparams[name] = Annotation(scale=float(x.scale), zero_point=x.zero, layout=layout)
         return x.values
 
     def _record(self, ref: Ref, x: Fixed) -> None:
@@ -83,13 +83,13 @@ class IntegerWalker(Walker):
         # Otherwise each user would compute it anew, or all would read it in 32 bits.
         self.reals[ref] = real.stored(self.b, x) if self._is_shared(ref) else x
 
-    def _narrowed(self, narrowing: real.Narrowing, origin: Origin, *grid: Any) -> Value | None:
+    def _narrowed(self, narrowing: real.Narrowing, origin: Origin, *qparams: Any) -> Value | None:
         """Runs a deferred narrowing for one of the tensor's users.
 
         Its ops still belong to the module that makes the tensor.
         """
         user, self.b.origin = self.b.origin, origin
-        result, self.b.origin = narrowing(*grid), user
+        result, self.b.origin = narrowing(*qparams), user
         return result
 
     def _bits(self, ref: Ref) -> int:
@@ -97,11 +97,11 @@ class IntegerWalker(Walker):
 
     def _is_shared(self, ref: Ref) -> bool:
         users = self.users[ref]
-        readers = len({self._layer_grid(node, ref) or node for node in users}) + (ref in self.graph.outputs.values())
+        readers = len({self._layer_qparams(node, ref) or node for node in users}) + (ref in self.graph.outputs.values())
         is_split = any(len(node.results) > 1 and node.op.overloadpacket in SELECTIONS for node in users)
         return readers > 1 or is_split
 
-    def _layer_grid(self, node: Node, ref: Ref) -> tuple[float, int, bool] | None:
+    def _layer_qparams(self, node: Node, ref: Ref) -> tuple[float, int, bool] | None:
         """The scale and zero point at which a planned layer reads the tensor, and whether that is all it takes."""
         layer = self.plan.layers[self.sites[node].key] if node in self.sites else None
         if not (layer and layer.weight and node.args[0] is ref):
@@ -112,20 +112,20 @@ class IntegerWalker(Walker):
     def input(self, name: str, ref: Ref) -> Value:
         if not ref.dtype.is_floating_point:
             return super().input(name, ref)
-        wanted, observed = self._wanted_grids(ref), self.observed.get(ref)
+        wanted, observed = self._wanted_qparams(ref), self.observed.get(ref)
         source = self.graph.annotation(name).carried_from or ""
-        if grid := self.carried.get(source):
-            scale, zero, dtype = grid
+        if qparams := self.carried.get(source):
+            scale, zero, dtype = qparams
         elif source:
             raise Refusal("it is carried from call to call, and its range is not known, so that needs `calibration`")
-        elif len(wanted) == 1 and (grid := wanted.pop()):
-            scale, zero, dtype = grid
+        elif len(wanted) == 1 and (qparams := wanted.pop()):
+            scale, zero, dtype = qparams
         elif observed is None and self.users[ref]:
             raise Refusal("the model does not quantize it at one scale, so that needs `calibration`")
         elif (peak := max(map(abs, observed or (0,))) or 1) > _TOO_LARGE:
             raise Refusal("it holds a mask's minus infinity; pass the mask as bools")
         elif observed and self._bits(ref) == 8:
-            scale, zero, dtype = real.grid(observed, 8)
+            scale, zero, dtype = real.qparams(observed, 8)
             self.b.rounded[self.keys[ref]] = observed, 8
         else:  # a power of two keeps small whole numbers exact
             scale, zero, dtype = power_of_two_above(peak * 2 / 32767), 0, torch.int16
@@ -137,21 +137,21 @@ class IntegerWalker(Walker):
         self._record(ref, replace(x, is_stored=x.values.dtype == torch.int16))
         return self._described(name, given, "NHWC" if is_image else None)
 
-    def _wanted_grids(self, ref: Ref) -> set[Grid | None]:
+    def _wanted_qparams(self, ref: Ref) -> set[QParams | None]:
         """The quantization parameters that the tensor's users give it, with None for any other use."""
-        wanted: set[Grid | None] = {None} if ref in self.graph.outputs.values() else set()
+        wanted: set[QParams | None] = {None} if ref in self.graph.outputs.values() else set()
         for node in self.users[ref]:
             pads_with_zeros = node.op is aten.constant_pad_nd.default and not node.args[2]
             if node.op in _VIEWS or (pads_with_zeros and self._bits(ref) <= 16):
-                wanted |= self._wanted_grids(node.results[0])
+                wanted |= self._wanted_qparams(node.results[0])
             elif node.op is quantized.quantize_per_tensor.default and node.args[4] - node.args[3] < 2**16:
                 _, scale, zero, _, high, dtype = node.args
                 signed = torch.int8 if dtype.itemsize == 1 else torch.int16
                 is_unsigned = dtype == torch.uint8 or high > torch.iinfo(signed).max
                 wanted.add((scale, zero + torch.iinfo(signed).min * is_unsigned, signed))
             else:
-                grid = self._layer_grid(node, ref)
-                wanted.add((*grid[:2], torch.int8) if grid and grid[2] else None)
+                qparams = self._layer_qparams(node, ref)
+                wanted.add((*qparams[:2], torch.int8) if qparams and qparams[2] else None)
         return wanted
 
     def output(self, name: str, ref: Ref) -> Value:

@@ -16,10 +16,10 @@ from compiler.graph.layers import find_sites
 from compiler.graph.program import Outputs
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer.canonical import is_quantized, tensor_keys
-from compiler.lowering.integer.fixed import grid
+from compiler.lowering.integer.fixed import qparams
 from compiler.lowering.integer.matmul import WIDENED
 from compiler.lowering.plan import Plan
-from compiler.quantize.gradients import real_rows
+from compiler.quantize.gradients import valid_rows
 from compiler.quantize.integer.rewrite import Stored, lowered, simulate
 from compiler.quantize.quality import Model
 from compiler.quantize.rewrite import with_plan
@@ -63,7 +63,7 @@ def int8_product(node: Node, args: tuple[Any, ...], kwargs: Any, ranges: Ranges)
 
 
 def snapped(x: torch.Tensor, ends: tuple[float, float], bits: int) -> torch.Tensor:
-    scale, zero, dtype = grid(ends, bits)
+    scale, zero, dtype = qparams(ends, bits)
     return torch.fake_quantize_per_tensor_affine(x, scale, zero, torch.iinfo(dtype).min, torch.iinfo(dtype).max)
 
 
@@ -106,7 +106,7 @@ def _distances(expected: list[Outputs], actual: list[Outputs], batches: Sequence
     for name in (name for name, tensor in expected[0].items() if tensor.is_floating_point() and tensor.numel()):
         sums = np.zeros(2)
         for *pair, batch in zip(expected, actual, batches, strict=True):
-            sums += powers(*(real_rows(torch.atleast_1d(each[name]).float(), -1, batch).numpy() for each in pair))
+            sums += powers(*(valid_rows(torch.atleast_1d(each[name]).float(), -1, batch).numpy() for each in pair))
         if sums[0]:
             distances[name] = decibels(*sums)
     return distances

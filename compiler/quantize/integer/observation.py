@@ -13,7 +13,7 @@ from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Node, Ref
 from compiler.graph.torch_internals import aten
 from compiler.lowering.integer.canonical import first_of_each, tensor_keys
-from compiler.quantize.gradients import real_rows
+from compiler.quantize.gradients import valid_rows
 
 # Slices this many times below an output's peak keep less than 35 dB in int16. Far below that, they are only dead.
 _SMALL, _DEAD = 500, 1e8
@@ -75,7 +75,7 @@ def observe(graph: Graph, batches: Sequence[Batch]) -> Observed:
 def _ends(tensor: torch.Tensor, batch: Batch) -> torch.Tensor:
     if batch.masks and tensor.dim() > 1:
         has_heads = tensor.dim() == 4 and any(tensor.shape[::2] == mask.shape for mask in batch.masks)
-        tensor = real_rows(tensor.transpose(1, 2).flatten(2) if has_heads else tensor, -1, batch)
+        tensor = valid_rows(tensor.transpose(1, 2).flatten(2) if has_heads else tensor, -1, batch)
     ends = torch.stack(tensor.aminmax()) if tensor.numel() else tensor
     return ends if ends.isfinite().all() else tensor[tensor.isfinite()]
 

@@ -32,8 +32,8 @@ def lowered(plan: Plan, graph: Graph) -> tuple[Graph, Stored]:
     walker = IntegerWalker(b, plan)
     integer = as_graph(walker.lower(graph))
     integer.annotations = dict(graph.annotations)
-    for name, grid in walker.grids.items():
-        integer.annotate(name, scale=grid.scale, zero_point=grid.zero_point, layout=grid.layout)
+    for name, qparams in walker.all_qparams.items():
+        integer.annotate(name, scale=qparams.scale, zero_point=qparams.zero_point, layout=qparams.layout)
     host_nodes(integer, b.profile)  # raises for what neither the device nor the host can take
     return integer, {ref: b.rounded[key] for ref, key in first_of_each(walker.keys).items() if key in b.rounded}
 

@@ -39,9 +39,11 @@ class QuantizedType:
         return self.axis in (None, x.rank - 1)
 
     def __str__(self) -> str:
-        grids = ",".join(f"{scale:.17e}:{zero}" for scale, zero in zip(self.scales, self.zeros, strict=True))
+        all_qparams = ",".join(f"{scale:.17e}:{zero}" for scale, zero in zip(self.scales, self.zeros, strict=True))
         storage = f"i{self.storage.itemsize * 8}<{min(self.low, *self.zeros)}:{max(self.high, *self.zeros)}>"
-        return f"!quant.uniform<{storage}:f32" + (f",{grids}>" if self.axis is None else f":{self.axis},{{{grids}}}>")
+        return f"!quant.uniform<{storage}:f32" + (
+            f",{all_qparams}>" if self.axis is None else f":{self.axis},{{{all_qparams}}}>"
+        )
 
 
 def _through(view: Value, kind: QuantizedType, backwards: bool = False) -> QuantizedType | None:

@@ -120,7 +120,7 @@ def test_it_generates_with_a_cache(folder, target):
 
 
 def test_another_task_finds_the_weights_under_its_own_names(folder):
-    whole, trunk = load(folder).probe, load(folder, task="feature-extraction").probe
+    whole, trunk = load(folder).calibration_program, load(folder, task="feature-extraction").calibration_program
     with torch.no_grad():
         logits = whole.module.model.lm_head(trunk.module(*whole.example)["last_hidden_state"])
         torch.testing.assert_close(logits, whole.module(*whole.example)["logits"])
@@ -170,7 +170,7 @@ def test_the_same_integers_in_another_layout_give_the_same_logits(folder, method
 
 
 def logits_of(folder):
-    program = load(folder).probe
+    program = load(folder).calibration_program
     return tiny.run(program, program.example)["logits"]
 
 
