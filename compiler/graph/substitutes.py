@@ -95,7 +95,9 @@ def sparse_as_dense(module: torch.nn.Module) -> Iterator[None]:
         yield
 
 
-class _GradientWatch(TorchFunctionMode):
+class GradientWatch(TorchFunctionMode):
+    """Notes which functions take gradients. `backward` is refused before it runs, since it writes to the parameters."""
+
     def __init__(self) -> None:
         super().__init__()
         self.called: set[str] = set()
@@ -103,17 +105,21 @@ class _GradientWatch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
             self.called.add(func.__name__)
+            self.refuse_backward()
         return func(*args, **kwargs or {})
+
+    def refuse_backward(self) -> None:
+        if "backward" in self.called:
+            raise UnsupportedError(
+                "the model calls `backward` inside `forward`, which adds to gradients that outlast the call.\n"
+                "Use torch.autograd.grad, which returns them."
+            )
 
 
 def takes_gradients(program: Program) -> bool:
-    with contextlib.suppress(Exception), torch.no_grad(), _GradientWatch() as watch:  # the trace has its own error
+    with contextlib.suppress(Exception), torch.no_grad(), GradientWatch() as watch:  # the trace has its own error
         program.module(*program.example)
-    if "backward" in watch.called:
-        raise UnsupportedError(
-            "the model calls `backward` inside `forward`, which adds to gradients that outlast the call.\n"
-            "Use torch.autograd.grad, which returns them."
-        )
+    watch.refuse_backward()
     return bool(watch.called)
 
 

@@ -86,5 +86,7 @@ def test_a_gradient_inside_forward(gradient, tmp_path):
     [(GRADIENTS[0], {"batch_size": "dynamic"}, "needs fixed sizes"), (by_backward, {}, "Use torch.autograd.grad")],
 )
 def test_other_gradients_are_refused(gradient, keys, words, tmp_path):
+    model = Forces(gradient)
     with pytest.raises(UnsupportedError, match=words):
-        compiler.convert(Forces(gradient), torch.randn(4, 3), target="stablehlo", out_dir=tmp_path / "b", **keys)
+        compiler.convert(model, torch.randn(4, 3), target="stablehlo", out_dir=tmp_path / "b", **keys)
+    assert all(parameter.grad is None for parameter in model.parameters())

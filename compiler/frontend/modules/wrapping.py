@@ -28,6 +28,7 @@ from compiler.frontend.signature import Call, flat_outputs
 from compiler.frontend.subject import Subject
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.graph.size_guards import resized
+from compiler.graph.substitutes import GradientWatch
 from compiler.spec.model_facts import ModelFacts
 from compiler.spec.readers import Sizes
 from compiler.spec.targets import TARGETS
@@ -81,7 +82,7 @@ def subject_from_module(
     asked, declared = variant.shapes, dict[str, range]()
     if exported is not None and asked.dynamic_axes is None:
         asked, declared = _with_own_symbols(exported, call, variant)
-    with Draws() as draws:
+    with GradientWatch(), Draws() as draws:
         module = with_carried_state(FlatModule(replica, call, asked.outputs), call.names, call.example)
     if asked.outputs is not None:
         with torch.no_grad():
