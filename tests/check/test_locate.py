@@ -23,7 +23,8 @@ def located(project, label, fault):
     env = {"FAULT": fault}
     output = project.run("Check", "--only", label, *FAULTY, "--locate", "--junit", "junit.xml", env=env, expect=1)
     reproducer = project.folder / "_reproducers" / label / "main"
-    assert f"is in {reproducer}" in output and str(reproducer) in (project.folder / "junit.xml").read_text()
+    assert f"is in {reproducer}" in output
+    assert f"is in {reproducer.relative_to(project.folder)}" in (project.folder / "junit.xml").read_text()
     project.run("Check", "--artifacts-dir", reproducer, *FAULTY, env=env, expect=1)
     project.run("Check", "--artifacts-dir", reproducer)
     return output
