@@ -301,6 +301,8 @@ class _Importer:
         if x.data is not None:
             if isinstance(example, TRACED_NUMBERS):
                 self.symbols[size_expression(example)] = x.data.item()
+            if isinstance(example, torch.SymBool):  # a branch that was not taken holds the opposite condition
+                self.symbols[sympy.Not(size_expression(example))] = not x.data.item()
             return x.data.item()
         self.p.define(self._size(example), self.p[x].reshape(()), self._counted(x))
         return self._size(example)

@@ -248,7 +248,7 @@ def test_the_licence_and_a_clean_tokenizer_are_kept(tmp_path, bert):
     subject.save_files(tmp_path)
     assert subject.facts.license == "mit"
     assert json.loads((tmp_path / "tokenizer.json").read_text())["truncation"] is None
-    assert not any(str(bert) in file.read_text() for file in tmp_path.iterdir())
+    assert not any(str(bert) in file.read_text() for file in tmp_path.rglob("*") if file.is_file())
 
 
 @pytest.mark.parametrize(

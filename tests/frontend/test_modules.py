@@ -54,7 +54,7 @@ class Box:
     ("function", "names"),
     [
         (lambda x: ([x + 1, x + 2], {"pooled": x.sum()}, x), ["output_0", "output_1", "pooled", "output_3"]),
-        (lambda x: {"layers": (x, x), "none": None, "count": 3}, ["layers.0", "layers.1"]),
+        (lambda x: {"layers": (x, x), "none": None, "count": 3}, ["layers.0", "layers.1", "count"]),
         (lambda x: {"x": x, "X": x, "../up": x}, ["x_1", "X_2", "_._up"]),
         (lambda x: (namedtuple("Pair", "low high")(x, x), Box(x)), ["low", "high", "corner"]),
         (lambda x: {"logits": x, "past_key_values": ((x, x),)}, ["logits"]),

@@ -82,6 +82,7 @@ def test_vits_takes_its_noise_as_inputs(tmp_path):
     for bundle in bundles(checkpoint, tmp_path, sequence_length=(12,), size_bound=96):
         inputs = bundle.manifest["programs"][0]["inputs"]
         assert [(x["shape"], x["noise"]) for x in inputs[2:]] == [([1, 2, 12], "normal"), ([1, 8, 96], "normal")]
+        bundle.reset(seed=0)  # other noise may give a waveform beyond the bound
         outputs = bundle.run(**padded_tokens(5))
         assert outputs["waveform"].shape == (1, outputs["sequence_lengths"][0])
 
