@@ -74,7 +74,8 @@ def tabulated(b: IntegerBuilder, x: Fixed, curve: Curve) -> Fixed:
     spread = max(float(wanted.max() - wanted.min()), float(wanted.abs().max()) / 16, 1e-30)
     errors, ceiling = [], (2 if b.profile.rounds_tables else 4) * float(wanted.abs().max())
     candidates = list(_candidates(curve, low, high, ceiling, x.observed is not None or x.is_int8))
-    if x.bits <= 16:  # going on as a straight line takes several ops in 32 bits
+    # Going on as a straight line takes several ops in 32 bits, and int8's steps are too coarse to find where it starts.
+    if x.bits <= 16 or x.is_int8:
         candidates.sort(key=lambda table: (any(table.slopes), table.radius > high - low))
     for table in candidates:
         errors.append((float((table(points) - wanted).square().mean().sqrt()) / spread, table))
