@@ -148,11 +148,17 @@ def test_compressed_tensors(tmp_path, target, name):
 )
 @pytest.mark.parametrize("target", TARGETS)
 def test_bitsandbytes(tmp_path, target, model_type, kind, nested, storage):
+    from bitsandbytes.functional import dequantize_4bit
+
     settings = {"quant_type": kind, "use_double_quant": nested, "quant_storage": storage}
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **{f"bnb_4bit_{k}": v for k, v in settings.items()})
     source = float_checkpoint(tmp_path, model_type)
     model = transformers.AutoModelForCausalLM.from_pretrained(source, quantization_config=config, device_map="cpu")
     folder = tiny.saved(tmp_path / "quantized", model, tiny.tokenizer(causal=True))
-    for layer in model.modules():
-        layer.support_avx512bf16_for_cpu = False  # that kernel computes in bfloat16
+    # On AVX-512 its layers compute in bfloat16, and misread a block that spans two rows. So it decodes one long row.
+    for name, layer in layers_of(model).items():
+        state, plain = layer.weight.quant_state, torch.nn.Linear(layer.in_features, layer.out_features, False)
+        state.shape = torch.Size([1, plain.weight.numel()])
+        plain.weight.data, plain.bias = dequantize_4bit(layer.weight.data, state).reshape_as(plain.weight), layer.bias
+        model.set_submodule(name, plain)
     assert_converts(folder, model, target)
