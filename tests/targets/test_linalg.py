@@ -63,7 +63,7 @@ def test_a_leftover_op_is_refused_by_name(tmp_path, monkeypatch):
 
 def test_without_iree_the_error_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "iree", None)
-    with pytest.raises(compiler.ConversionError, match=r"hf2mlir\[iree\]"):
+    with pytest.raises(compiler.ConversionError, match="pip install iree-base-compiler"):
         compiler.convert(nn.Linear(4, 4), torch.randn(2, 4), target="linalg", out_dir=tmp_path)
     bundle = compiler.convert(nn.Linear(4, 4), torch.randn(2, 4), target="linalg", out_dir=tmp_path, verify=False)
     assert bundle.status == "unverified"
