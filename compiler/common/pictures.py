@@ -1,5 +1,6 @@
 """From the arrays of a processor to the calls of `vision`, and from their results to what prefill takes."""
 
+import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,6 +40,30 @@ def combined_processor(folder: Path, **options: Any) -> Any:
     return processor
 
 
+def picture_arrays(media: Arrays) -> Arrays:
+    return {name: x for name, x in media.items() if name not in TYPE_NAMES}
+
+
+def layout_sha256(arrays: Arrays) -> str:
+    """What `PictureBucket` describes."""
+    parts = [(name, x.shape, x.dtype.kind == "f" or x.astype(int).tolist()) for name, x in sorted(arrays.items())]
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def vision_program(rules: ImageRules, media: Arrays) -> str | None:
+    """The name of the bucket's program for a prompt's picture. None where the choice does not matter."""
+    if rules.buckets is None or not (arrays := picture_arrays(media)):
+        return None
+    for bucket in rules.buckets:
+        if bucket.layout_sha256 == layout_sha256({name: x for name, x in arrays.items() if name in bucket.arrays}):
+            return bucket.program
+    sizes = ", ".join(str(list(bucket.size)) for bucket in rules.buckets)
+    raise InputError(
+        f"this bundle takes one picture in a prompt, of a [height, width] in its picture_sizes: {sizes}. "
+        "Resize the picture, or convert with its size in picture_sizes."
+    )
+
+
 @dataclass(frozen=True)
 class Pictures:
     """Turns a prompt's pictures into features.
@@ -56,7 +81,7 @@ class Pictures:
         ids, media, rules = np.array(prompt.ids), prompt.media, self.rules
         if others := [name for name, x in media.items() if x.dtype.kind == "f" and name not in self.shapes]:
             raise InputError(f"this bundle takes text and pictures, not {', '.join(others)}")
-        is_image, has_pictures = ids == rules.token_id, bool(media.keys() - set(TYPE_NAMES))
+        is_image, has_pictures = ids == rules.token_id, bool(picture_arrays(media))
         rows = self._features(media) if has_pictures else np.zeros((0, self.width))
         if is_image.sum() != len(rows):
             raise InputError(
@@ -76,8 +101,11 @@ class Pictures:
 
     def calls(self, media: Arrays) -> list[Arrays]:
         """The inputs of each call of `vision`: one for each tile, or for each picture that comes as patches."""
+        if self.rules.buckets is not None:
+            return [{name: media[name] for name in self.shapes}]
         if self.rules.patches_merged is not None:
-            return self._patch_calls(media, self.rules.patches_merged)
+            side = self.rules.token_side
+            return self._patch_calls(media if side is None else in_squares(media, side), self.rules.patches_merged)
         tiles: Arrays = {}
         for name, shape in self.shapes.items():
             array, sizes = media.get(name), [size for size in shape if size != 1][-2:]
@@ -94,10 +122,10 @@ class Pictures:
         return [dict(zip(tiles, arrays, strict=True)) for arrays in zip(*tiles.values(), strict=True)]
 
     def _patch_calls(self, media: Arrays, merged: int) -> list[Arrays]:
-        _, capacity, width = self.shapes[PIXELS]
+        _, capacity, *patch = self.shapes[PIXELS]
         patches, grids = media.get(PIXELS), media.get(PATCH_GRID, np.zeros(0))
-        if patches is None or grids.shape[1:] != (3,) or patches.shape != (grids.prod(1).sum(), width):
-            raise InputError(f"the prompt must give {PIXELS} as patches of {width} values, with their {PATCH_GRID}")
+        if patches is None or grids.shape[1:] != (3,) or patches.shape != (grids.prod(1).sum(), *patch):
+            raise InputError(f"the prompt must give {PIXELS} as patches of the shape {patch}, with their {PATCH_GRID}")
         if (grids[:, 0] != 1).any() or (grids[:, 1:] % merged).any() or (grids < 1).any():
             raise InputError(f"each row of {PATCH_GRID} must be 1 and two multiples of {merged}: a picture, not a film")
         if (most := grids.prod(1).max()) > capacity:
@@ -106,7 +134,7 @@ class Pictures:
                 "Make the picture smaller, or convert with a larger image_tokens."
             )
         return [
-            {PIXELS: np.pad(own, ((0, capacity - len(own)), (0, 0)))[None], PATCH_GRID: grid[None]}
+            {PIXELS: np.pad(own, [(0, capacity - len(own))] + [(0, 0)] * len(patch))[None], PATCH_GRID: grid[None]}
             for own, grid in zip(np.split(patches, grids.prod(1).cumsum()[:-1]), grids, strict=True)
         ]
 
@@ -126,6 +154,20 @@ class Pictures:
             raise InputError(f"the prompt must give {PICTURE_SIZES}, as the model's processor does")
         side, grids = self.shapes[PIXELS][-1], self.rules.tile_grids or []
         return [best_grid(grids, side, *size) for size in media[PICTURE_SIZES].tolist()]
+
+
+def in_squares(media: Arrays, side: int) -> Arrays:
+    """Whole pictures, which a processor has padded to one size, as a list of squares with their grids."""
+    pictures, sizes = media.get(PIXELS, np.zeros(0)), media.get(PICTURE_SIZES, np.zeros(0))
+    is_whole = pictures.ndim == 4 and sizes.shape == (len(pictures), 2) and (sizes <= pictures.shape[2:]).all()
+    if not is_whole or (sizes % side).any():
+        raise InputError(f"the prompt must give {PIXELS} with their {PICTURE_SIZES}, which are multiples of {side}")
+    squares = [
+        x[:, :height, :width].reshape(len(x), -1, side, width // side, side).transpose(1, 3, 0, 2, 4)
+        for x, (height, width) in zip(pictures, sizes.tolist(), strict=True)
+    ]
+    grids = np.array([[1, *each.shape[:2]] for each in squares])
+    return {PIXELS: np.concatenate([each.reshape(-1, *each.shape[2:]) for each in squares]), PATCH_GRID: grids}
 
 
 def best_grid(grids: Sequence[tuple[int, int]], side: int, height: int, width: int) -> tuple[int, int]:

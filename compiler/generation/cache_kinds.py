@@ -84,7 +84,10 @@ class SlidingWindow(Attention):
 
 @dataclass(frozen=True)
 class IndexKeys(CacheKind):
-    """The small keys by which sparse attention picks the tokens to attend to, as [batch, 1, slots, size]."""
+    """The small keys by which sparse attention picks the tokens to attend to, as [batch, 1, slots, size].
+
+    Where one key stands for a group of tokens, the positions that it is given are those of the groups.
+    """
 
     name: str
     slots: int
@@ -94,12 +97,31 @@ class IndexKeys(CacheKind):
         return (self.name,)
 
     def taken_from(self, layer: Any) -> Tensors:
-        keys = layer.compressed_states[self.name][:, None]
+        keys = layer.compressed_states[self.name][:, None, : self.slots]
         return (torch.nn.functional.pad(keys, (0, 0, 0, self.slots - keys.shape[2])),)
 
     def advance(self, past: Tensors, tokens: Tokens, new: Sequence[torch.Tensor]) -> tuple[Tensors, Tensors]:
         present = _written(past[0], new[0][:, None], tokens.positions)
         return (present,), (present[:, 0],)
+
+
+@dataclass(frozen=True)
+class OpenGroup(CacheKind):
+    """The tokens that wait for the rest of their group, to be merged into one key, as [batch, tokens, size]."""
+
+    name: str
+    needs_valid_count = True
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return (f"{self.name}_tail",)
+
+    def taken_from(self, layer: Any) -> Tensors:
+        return (layer.compression_tails[self.name].clone(),)
+
+    def advance(self, past: Tensors, tokens: Tokens, new: Sequence[torch.Tensor]) -> tuple[Tensors, Tensors]:
+        """The model has left the filler out, by its mask."""
+        return tuple(new), tuple(new)
 
 
 @dataclass(frozen=True)

@@ -15,16 +15,19 @@ from compiler.generation.cache_kinds import (
     CacheKind,
     Convolution,
     IndexKeys,
+    OpenGroup,
     Recurrence,
     SlidingWindow,
     Tokens,
 )
+from compiler.generation.own_state import OwnState, own_tensors
 from compiler.graph.program import Outputs
 
 _KNOWN_LAYERS = (
     cache_utils.DummyLayer,
     cache_utils.DynamicCompressedLayer,
     cache_utils.DynamicLayer,
+    cache_utils.DynamicSlidingWindowCompressedLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.LinearAttentionLayer,
     cache_utils.LinearAttentionAndFullAttentionLayer,
@@ -39,15 +42,19 @@ class CacheLayout:
     layers: tuple[tuple[CacheKind, ...], ...]
     # In tokens.
     capacity: int
+    # With it, the last of `layers` stands for the model's own tensors, each a recurrence.
+    own: OwnState | None = None
 
     @classmethod
-    def of(cls, cache: Any, capacity: int, chunk: int | None) -> "CacheLayout":
+    def of(cls, cache: Any, capacity: int, chunk: int | None, own: OwnState | None = None) -> "CacheLayout":
         """The layout that matches transformers' own cache after a call.
 
         `chunk` is the most tokens in one call. Without it, a sliding window gets a slot for every position.
         """
-        _require_known(cache)
-        return cls(tuple(tuple(_kinds_in(layer, capacity, chunk)) for layer in cache.layers), capacity)
+        _require_known(cache, own)
+        layers = [tuple(_kinds_in(layer, capacity, chunk)) for layer in layers_of(cache)]
+        layers += [tuple(map(Recurrence, range(len(own.initial))))] if own else []
+        return cls(tuple(layers), capacity, own)
 
     def stored_as(self, format: CacheFormat) -> "CacheLayout":
         """This layout with attention's keys and values in `format`. The other states are small, and stay in float32."""
@@ -71,21 +78,30 @@ class CacheLayout:
 
     def taken_from(self, cache: Any) -> Tensors:
         """What transformers' own cache holds, in the order of `names`."""
-        pairs = zip(self.layers, cache.layers, strict=True)
-        return tuple(x for kinds, layer in pairs for kind in kinds for x in kind.taken_from(layer))
+        pairs = zip(self.layers[: -1 if self.own else None], layers_of(cache), strict=True)
+        found = [x for kinds, layer in pairs for kind in kinds for x in kind.taken_from(layer)]
+        return (*found, *(x.clone() for x in own_tensors(cache)))
 
     def zeros(self, like: Any, batch: int) -> Tensors:
         """The state before the first token. `like` is transformers' own cache, which gives the shapes."""
         return tuple(x.new_zeros(batch, *x.shape[1:]) for x in self.taken_from(like))
 
 
-def _require_known(cache: Any) -> None:
-    if type(cache) is not cache_utils.DynamicCache:
+def layers_of(cache: Any) -> list[Any]:
+    return getattr(cache, "layers", [])
+
+
+def groups_in(layer: Any, name: str, tokens: int) -> int:
+    """The most keys of this name that so many tokens give. A tail holds one group's tokens, or with overlap two's."""
+    tail = layer.compression_tails.get(name)
+    return tokens if tail is None else -(-tokens // max(tail.shape[1] // 2, 1))
+
+
+def _require_known(cache: Any, own: OwnState | None) -> None:
+    if own is None and type(cache) is not cache_utils.DynamicCache:
         kept = "no cache" if cache is None else f"a {type(cache).__name__}"
-    elif any(getattr(layer, "compression_tails", None) for layer in cache.layers):
-        kept = "keys that it merges in groups"
     else:
-        kept = ", ".join(sorted({type(x).__name__ for x in cache.layers if type(x) not in _KNOWN_LAYERS}))
+        kept = ", ".join(sorted({type(x).__name__ for x in layers_of(cache) if type(x) not in _KNOWN_LAYERS}))
     if kept:
         raise UnsupportedError(
             f"kv_cache holds the state of attention, convolutions and recurrences, but this model keeps {kept}. "
@@ -97,28 +113,54 @@ def _kinds_in(layer: Any, capacity: int, chunk: int | None) -> Iterator[CacheKin
     if getattr(layer, "keys", None) is not None:
         ring = layer.sliding_window + chunk - 1 if layer.is_sliding and chunk else capacity
         yield SlidingWindow(ring) if ring < capacity else Attention(capacity)
-    yield from (IndexKeys(name, capacity) for name in getattr(layer, "compressed_states", ()))
+    yield from (IndexKeys(name, groups_in(layer, name, capacity)) for name in getattr(layer, "compressed_states", ()))
+    yield from map(OpenGroup, getattr(layer, "compression_tails", ()))
     if isinstance(layer, cache_utils.LinearAttentionLayer):
         yield from (Convolution(index) for index, x in layer.conv_states.items() if x is not None)
         yield from (Recurrence(index) for index, x in layer.recurrent_states.items() if x is not None)
 
 
 class FixedCache(cache_utils.Cache):
-    """What the model takes as its cache for one call. Afterwards, `present` gives the new state."""
+    """The cache for one call. The model takes `given`. Afterwards, `present` gives the new state."""
 
     def __init__(self, layout: CacheLayout, past: Sequence[torch.Tensor], tokens: Tokens) -> None:
         remaining = iter(past)
-        self.layout = layout
+        self.layout, self.tokens = layout, tokens
         self.states = [{kind: tuple(islice(remaining, len(kind.parts))) for kind in kinds} for kinds in layout.layers]
-        super().__init__(layers=[_layer_of(states, tokens) for states in self.states])
+        super().__init__(layers=[_layer_of(states, tokens) for states in self.states[: -1 if layout.own else None]])
+        for layer in self.layers:
+            vars(layer)["max_compression_len"] = layout.capacity
+        self.given: Any = self
+        if layout.own:
+            own = [x for (x,) in self.states[-1].values()]
+            self.given = layout.own.holding(own, self.layers, tokens.positions[:, 0] == 0)
+
+    def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> torch.Tensor | None:
+        return next(iter(self.states[layer_idx].get(OpenGroup(name), ())), None)
 
     def update_compressed_states(
-        self, states: torch.Tensor, layer_idx: int, *args: Any, name: str = "indexer", **kwargs: Any
+        self,
+        states: torch.Tensor,
+        layer_idx: int,
+        attention_mask: Any = None,
+        query_length: int = 0,
+        group_size: int = 1,
+        name: str = "indexer",
+        tail: torch.Tensor | None = None,
+        groups: Any = None,
     ) -> torch.Tensor:
-        layer: Any = self.layers[layer_idx]
-        return layer.advance(IndexKeys(name, self.layout.capacity), [states])[0]
+        held, places = self.states[layer_idx], self.tokens.positions
+        kind = next(kind for kind in held if isinstance(kind, IndexKeys) and kind.name == name)
+        if tail is not None:
+            held[OpenGroup(name)] = OpenGroup(name).advance(held[OpenGroup(name)], self.tokens, [tail])[0]
+            places = (places[:, :1] // group_size + torch.arange(states.shape[1])).clamp(max=kind.slots - 1)
+        held[kind], (seen,) = kind.advance(held[kind], Tokens(places), [states])
+        return seen
 
     def present(self) -> Outputs:
+        if self.layout.own:
+            pairs = zip(self.states[-1].items(), own_tensors(self.given), strict=True)
+            self.states[-1] = {kind: kind.advance(past, self.tokens, [new])[0] for (kind, past), new in pairs}
         tensors = [x for states in self.states for parts in states.values() for x in parts]
         return dict(zip(self.layout.names("present"), tensors, strict=True))
 

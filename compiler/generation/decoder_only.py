@@ -57,6 +57,8 @@ def decoder_only_programs(
         rotary_limit=limit,
         refills_cache=limit is not None and refills_cache(model, limit),
     )
+    if options.batch > 1 and not rules.any_positions:
+        trial.require_batches(wiring, options.chunk)
     wiring = replace(wiring, layout=wiring.layout.stored_as(options.format))
     maker = _ProgramMaker(model, wiring, options, wiring.layout.zeros(trial.own, options.batch))
 
@@ -67,7 +69,7 @@ def decoder_only_programs(
         # A model that is also a language model keeps the `prefill` of one, for the callers that have only text.
         images = feed.rules("prefill_images" if programs else "prefill")
         columns = partial(feed.columns, rows=options.batch, count=options.chunk)
-        programs += [feed.vision_program(), maker.prefill(images.prefill, columns, images)]
+        programs += [*feed.vision_programs(), maker.prefill(images.prefill, columns, images)]
         rules = structs.replace(rules, images=images)
     return [*programs, maker.decode(programs[-1], tokens(0, options.batch, 1))], rules
 

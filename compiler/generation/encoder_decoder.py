@@ -48,11 +48,11 @@ def encoder_decoder_programs(
             "padding, so the transcript is the one that transformers gives for that clip in a padded batch."
         )
     example = encoder_inputs(0)
-    result, frame_mask = encode.run(*example)
-    fixed = context(example, encode.cross(result, frame_mask))
+    result, encoded = encode.run(*example)
+    fixed = context(example, encode.cross(result, encoded))
     masks = [name for name in fixed if name in (MASK, CROSS_MASK)]
     ids = feed.numbered(0, {**shape, SEQUENCE: min(capacity, TRIAL_CHUNK)})[feed.names.index(DECODER_INPUT)]
-    trial = _Trial(model, result, fixed, masks, ids, capacity)
+    trial = _Trial(model, result, encoded, fixed, masks, ids, capacity)
     wiring = trial.wiring()
     wiring = replace(wiring, layout=wiring.layout.stored_as(options.format))
     empty = wiring.layout.zeros(trial.own, options.batch)
@@ -94,13 +94,16 @@ def _hide_padding(encode: Encode, clips: list[tuple[Outputs, Outputs]]) -> bool:
 
 
 class _Trial:
-    """Compares `Decode` with the plain model, as `wiring_check` describes. `result` is from the first step."""
+    """Compares `Decode` with the plain model, as `wiring_check` describes.
+
+    `result` is from the first step, and `encoded` is the encoder's own output, whichever part the decoder reads.
+    """
 
     def __init__(
-        self, model: Any, result: Any, fixed: Outputs, masks: list[str], ids: torch.Tensor, capacity: int
+        self, model: Any, result: Any, encoded: Any, fixed: Outputs, masks: list[str], ids: torch.Tensor, capacity: int
     ) -> None:
         self.model, self.fixed, self.masks, self.ids, self.capacity = model, fixed, masks, ids, capacity
-        self.own, self.encoded = cache_of(result).self_attention_cache, result.encoder_last_hidden_state
+        self.own, self.encoded = cache_of(result).self_attention_cache, encoded
         self.layouts = layouts(self.own, capacity, 1)
         # Step by step, as `generate` runs it: a rotary rule may give a token other angles in a longer call.
         cache, self.expected = None, []
@@ -121,7 +124,7 @@ class _Trial:
         )
 
     def decode(self, wiring: CacheWiring) -> Decode:
-        return Decode(self.model, wiring, self.masks, len(self.fixed) - len(self.masks), self.encoded.shape)
+        return Decode(self.model, wiring, self.masks, len(self.fixed) - len(self.masks), self.encoded)
 
     def wiring(self) -> CacheWiring:
         rotary = RotaryRules(self.model, self.capacity)

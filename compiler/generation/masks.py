@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from transformers import masking_utils
 
-from compiler.generation.cache_kinds import SlidingWindow, Tokens
+from compiler.generation.cache_kinds import OpenGroup, SlidingWindow, Tokens
 from compiler.generation.cache_layout import CacheLayout
+from compiler.generation.imports import in_place_of_imports
 
 _MASK_BUILDERS = ("sdpa", "eager")
 
 
 @contextmanager
-def masks_by_position(layout: CacheLayout, tokens: Tokens) -> Iterator[None]:
+def masks_by_position(model: Any, layout: CacheLayout, tokens: Tokens) -> Iterator[None]:
     """Has transformers evaluate each mask pattern, windows included, at the true positions of tokens and slots.
 
     By itself it takes both for consecutive, and for the same in every row.
@@ -24,11 +25,20 @@ def masks_by_position(layout: CacheLayout, tokens: Tokens) -> Iterator[None]:
     rings = {kind.slots: kind for kind in layout.kinds if isinstance(kind, SlidingWindow)}
     for name in _MASK_BUILDERS:
         registry[name] = partial(_mask, registry[name], tokens, rings)
+    is_grouped = any(isinstance(kind, OpenGroup) for kind in layout.kinds)
+    counts = {"create_compression_mask": partial(_counts_without_filler, tokens)} if is_grouped else {}
     try:
-        yield
+        with in_place_of_imports(model, counts):
+            yield
     finally:
         for name in _MASK_BUILDERS:
             del registry[name]
+
+
+def _counts_without_filler(tokens: Tokens, *args: Any, **keywords: Any) -> torch.Tensor:
+    """transformers' mask for keys that stand for groups: a running count of the valid tokens."""
+    counts = masking_utils.create_compression_mask(*args, **keywords)
+    return counts if tokens.valid is None else counts.minimum(tokens.positions[:, :1] + tokens.valid[:, None])
 
 
 def _mask(build: Callable, tokens: Tokens, rings: dict[int, SlidingWindow], **arguments: Any) -> Any:

@@ -4,14 +4,14 @@ transformers works these tables out in Python, in `vision_utils`, for all the en
 Here the patches have a fixed count, and those beyond the picture form a second picture, whose features are dropped.
 """
 
-import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
+
+from compiler.generation.imports import in_place_of_imports
 
 
 @dataclass(frozen=True)
@@ -33,20 +33,14 @@ class PatchGrid:
         width = (self.capacity - self.count) // self.merged
         return torch.cat([self.grid, torch.cat([torch.tensor([1, self.merged]), width[None]])[None]])
 
-    @contextmanager
-    def in_place_of_vision_utils(self, model: torch.nn.Module) -> Iterator[None]:
-        """Each file of a model has imported those functions under their names."""
-        tables = {
+    def in_place_of_vision_utils(self, model: torch.nn.Module) -> AbstractContextManager[None]:
+        tables: dict[str, Callable[..., Any]] = {
             "get_vision_position_ids": self._positions,
             "get_vision_cu_seqlens": lambda *_, **__: self._bounds(),
             "get_vision_attention_seqlens": lambda *_, **__: (self._bounds(), None),
             "get_vision_window_index": self._windows,
         }
-        with ExitStack() as stack:
-            for file in {sys.modules[type(module).__module__] for module in model.modules()}:
-                for name in tables.keys() & vars(file):
-                    stack.enter_context(mock.patch.object(file, name, tables[name]))
-            yield
+        return in_place_of_imports(model, tables)
 
     def _bounds(self) -> torch.Tensor:
         return torch.cat([torch.tensor([0]), self.count[None], torch.tensor([self.capacity])])

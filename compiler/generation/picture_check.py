@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from msgspec import structs
 
-from compiler.common.pictures import PIXELS, TYPE_NAMES, Arrays, Pictures, Prompt
+from compiler.common.pictures import PATCH_GRID, PIXELS, TYPE_NAMES, Arrays, Pictures, Prompt
 from compiler.data.modalities import Tensors
 from compiler.errors import UnsupportedError
 from compiler.frontend.checkpoints.caches import cache_of
@@ -48,17 +49,17 @@ def faithful_rules(model: Any, encoder: ImageEncoder, width: int, prompts: Seque
 
 
 def _candidates(model: Any, encoder: ImageEncoder, prompt: Tensors) -> Iterator[ImageRules]:
-    token = model.config.image_token_id
-    fields = {"patches_merged": encoder.patches_merged, "tile_grids": encoder.tile_grids}
-    if encoder.patches_merged and any(hasattr(module, "get_rope_index") for module in model.modules()):
-        yield ImageRules(token, "", has_rotary_axes=True, **fields)  # type: ignore[arg-type]
-        return
+    rules = encoder.rules(token := model.config.image_token_id)
+    patches = (prompt["input_ids"] == token).sum() * (rules.patches_merged or 0) ** 2
+    has_token_grid = PATCH_GRID in prompt and prompt[PATCH_GRID].prod() == patches
+    if has_token_grid and any(hasattr(module, "get_rope_index") for module in model.modules()):
+        yield structs.replace(rules, has_rotary_axes=True)
     keyword = token_types_keyword(model)
     image_types = prompt[keyword][prompt["input_ids"] == token].tolist() if keyword in prompt else []
     # One processor gives its pictures the type 1, and another gives its whole prompt the type 0.
     causal_types = [1 - int(each) for each in image_types[:1]]
     for causal_type in (*causal_types, None) if keyword == TYPE_NAMES[0] else (None, *causal_types):
-        yield ImageRules(token, "", causal_type, **fields)  # type: ignore[arg-type]
+        yield structs.replace(rules, causal_token_type=causal_type)
 
 
 def _with_one_more(prompt: Tensors) -> Tensors:
@@ -68,13 +69,15 @@ def _with_one_more(prompt: Tensors) -> Tensors:
     for name in prompt.keys() & TYPE_NAMES:
         text_type = int(not prompt[name].any())
         longer[name] = torch.nn.functional.pad(prompt[name], (0, 1), value=text_type)
-    return longer | {"input_ids": torch.cat([ids, ids[:, -1:]], 1)}
+    ids = torch.cat([ids, ids[:, -1:]], 1)
+    return longer | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def _agrees(model: Any, encoder: ImageEncoder, rules: ImageRules, width: int, prompt: Tensors, expected: Any) -> bool:
+    encoder = encoder.for_prompt(prompt)
     shapes = encoder.shapes(prompt)
-    if rules.patches_merged:
-        shapes[PIXELS] = (1, shapes[PIXELS][1] + _FILLER_TOKENS * rules.patches_merged**2, shapes[PIXELS][2])
+    if encoder.has_capacity:
+        shapes[PIXELS] = (1, shapes[PIXELS][1] + _FILLER_TOKENS * (rules.patches_merged or 1) ** 2, *shapes[PIXELS][2:])
     columns = in_pytorch(model, encoder, rules, shapes, width).columns(as_prompt(prompt))
     given = {name: torch.from_numpy(x)[None] for name, x in columns.items()}
     ids = given.pop("input_ids")

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,20 @@ from compiler.common.pictures import PATCH_GRID, PICTURE_SIZES, PIXELS, best_gri
 from compiler.data import media
 from compiler.data.modalities import Tensors
 from compiler.data.records import Record
+from compiler.frontend.closeness import nearly_equal
 from compiler.generation.image_embeddings import token_types_keyword
-from compiler.generation.image_encoders import as_rows, plain_features
+from compiler.generation.image_encoders import as_rows, embedded, plain_features, read_by_encoder
 
 _QUESTIONS = ("What is this?", "Describe the picture.", "Tell me what you see.")
 # Heights and widths, which differ enough for a processor that cuts tiles to cut them differently.
 TRIAL_SIZES = ((120, 400), (300, 240))
+
+
+def _picture_of(record: Record, size: tuple[int, int] | None) -> Any:
+    if not record.file:
+        return media.synthetic_image(record.seed, size or TRIAL_SIZES[record.seed % len(TRIAL_SIZES)])
+    picture = read_image(record.media())
+    return picture if size is None else picture.resize(size[::-1])
 
 
 @dataclass
@@ -30,12 +39,7 @@ class PicturePrompts:
     def encode(self, records: Sequence[Record], length: int, size: tuple[int, int] | None = None) -> Tensors:
         """The processor's tensors for a prompt with one picture. With a `size`, the picture is resized first."""
         (record,), processor = records, self.preprocessor
-        if record.file:
-            picture = read_image(record.media())
-            picture = picture if size is None else picture.resize(size[::-1])
-        else:
-            picture = media.synthetic_image(record.seed, size or TRIAL_SIZES[record.seed % len(TRIAL_SIZES)])
-        question = _QUESTIONS[record.seed % len(_QUESTIONS)]
+        picture, question = _picture_of(record, size), _QUESTIONS[record.seed % len(_QUESTIONS)]
         if not processor.chat_template:
             given = processor(text=[processor.image_token + question], images=[[picture]], return_tensors="pt")
         else:
@@ -47,25 +51,38 @@ class PicturePrompts:
 
 @dataclass
 class NoisePrompts:
-    """Stands in for a missing processor, with what the model's config says of its pictures."""
+    """Stands in for a missing processor: with its part for pictures, or else with what the config says of them."""
 
     model: Any
+    images: Any = None
     preprocessor: None = None
 
     @torch.no_grad()
     def encode(self, records: Sequence[Record], length: int, size: tuple[int, int] | None = None) -> Tensors:
         seed, token = records[0].seed, self.model.config.image_token_id
-        shape, more = self._picture(*size or TRIAL_SIZES[seed % len(TRIAL_SIZES)])
-        picture = {PIXELS: torch.from_numpy(np.random.default_rng(seed).standard_normal(shape, np.float32)), **more}
+        if self.images is None:
+            shape, more = self._picture(*size or TRIAL_SIZES[seed % len(TRIAL_SIZES)])
+            picture = {PIXELS: torch.from_numpy(np.random.default_rng(seed).standard_normal(shape, np.float32)), **more}
+        else:
+            given = self.images(images=[_picture_of(records[0], size)], return_tensors="pt")
+            picture = read_by_encoder(self.model, {name: x for name, x in given.items() if torch.is_tensor(x)})
         try:
             features = plain_features(self.model, picture)
         except ValueError:  # it has an axis for the pictures of each prompt
             picture[PIXELS] = picture[PIXELS][None]
             features = plain_features(self.model, picture)
         word = 5 + (token == 5)
-        ids = torch.tensor([[word, *[token] * len(as_rows(features.pooler_output)), word]])
-        keyword = token_types_keyword(self.model)
-        return {"input_ids": ids, **picture} | ({} if keyword is None else {keyword: (ids == token).long()})
+        ids = torch.tensor([[word, *[token] * len(as_rows(embedded(features))), word]])
+        if (keyword := token_types_keyword(self.model)) is None:
+            return {"input_ids": ids, **picture}
+        return {"input_ids": ids, **picture, keyword: (ids == token).long() * self._marks_pictures}
+
+    @cached_property
+    def _marks_pictures(self) -> bool:
+        """Whether a picture's tokens have the type 1, and not the whole prompt the type 0, which attends to itself."""
+        ids = torch.tensor([[7, 8], [7, 9]])
+        types = {str(token_types_keyword(self.model)): torch.zeros_like(ids)}
+        return nearly_equal(*self.model(input_ids=ids, **types, use_cache=False).logits[:, 0])
 
     def _picture(self, height: int, width: int) -> tuple[tuple[int, ...], Tensors]:
         """The shape of the pixels, and the other tensors."""

@@ -45,6 +45,8 @@ class StaticSizes(TorchFunctionMode):
             return args[0][self._part_of_each_row(args[1])]
         if func is torch.arange and len(args) == 1 and isinstance(args[0], torch.Tensor):
             return func(self.rows, **kwargs)
+        if func is torch.arange and any(map(torch.is_tensor, args)):
+            raise UnsupportedError("its image encoder counts out the patches of each picture")
         if func is torch.Tensor.__getitem__ and getattr(args[1], "dtype", None) == torch.bool:
             is_kept, self.valid = args[1].flatten(), args[1].sum()
             return args[0].flatten(0, args[1].ndim - 1)[(~is_kept).int().argsort(stable=True)]

@@ -46,9 +46,9 @@ class CacheWiring:
     passes_positions: bool = False
 
     @contextmanager
-    def applied(self, tokens: Tokens, prompt_length: torch.Tensor | None = None) -> Iterator[None]:
+    def applied(self, model: Any, tokens: Tokens, prompt_length: torch.Tensor | None = None) -> Iterator[None]:
         lengths = tokens.positions.amax(1) + 1 if prompt_length is None else prompt_length
-        with masks_by_position(self.layout, tokens), self.rotary.at_lengths(lengths):
+        with masks_by_position(model, self.layout, tokens), self.rotary.at_lengths(lengths):
             yield
 
 
@@ -71,13 +71,14 @@ class DecoderStep(torch.nn.Module):
         given = dict(zip(self.names, rest, strict=False))
         tokens = Tokens(position_ids, given.get(VALID_TOKENS))
         cache = FixedCache(self.wiring.layout, rest[len(given) :], tokens)
-        arguments = cache_arguments(self.model, cache)
+        arguments = cache_arguments(self.model, cache.given)
         if ROTARY_POSITIONS in given:
             arguments["position_ids"] = given[ROTARY_POSITIONS].permute(2, 0, 1)
         elif self.wiring.passes_positions:
             arguments["position_ids"] = position_ids
         with ExitStack() as stack:
-            stack.enter_context(self.wiring.applied(tokens, given.get(PROMPT_LENGTH)))
+            stack.enter_context(self.wiring.applied(self.model, tokens, given.get(PROMPT_LENGTH)))
+            stack.enter_context(_CountingOn(input_ids.shape[1]))
             if self.images is not None:
                 is_image = input_ids == self.images.token_id
                 stack.enter_context(image_embeddings(self.model, is_image, given[IMAGE_FEATURES]))
@@ -101,13 +102,6 @@ def _last_valid(rows: torch.Tensor, tokens: Tokens) -> torch.Tensor:
     return rows.gather(1, (tokens.valid - 1).clamp(min=0)[:, None, None].expand(-1, 1, rows.shape[2]))
 
 
-@dataclass
-class Encoded(BaseModelOutput):
-    """Some encoders also give their decoder the mask of their frames."""
-
-    attention_mask: torch.Tensor | None = None
-
-
 class Encode(torch.nn.Module):
     """The encoder's inputs -> cross.*, the keys and values that each decoder layer attends to, and any mask of them."""
 
@@ -118,8 +112,8 @@ class Encode(torch.nn.Module):
         self.stops_at_the_end = False
         self.frames: FrameCount | None = None
 
-    def run(self, *tensors: torch.Tensor) -> tuple[Any, torch.Tensor | None]:
-        """The model's first step, and the mask that its encoder gave."""
+    def run(self, *tensors: torch.Tensor) -> tuple[Any, Any]:
+        """The model's first step, and what its encoder gave."""
         first, given = torch.full((len(tensors[0]), 1), self.start), list[Any]()
         inputs = dict(zip(self.names, tensors, strict=True))
         with ExitStack() as stack:
@@ -129,9 +123,10 @@ class Encode(torch.nn.Module):
             if self.frames:
                 inputs[MASK] = whole_frames(inputs[MASK], self.frames)
             result = self.model(**inputs, **{**self.fixed, DECODER_INPUT: first, "use_cache": True})
-        return result, getattr(next(iter(given), None), "attention_mask", None)
+        return result, given[0] if given else BaseModelOutput(last_hidden_state=result.encoder_last_hidden_state)
 
-    def cross(self, result: Any, mask: torch.Tensor | None) -> Outputs:
+    def cross(self, result: Any, encoded: Any) -> Outputs:
+        mask = encoded.get("attention_mask")  # some encoders also give their decoder the mask of their frames
         layers = [layer for layer in cache_of(result).cross_attention_cache.layers if layer.is_initialized]
         return ({} if mask is None else {CROSS_MASK: mask}) | {
             f"cross.{index}.{part}": tensor
@@ -144,21 +139,19 @@ class Encode(torch.nn.Module):
         return self.cross(*self.run(*tensors))
 
 
-def encoder_arguments(encoded: torch.Tensor, masks: Outputs) -> dict[str, Any]:
+def encoder_arguments(encoded: Any, masks: Outputs) -> dict[str, Any]:
     """What a decoder step takes in the place of the encoder's inputs."""
-    others = {name: mask for name, mask in masks.items() if name != CROSS_MASK}
-    return {"encoder_outputs": Encoded(last_hidden_state=encoded, attention_mask=masks.get(CROSS_MASK)), **others}
+    return {"encoder_outputs": encoded, **{name: mask for name, mask in masks.items() if name != CROSS_MASK}}
 
 
 class Decode(torch.nn.Module):
     """(input_ids, position_ids, the encoder's masks, cross.*, past.*) -> (logits, present.*), for one token."""
 
-    def __init__(
-        self, model: Any, wiring: CacheWiring, masks: list[str], cross_count: int, encoded: torch.Size
-    ) -> None:
+    def __init__(self, model: Any, wiring: CacheWiring, masks: list[str], cross_count: int, encoded: Any) -> None:
         super().__init__()
         self.model, self.wiring, self.masks, self.training = model, wiring, masks, False
-        self.cross_count, self.encoded_shape = cross_count, encoded
+        self.cross_count, self.encoded_type = cross_count, type(encoded)
+        self.encoded_shapes = {name: x.shape for name, x in encoded.items() if torch.is_tensor(x)}
 
     def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, *rest: torch.Tensor) -> Outputs:
         masks, caches = dict(zip(self.masks, rest, strict=False)), rest[len(self.masks) :]
@@ -167,11 +160,13 @@ class Decode(torch.nn.Module):
         if accepts(self.model, "decoder_attention_mask"):
             # Without one, some decoders make a mask whose size depends on the position.
             masks["decoder_attention_mask"] = torch.ones(len(input_ids), cache.layout.capacity, dtype=torch.bool)
-        with self.wiring.applied(tokens), _CountingOn():
+        # With the cross-attention cache full, only the shapes of the encoder's outputs are read, and its mask.
+        encoded = {name: torch.zeros(shape) for name, shape in self.encoded_shapes.items()}
+        encoded |= {"attention_mask": masks[CROSS_MASK]} if CROSS_MASK in masks else {}
+        with self.wiring.applied(self.model, tokens), _CountingOn(1):
             result = self.model(
                 decoder_input_ids=input_ids,
-                # With the cross-attention cache full, only the shape of the encoder's output is read.
-                **encoder_arguments(torch.zeros(self.encoded_shape), masks),
+                **encoder_arguments(self.encoded_type(**encoded), masks),
                 **cache_arguments(self.model, _with_cross_attention(cache, caches[: self.cross_count])),
             )
         return {"logits": result.logits, **cache.present()}
@@ -188,12 +183,24 @@ def _with_cross_attention(cache: cache_utils.Cache, cross: Sequence[torch.Tensor
 
 
 class _CountingOn(TorchFunctionMode):
-    """Lets a decoder number its one new token with `arange(length, length + 1)` where the length is a tensor.
+    """Lets a decoder number its `count` new tokens with `arange(length, length + count)`.
 
-    Here that length is a tensor, so the size of the range could not be known while tracing.
+    Here that length is a tensor, so the size of the range could not be known while tracing. For the same reason, an
+    axis of size 1, which is there to be broadcast, stays whole where it is cut from a start that follows that length.
     """
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = count
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.arange and len(args) == 2 and all(isinstance(end, torch.Tensor) for end in args):
-            return func(1, **(kwargs or {})) + args[0]
+            return func(self.count, **(kwargs or {})) + args[0]
+        if func is torch.Tensor.__getitem__ and isinstance(args[1], tuple) and all(type(x) is slice for x in args[1]):
+            pairs = zip(args[1], args[0].shape, strict=False)
+            return args[0][tuple(slice(None) if size == 1 and _is_open_ended(x) else x for x, size in pairs)]
         return func(*args, **(kwargs or {}))
+
+
+def _is_open_ended(part: slice) -> bool:
+    return isinstance(part.start, torch.Tensor | torch.SymInt) and part.stop is None

@@ -21,15 +21,17 @@ from compiler.frontend.checkpoints.feed import Feed, candidate_feeds, numbered_r
 from compiler.frontend.shapes import SEQUENCE, Shape
 from compiler.frontend.subject import Subject
 from compiler.generation.image_embeddings import image_embeddings, token_types_keyword
-from compiler.generation.image_encoders import ImageEncoder, TileEncoder, encoder_for
+from compiler.generation.image_encoders import BucketEncoder, ImageEncoder, TileEncoder, encoder_for
 from compiler.generation.picture_check import as_prompt, faithful_rules, in_pytorch
 from compiler.generation.picture_prompts import TRIAL_SIZES, NoisePrompts, PicturePrompts
 from compiler.graph.program import Inputs, Outputs, Program
 from compiler.spec.generation import (
+    DEFAULT_PICTURE_SIZES,
     IMAGE_FEATURES,
     IMAGE_TOKENS,
     ROTARY_POSITIONS,
     TOKEN_TYPES,
+    VALID_FEATURES,
     ImageRules,
 )
 from compiler.spec.manifest import Annotation
@@ -63,7 +65,7 @@ class PromptFeed(Feed):
     # Of a row of features. The first call of the encoder shows it.
     width = 0
 
-    def __init__(self, checkpoint: Checkpoint, pad_id: int, variant: Variant) -> None:
+    def __init__(self, checkpoint: Checkpoint, pad_id: int, variant: Variant, in_buckets: bool) -> None:
         self.model, self.pad_id, self.token_id = checkpoint.model, pad_id, checkpoint.model.config.image_token_id
         self.decoder, self.decoder_start, self.parameters = None, 0, []
         self.tokenizer, config = checkpoint.preprocessors.tokenizer, self.model.config.get_text_config()
@@ -71,19 +73,23 @@ class PromptFeed(Feed):
         files = [path for path in (variant.data.calibration, variant.data.evaluation) if path is not None]
         self._kind = "text" if files and all(path.suffix.lower() in _TEXT_SUFFIXES for path in files) else "image"
         processor = checkpoint.preprocessors.combined
-        self.prompts = NoisePrompts(self.model) if processor is None else PicturePrompts(processor)
+        stand_in = NoisePrompts(self.model, checkpoint.preprocessors.images)
+        self.prompts = stand_in if processor is None else PicturePrompts(processor)
         self.sources = {"image": self.prompts, "text": text}
 
-        trials = [self.prompts.encode([Record(seed=number)], 0) for number in range(len(TRIAL_SIZES))]
-        self.encoder = encoder_for(self.model, trials[0])
-        self.images = ImageRules(self.token_id, "", None, self.encoder.patches_merged, self.encoder.tile_grids)
+        sizes = (variant.shapes.picture_sizes or DEFAULT_PICTURE_SIZES) if in_buckets else TRIAL_SIZES
+        prompts = {size: self.prompts.encode([Record(seed=number)], 0, size) for number, size in enumerate(sizes)}
+        trials = list(prompts.values())
+        self.encoder = BucketEncoder(self.model, prompts) if in_buckets else encoder_for(self.model, trials[0])
+        self.images = self.encoder.rules(self.token_id)
         rows, self.width = self.encoder(self.model, self._calls(trials[0])[-1])[IMAGE_FEATURES].shape
         self.tile_tokens = self.encoder.tile_tokens(rows)
+        self.sample_size = sizes[0] if in_buckets else None if self.tile_tokens else _SAMPLE_SIZE
         if isinstance(self.encoder, TileEncoder):
             trials = [self._with_two_tiles(trials)]
         self.images = faithful_rules(self.model, self.encoder, self.width, trials)
         # The most tokens of one call of `vision`.
-        self.call_tokens = self._picture_capacity(variant.shapes) if self.images.patches_merged else rows
+        self.call_tokens = self._picture_capacity(variant.shapes) if self.encoder.has_capacity else rows
 
         self.token_names = ["input_ids", "attention_mask"]
         self.token_names += [TOKEN_TYPES] * (self.images.causal_token_type is not None)
@@ -98,7 +104,8 @@ class PromptFeed(Feed):
         return self._kind
 
     def _pictures(self, prompt: Tensors) -> Pictures:
-        return in_pytorch(self.model, self.encoder, self.images, self.encoder.shapes(prompt), self.width)
+        encoder = self.encoder.for_prompt(prompt)
+        return in_pytorch(self.model, encoder, self.images, encoder.shapes(prompt), self.width)
 
     def _calls(self, prompt: Tensors) -> list[Tensors]:
         calls = self._pictures(prompt).calls(as_prompt(prompt).media)
@@ -122,13 +129,13 @@ class PromptFeed(Feed):
         kept = self._calls(prompts[0])[-2:]
         axis = kept[0][PIXELS].ndim - 4
         tiles = {name: torch.cat([tile[name] for tile in kept], axis) for name in kept[0]}
-        return self._text_for(prompts[0], len(kept)) | tiles
+        return self._text_for(prompts[0], len(kept) * (self.tile_tokens or 0)) | tiles
 
-    def _text_for(self, prompt: Tensors, calls: int) -> Tensors:
-        """The tokens and their types, with the image tokens of only so many calls."""
+    def _text_for(self, prompt: Tensors, count: int) -> Tensors:
+        """The tokens and their types, with only the last `count` image tokens. 0 keeps them all."""
         ids = prompt["input_ids"][0]
         order, places = torch.arange(len(ids)), (ids == self.token_id).nonzero()[:, 0]
-        keep = (order < places[0]) | (order >= places[-calls * self.tile_tokens if self.tile_tokens else 0])
+        keep = (order < places[0]) | (order >= places[-count])
         return {name: prompt[name][:, keep] for name in ("input_ids", *TYPE_NAMES) if name in prompt}
 
     def _question(self, record: Record) -> Tensors:
@@ -136,9 +143,13 @@ class PromptFeed(Feed):
 
         Of several tiles it keeps the last, which is the overview for most processors that add one.
         """
-        prompt = self.prompts.encode([record], 0, None if self.tile_tokens else _SAMPLE_SIZE)
-        text = self._text_for(prompt, 1)
-        row = {"input_ids": text["input_ids"], **self._calls(prompt)[-1]}
+        prompt = self.prompts.encode([record], 0, self.sample_size)
+        (*others, call), count = self._calls(prompt), self.tile_tokens or 0
+        if others and not count:
+            count = int(self.encoder(self.model, call)[VALID_FEATURES])
+        text = self._text_for(prompt, count)
+        row = {"input_ids": text["input_ids"], **call}
+        row |= {PATCH_GRID: prompt[PATCH_GRID]} if self.images.has_rotary_axes else {}
         if self.images.causal_token_type is not None:
             row[TOKEN_TYPES] = text[str(token_types_keyword(self.model))]
         return row
@@ -195,22 +206,29 @@ class PromptFeed(Feed):
             given[ROTARY_POSITIONS] = (given[ROTARY_POSITIONS] - start).clamp(min=0)
         return {name: torch.cat([x[:, start : start + count]] * rows) for name, x in given.items()}
 
-    def vision_program(self) -> Program:
-        merged, tokens = self.images.patches_merged, self.call_tokens
+    def vision_programs(self) -> list[Program]:
+        programs = [self._vision_program(bucket.program, bucket.size) for bucket in self.images.buckets or ()]
+        return programs or [self._vision_program("vision", None)]
+
+    def _vision_program(self, name: str, size: tuple[int, int] | None) -> Program:
+        merged, tokens = self.images.patches_merged if self.encoder.has_capacity else None, self.call_tokens
+        encoder = self.encoder.for_prompt(prompt := self.prompts.encode([Record()], 0, size))
+        names = list(encoder.shapes(prompt))
 
         def inputs(number: int) -> Inputs:
             if merged is None:
-                size = TRIAL_SIZES[number % len(TRIAL_SIZES)]
                 return tuple(self._calls(self.prompts.encode([Record(seed=number)], 0, size))[-1].values())
             # One picture nearly fills the program, and the other leaves most of it to filler.
             lines = max(1, round(tokens**0.5) // (1 + number))
             grid = torch.tensor([[1, lines * merged, max(1, tokens // lines // number**2 if number else 1) * merged]])
             patches, index = self._question(Record(seed=number))[PIXELS][0], torch.arange(tokens * merged**2)
-            return (patches[index % len(patches)] * (index < grid.prod())[:, None])[None], grid
+            patches = patches[index % len(patches)]
+            patches[int(grid.prod()) :] = 0
+            return patches[None], grid
 
         annotations = {PATCH_GRID: Annotation(range=(1, tokens * merged))} if merged else {}
-        module, samples = _Vision(self.model, self.encoder, self.picture_names), cache(lambda: [inputs(1), inputs(2)])
-        return Program("vision", module, self.picture_names, inputs(0), samples, role="vision", annotations=annotations)
+        module, samples = _Vision(self.model, encoder, names), cache(lambda: [inputs(1), inputs(2)])
+        return Program(name, module, names, inputs(0), samples, role="vision", annotations=annotations)
 
     def rules(self, prefill: str) -> ImageRules:
         return structs.replace(self.images, prefill=prefill)
@@ -291,8 +309,26 @@ def _checked_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> Prom
     if variant.shapes.image_size is not None:
         logger.warning("image_size has no effect: a vision-language model's processor sets the size of its tiles")
     try:
+        feed = _feed(checkpoint, pad_id, variant, in_buckets=False)
+    except UnsupportedError:
+        feed = _feed(checkpoint, pad_id, variant, in_buckets=True)
+    if variant.shapes.image_tokens is not None and not feed.encoder.has_capacity:
+        logger.warning("image_tokens has no effect: this model's programs take tiles, or pictures of known sizes")
+    if variant.shapes.picture_sizes is not None and not feed.images.buckets:
+        logger.warning("picture_sizes has no effect: this model's programs take pictures of any size")
+    if feed.images.buckets and variant.shapes.picture_sizes is None:
+        checkpoint.warnings.append(
+            "this model's image encoder must know a picture's size ahead, so a prompt takes one picture, which the "
+            f"processor must lay out as it does one of {list(feed.images.buckets[0].size)}. List your own sizes in "
+            "`picture_sizes`."
+        )
+    return feed
+
+
+def _feed(checkpoint: Checkpoint, pad_id: int, variant: Variant, in_buckets: bool) -> PromptFeed:
+    try:
         with torch.no_grad():
-            feed = PromptFeed(checkpoint, pad_id, variant)
+            return PromptFeed(checkpoint, pad_id, variant, in_buckets)
     except MemoryError:
         raise
     except Exception as error:  # a model may reject a lone tile, or filler, with any exception
@@ -301,6 +337,3 @@ def _checked_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> Prom
             f"{type(checkpoint.model).__name__} cannot be split into a program for its pictures and a cached decoder: "
             + " ".join(reason.split())[:300].rstrip(".")
         ) from error
-    if variant.shapes.image_tokens is not None and not feed.images.patches_merged:
-        logger.warning("image_tokens has no effect: this model's processor gives tiles or patches of one size")
-    return feed

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from compiler.errors import InputError, UnsupportedError
-from compiler.frontend.checkpoints.caches import cache_arguments, cache_of
+from compiler.frontend.checkpoints.caches import cache_arguments
 from compiler.frontend.closeness import nearly_equal
 from compiler.generation.cache_kinds import Attention, Recurrence
-from compiler.generation.cache_layout import CacheLayout
+from compiler.generation.cache_layout import CacheLayout, groups_in, layers_of
 from compiler.generation.image_embeddings import token_types_keyword
+from compiler.generation.own_state import OwnState, first_call
 from compiler.generation.programs import present
 from compiler.generation.rotary import RotaryRules
 from compiler.generation.steps import CacheWiring, DecoderStep, accepts
@@ -50,25 +51,27 @@ def first_faithful(model: Any, wirings: Iterable[CacheWiring], agrees: Callable[
     )
 
 
-def layouts(own: Any, capacity: int, chunk: int | None) -> list[CacheLayout]:
+def layouts(cache: Any, capacity: int, chunk: int | None, own: OwnState | None = None) -> list[CacheLayout]:
     """The smallest first. A model that finds a key's position by its slot cannot have a ring for its window."""
-    return [CacheLayout.of(own, capacity, each) for each in (chunk, None)]
+    return [CacheLayout.of(cache, capacity, each, own) for each in (chunk, None)]
 
 
 def fill_with_noise(cache: Any, length: int) -> None:
     """Lengthens transformers' own cache to `length` tokens, far faster than the model would."""
     generator = torch.Generator().manual_seed(0)
-    missing = length - int(cache.get_seq_length())
+    missing = length - int(cache.get_seq_length()) if layers_of(cache) else 0
 
-    def noise(like: torch.Tensor) -> torch.Tensor:
-        shape = (*like.shape[:-2], missing, like.shape[-1])
+    def noise(like: torch.Tensor, count: int = missing) -> torch.Tensor:
+        shape = (*like.shape[:-2], count, like.shape[-1])
         return torch.randn(shape, generator=generator) * like.square().mean().sqrt()
 
     for layer in cache.layers if missing > 0 else ():
         if getattr(layer, "keys", None) is not None:
             layer.update(noise(layer.keys), noise(layer.values))
         for name, keys in getattr(layer, "compressed_states", {}).items():
-            layer.compressed_states[name] = torch.cat([keys, noise(keys)], 1)
+            layer.compressed_states[name] = torch.cat(
+                [keys, noise(keys, groups_in(layer, name, length) - keys.shape[1])], 1
+            )
         if hasattr(layer, "cumulative_length_linear"):
             layer.cumulative_length_linear.add_(missing)
 
@@ -90,20 +93,27 @@ class DecoderTrial:
         self.model, self.ids, self.capacity = model, ids[:, :capacity], capacity
         self.rotary = RotaryRules(model, capacity)
         # transformers' own cache after one token, which gives each state's shape.
-        own = cache_of(model(input_ids=ids[:, :1], use_cache=True))
-        self.own = getattr(own, "self_attention_cache", own)  # BERT and its kin are ready for an encoder
-        self.is_recurrent = any(isinstance(kind, Recurrence) for kind in CacheLayout.of(self.own, capacity, None).kinds)
+        self.own, self.own_state = first_call(model, ids[:, :1])
+        kinds = CacheLayout.of(self.own, capacity, None, self.own_state).kinds
+        self.is_recurrent = any(isinstance(kind, Recurrence) for kind in kinds)
         types = {} if causal_type is None else {str(token_types_keyword(model)): torch.full_like(self.ids, causal_type)}
-        self.expected = model(input_ids=self.ids, **types, use_cache=False).logits
+        self.expected = model(input_ids=self.ids, **types, **self._numbered(0, self.ids), use_cache=False).logits
         self.full = copy.deepcopy(self.own)
         fill_with_noise(self.full, capacity - 1)
-        arguments = cache_arguments(model, copy.deepcopy(self.full))
+        arguments = cache_arguments(model, copy.deepcopy(self.full)) | self._numbered(capacity - 1, ids[:, 1:2])
         self.expected_last = at_last_position(lambda: model(input_ids=ids[:, 1:2], **arguments).logits, capacity)
+
+    def _numbered(self, start: int, ids: torch.Tensor) -> dict[str, Any]:
+        """The positions that transformers' `generate` gives. A plain call of RoBERTa would number otherwise."""
+        if not accepts(self.model, "position_ids"):
+            return {}
+        positions = torch.arange(start, start + ids.shape[1])[None]
+        return {"position_ids": self.model.prepare_inputs_for_generation(ids, position_ids=positions)["position_ids"]}
 
     def wiring(self, chunk: int, rings: bool) -> CacheWiring:
         wirings = [
             CacheWiring(layout, self.rotary, passes_positions)
-            for layout in layouts(self.own, self.capacity, chunk if rings else None)
+            for layout in layouts(self.own, self.capacity, chunk if rings else None, self.own_state)
             for passes_positions in (accepts(self.model, "position_ids"), False)
         ]
         width = min(chunk, TRIAL_CHUNK)
@@ -136,13 +146,22 @@ class DecoderTrial:
 
     def takes_any_positions(self, wiring: CacheWiring, chunk: int) -> bool:
         """Whether rows may be at different positions, and, but for a recurrent model, their tokens in any order."""
+        return self._takes_two_rows(wiring, chunk, apart=True)
+
+    def require_batches(self, wiring: CacheWiring, chunk: int) -> None:
+        if not self._takes_two_rows(wiring, chunk, apart=False):
+            name = type(self.model).__name__
+            raise UnsupportedError(f"with its cache, {name} mixes the rows of a batch. Use `batch_size: 1`.")
+
+    def _takes_two_rows(self, wiring: CacheWiring, chunk: int, apart: bool) -> bool:
         order = torch.arange(max(1, min(chunk, TRIAL_CHUNK, self.ids.shape[1] // 2)))
         width, empty = len(order), wiring.layout.zeros(self.own, 1)
         begun = present(self._prefill(wiring, order[None], [width], empty))
-        rows = torch.stack([order, order + width]).clamp(max=self.ids.shape[1] - 1)
-        rows = rows if wiring.layout.needs_valid_count else rows.flip(1)
+        rows = torch.stack([order + width * (not apart), order + width]).clamp(max=self.ids.shape[1] - 1)
+        rows = rows.flip(1) if apart and not wiring.layout.needs_valid_count else rows
+        past = tuple(map(torch.cat, zip(empty if apart else begun, begun, strict=True)))
         try:
-            found = self._prefill(wiring, rows, [width] * 2, tuple(map(torch.cat, zip(empty, begun, strict=True))))
+            found = self._prefill(wiring, rows, [width] * 2, past)
         except (IndexError, RuntimeError):
             return False
         return all(map(nearly_equal, self.expected[0, rows], found["logits"]))

@@ -23,7 +23,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._sympy import functions as size_functions
 
 from compiler.graph.trees import leaves
@@ -347,6 +347,18 @@ def _plain(expression: sympy.Basic) -> sympy.Basic:
 def without_storage(cls: Any, like: torch.Tensor) -> Any:
     """An instance of a tensor subclass that has the other's type and layout, and answers every op itself."""
     return cls._make_wrapper_subclass(cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype)
+
+
+def is_traced(leaf: object) -> bool:
+    """Whether it is a tensor of the trace, which has no values."""
+    return isinstance(leaf, FakeTensor)
+
+
+@contextlib.contextmanager
+def outside_the_trace() -> Iterator[None]:
+    """A context in which real tensors give real ones, and nothing is recorded."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
 
 
 def tolist_seen_by_modes() -> AbstractContextManager[object]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from compiler.common.agreement import FLOAT_FLOOR_DB
-from compiler.common.pictures import TYPE_NAMES, Arrays, Pictures, Prompt
+from compiler.common.pictures import TYPE_NAMES, Arrays, Pictures, Prompt, vision_program
 from compiler.errors import InputError
 from compiler.runtime.history import Columns, History, Snapshot, Turn
 from compiler.runtime.programs import Programs
@@ -200,7 +200,8 @@ class Decoder:
             if unknown := [name for name, x in prompt.media.items() if name not in TYPE_NAMES or x.any()]:
                 raise InputError(f"this bundle takes only input_ids, not {', '.join(unknown)}")
             return {"input_ids": np.array(prompt.ids)}
-        (vision,) = self.programs.with_role("vision")
+        name = vision_program(self.rules.images, prompt.media)
+        vision = self.programs.specs[name] if name else self.programs.with_role("vision")[0]
         shapes, width = {x.name: [*map(int, x.shape)] for x in vision.inputs}, int(vision.outputs[0].shape[1])
         return Pictures(self.rules.images, shapes, width, partial(self.session.call, vision.name)).columns(prompt)
 

@@ -6,6 +6,8 @@ from compiler.spec.quality import Quality
 
 # The default `image_tokens`, unless the cache or the processor allows fewer.
 IMAGE_TOKENS = 1024
+# The default `picture_sizes`.
+DEFAULT_PICTURE_SIZES = ((448, 448),)
 # The default `max_loss` of a float model whose cache is narrower than float32.
 CACHE_MAX_LOSS = 0.02
 
@@ -17,6 +19,18 @@ VALID_TOKENS = "valid_tokens"
 PROMPT_LENGTH = "prompt_length"
 # The output of `vision` that says how many rows of its features stand for the picture.
 VALID_FEATURES = "valid_features"
+
+
+class PictureBucket(Struct, frozen=True):
+    """A program that takes the processor's float arrays for one picture of this size."""
+
+    program: str
+    # Height and width.
+    size: tuple[int, int]
+    # The names of the processor's arrays that the image encoder reads.
+    arrays: list[str]
+    # Of their shapes, and of the values of those that are not floats, which the program has built in.
+    layout_sha256: str
 
 
 class ImageRules(Struct, frozen=True, omit_defaults=True):
@@ -33,6 +47,11 @@ class ImageRules(Struct, frozen=True, omit_defaults=True):
     patches_merged: int | None = None
     # Where tiles are put together by the picture's shape: the grids, as (rows, columns), that a picture may be cut in.
     tile_grids: list[tuple[int, int]] | None = None
+    # Where the processor gives a whole picture in its own size: the side, in pixels, of the square for one token.
+    # `vision` takes those squares as its patches.
+    token_side: int | None = None
+    # Where the image encoder must know a picture's size ahead.
+    buckets: list[PictureBucket] | None = None
     # Whether prefill and decode take `rotary_positions`, which have an axis each for time, line and column.
     has_rotary_axes: bool = False
 

@@ -17,6 +17,7 @@ CACHE_DTYPES = ("float32", "float16", "bfloat16", "int8")
 MAX_SIZE_BOUND = 2**24
 MAX_BATCH_SIZE = 4096
 MAX_SEQUENCE_LENGTH = 131_072
+MAX_PICTURE_SIZES = 64
 MAX_IMAGE_SIZE = 8192
 MAX_AUDIO_SECONDS = 3600
 
@@ -58,6 +59,15 @@ def image_size(value: Any) -> tuple[int, int]:
     if len(sides) != 2:
         raise InputError(f"expected one number or [height, width], but got {values.shown(value)}")
     return values.count(sides[0], MAX_IMAGE_SIZE), values.count(sides[1], MAX_IMAGE_SIZE)
+
+
+def picture_sizes(value: Any) -> tuple[tuple[int, int], ...]:
+    """One size as `image_size` is written, or a list of pairs."""
+    is_list = isinstance(value, list | tuple) and all(isinstance(item, list | tuple | Mapping) for item in value)
+    found = values.several(value if is_list else [value], image_size)
+    if len(found) > MAX_PICTURE_SIZES:
+        raise InputError(f"there are {len(found)} sizes, and each is a program. Give at most {MAX_PICTURE_SIZES}.")
+    return found
 
 
 def audio_seconds(value: Any) -> float:

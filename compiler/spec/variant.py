@@ -84,6 +84,11 @@ class Shapes:
         partial(values.count, limit=readers.MAX_SEQUENCE_LENGTH),
         count(readers.MAX_SEQUENCE_LENGTH),
     )
+    picture_sizes: tuple[tuple[int, int], ...] | None = checkpoint_key(
+        "Each [height, width] of a picture, for a model whose image encoder needs to know them",
+        readers.picture_sizes,
+        count(readers.MAX_IMAGE_SIZE) | several(one_or_more(count(readers.MAX_IMAGE_SIZE))),
+    )
     components: tuple[str, ...] | None = checkpoint_key(
         "One program for each tower", readers.components, one_or_more(one_of(readers.COMPONENTS))
     )

@@ -23,6 +23,7 @@ def test_verified_on_both_targets(model_type):
     found = outcome(model_type)
     assert found.status == trial.VERIFIED, found.reason
     assert min(found.sqnr_db[target] for target in trial.TARGETS) >= 70
+    assert not found.device_miss
 
 
 def test_the_sweep_notices_a_norm_that_drops_its_bias(monkeypatch):
@@ -43,6 +44,12 @@ def test_a_language_model_is_scored_by_its_tokens(monkeypatch):
     assert (right.status, wrong.cause) == (trial.VERIFIED, "other tokens")
     page = report.updated(report.updated("# Kept\n", task, {"gpt2": right}), task, {"gpt2": wrong})
     assert page.startswith("# Kept") and page.count("## Causal") == 1 and "| `gpt2` | failed | after 3" in page
+
+
+@pytest.mark.slow
+def test_a_decoder_that_reads_its_encoders_pooled_output_sees_the_picture():
+    found = list(generating.TASKS["picture"].outcomes("pp_formulanet"))[-1]
+    assert found.status == trial.VERIFIED, found.reason
 
 
 @pytest.mark.slow

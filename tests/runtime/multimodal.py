@@ -122,6 +122,30 @@ def gemma4():
     return _model("gemma4", text_config=text, vision_config=vision, image_token_id=tokenizer.image_token_id), processor
 
 
+def mistral3():
+    """Its processor gives a whole picture in its own size."""
+    tokenizer = _tokenizer(image_token="[IMG]", image_break_token="[IMG_BREAK]", image_end_token="[IMG_END]")
+    images = transformers.PixtralImageProcessorPil(size={"longest_edge": 40}, patch_size=4)
+    template = TEMPLATE.replace("IMAGE", "'[IMG]'")
+    processor = transformers.PixtralProcessor(images, tokenizer, 4, spatial_merge_size=2, chat_template=template)
+    vision = {**tiny.VIT, "model_type": "pixtral", "patch_size": 4, "head_dim": 8, "image_size": 40}
+    parts = {"vision_config": vision, "text_config": {**TEXT, "model_type": "mistral"}}
+    return _model("mistral3", **parts, image_token_id=tokenizer.image_token_id), processor
+
+
+def paddleocr_vl():
+    """Its encoder reads the picture's grid in Python, and positions have three axes."""
+    special = {f"{role}_token": f"<{role}>" for role in ("image", "video", "vision_start", "vision_end")}
+    tokenizer, size = _tokenizer(**special), {"shortest_edge": 64, "longest_edge": 64 * 40}
+    images = transformers.PaddleOCRVLImageProcessorPil(size=size, patch_size=4)
+    template = TEMPLATE.replace("IMAGE", "'<vision_start><image><vision_end>'")
+    processor = transformers.PaddleOCRVLProcessor(images, tokenizer, chat_template=template)
+    rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = TEXT | {"num_attention_heads": 2, "head_dim": 8, "rope_parameters": rotary}
+    ids = {f"{role}_id": tokenizer.convert_tokens_to_ids(token) for role, token in special.items()}
+    return _model("paddleocr_vl", text_config=text, vision_config={**tiny.VIT, "patch_size": 4}, **ids), processor
+
+
 def clip():
     model = tiny.build("AutoModel", "clip", {"text_config": tiny.TEXT, "vision_config": tiny.VIT, "projection_dim": 8})
     images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})

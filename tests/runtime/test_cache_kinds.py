@@ -71,6 +71,31 @@ def test_rows_of_unequal_lengths_leave_their_filler_out(tmp_path, model_type, si
 
 
 @pytest.mark.slow
+def test_keys_that_stand_for_groups_of_tokens(tmp_path):
+    index = {"n_heads": 8, "kv_heads": 1, "head_dim": 8, "budget": 6, "compress_ratio": 3}
+    sizes = ONE_LAYER | {f"indexer_{name}": size for name, size in index.items()} | {"max_position_embeddings": 32}
+    rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1], "partial_rotary_factor": 1.0}
+    model = language_model("qwen4_text", sizes, layer_types=["indexed_attention"], rope_parameters=rotary)
+    bundle = bundle_of(model, None, tmp_path, **SIZES)
+    assert {"valid_tokens", "past.0.indexer", "past.0.indexer_tail"} < inputs_of(bundle, "prefill").keys()
+    assert_same_tokens(model, bundle)
+
+
+def test_state_that_the_model_keeps_itself_starts_from_its_own_first_value(tmp_path):
+    model = language_model("rwkv", {**tiny.TEXT, "num_hidden_layers": 2, "context_length": 32})
+    with torch.no_grad():
+        model.rwkv.blocks[0].attention.time_first.fill_(-200)  # from a state of zeros, this gives NaN
+    assert_same_tokens(model, bundle_of(model, None, tmp_path, **SIZES), lengths=(1, 7))
+    with pytest.raises(UnsupportedError, match="mixes the rows of a batch"):
+        subject_from_transformers(model, None, Variant.of(batch_size=(2,), **SIZES))
+
+
+def test_positions_are_those_of_generate(tmp_path):
+    model = language_model("roberta", tiny.TEXT, is_decoder=True)
+    assert_same_tokens(model, bundle_of(model, None, tmp_path, **SIZES), lengths=(1, 7))
+
+
+@pytest.mark.slow
 def test_a_recurrence_under_a_recipe_that_rounds_activations(tmp_path):
     model = tiny.build("AutoModelForCausalLM", "mamba2", MAMBA2)
     bundle = bundle_of(model, tiny.tokenizer(causal=True), tmp_path, quantize="int8-static", **SIZES)

@@ -199,7 +199,7 @@ def test_decode_samples_are_successive_steps_of_the_plain_model(model_type, size
         ("gpt2", {}, {"kv_cache": 41}, InputError, "more than the positions"),
         ("gpt2", {}, {"kv_cache": 4}, InputError, "shorter than sequence_length"),
         ("gpt2", {}, {"batch_size": (1, 2)}, InputError, "must be one number"),
-        ("rwkv", {"num_hidden_layers": 2}, {}, UnsupportedError, "keeps no cache"),
+        ("openai-gpt", {}, {}, UnsupportedError, "keeps no cache"),
         ("gpt_neo", {"attention_types": [[["local"], 1]], "window_size": 3}, {}, UnsupportedError, "other logits"),
     ],
 )

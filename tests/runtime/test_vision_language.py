@@ -7,7 +7,6 @@ from compiler.data.media import synthetic_image
 from compiler.errors import InputError, UnsupportedError
 from compiler.generation.image_encoders import encoder_for
 from compiler.generation.picture_check import as_prompt, in_pytorch
-from compiler.spec.generation import ImageRules
 from compiler.spec.variant import Variant
 from tests import tiny
 from tests.runtime import multimodal
@@ -81,6 +80,7 @@ def test_bad_prompts_are_errors(tiled, prompt, message):
     [
         (multimodal.qwen2_5_vl, {"target": "tosa"}),
         (multimodal.qwen3_vl, {"batch_size": (2,), "cache_logits": "last"}),
+        (multimodal.mistral3, {}),
         (multimodal.llava_next, {"kv_cache": 256}),
         (multimodal.gemma4, {"kv_cache": 256, "sequence_length": (80,)}),
     ],
@@ -93,6 +93,25 @@ def test_the_count_of_image_tokens_follows_the_pictures_shape(make, keys, tmp_pa
     expected = [greedy(model, processor, conversation) for conversation in conversations]
     assert bundle.generate(conversations, max_new_tokens=6, return_ids=True) == expected
     assert bundle.status == "verified" and not bundle.manifest["warnings"]
+
+
+@pytest.mark.slow
+def test_an_encoder_that_must_know_the_size_gets_a_program_for_each(tmp_path):
+    model, processor = multimodal.paddleocr_vl()
+    bundle = bundle_of(model, processor, tmp_path, picture_sizes=((20, 70), (70, 20), (19, 71)), **SIZES)
+    assert [program.name for program in bundle.with_role("vision")] == ["vision", "vision_70x20"]
+    conversations = [asking(WIDE, "the river"), asking(synthetic_image(7, (70, 20)), "the river"), asking("the river")]
+    expected = [greedy(model, processor, conversation) for conversation in conversations]
+    assert bundle.generate(conversations, max_new_tokens=6, return_ids=True) == expected
+    assert expected[0] != expected[1] and bundle.status == "verified"
+    for others in ([SQUARE], [WIDE, WIDE]):
+        with pytest.raises(InputError, match=r"one picture .* picture_sizes: \[20, 70\], \[70, 20\]"):
+            bundle.generate(asking(*others))
+
+
+def test_the_default_picture_size_is_stated():
+    subject = subject_from_transformers(*multimodal.paddleocr_vl(), Variant.of(**SIZES))
+    assert "[448, 448]" in subject.warnings[0] and "`picture_sizes`" in subject.warnings[0]
 
 
 @pytest.mark.slow
@@ -109,7 +128,7 @@ def test_tiles_are_stitched_as_the_model_does_it_for_any_shape():
     sizes = np.random.default_rng(0).integers(3, 90, (25, 2)).tolist()
     prompts = [processed(processor, asking(synthetic_image(0, size))) for size in sizes]
     encoder = encoder_for(model, prompts[0])
-    rules = ImageRules(model.config.image_token_id, "", tile_grids=encoder.tile_grids)
+    rules = encoder.rules(model.config.image_token_id)
     pictures = in_pytorch(model, encoder, rules, encoder.shapes(prompts[0]), 16)
     for prompt in prompts:
         (expected,) = model.get_image_features(prompt["pixel_values"], prompt["image_sizes"]).pooler_output

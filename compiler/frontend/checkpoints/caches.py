@@ -6,13 +6,20 @@ from typing import Any
 import torch
 from transformers import cache_utils
 
+_NAMES = ("cache", "state")
 
-def cache_arguments(model: torch.nn.Module, cache: cache_utils.Cache) -> dict[str, object]:
-    """The keywords that give `cache` to a model. Checkpoints with their own code use the older name."""
-    name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
-    return {name: cache, "use_cache": True}
+
+def cache_keyword(model: torch.nn.Module) -> str:
+    """Checkpoints with their own code use the older name."""
+    parameters = inspect.signature(model.forward).parameters
+    return next((name for name in _NAMES if name in parameters), "past_key_values")
+
+
+def cache_arguments(model: torch.nn.Module, cache: Any) -> dict[str, object]:
+    """The keywords that give `cache` to a model."""
+    return {cache_keyword(model): cache, "use_cache": True}
 
 
 def cache_of(result: Any) -> Any:
     """The cache in a model's output."""
-    return next((value for value in result.values() if isinstance(value, cache_utils.Cache)), None)
+    return next((x for name, x in result.items() if isinstance(x, cache_utils.Cache) or name in _NAMES), None)

@@ -93,6 +93,6 @@ def _agree(alone: Outputs, padded: Outputs, axes: dict[str, list[int]], start: i
     for name, y in judged.items():
         for axis in axes.get(name, ()):
             y = y.narrow(axis, start, count)
-        if y.shape != alone[name].shape or not nearly_equal(alone[name], y):
+        if not nearly_equal(alone[name], y):
             return False
     return True
