@@ -5,11 +5,13 @@ import math
 import torch
 import torch.nn.functional as F
 
-from compiler.formats.base import Format, Parameters, QuantizedTensor, Tensor, nibble_table, register_format
+from compiler.formats.base import Format, Parameters, QuantizedTensor, Tensor, register_format
 from compiler.spec.recipes import INT8_CHANNELS, MXFP4, Dtype, Scheme
 
 _MAGNITUDES = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
-_PAIRS = nibble_table(torch.cat([_MAGNITUDES, -_MAGNITUDES]), high_first=False)
+# Twice each of those, as the nibbles of one int32.
+_DOUBLED_MAGNITUDES = torch.tensor(0xC8643210 - 2**32, dtype=torch.int32)
+_NIBBLES = torch.tensor([0, 4], dtype=torch.int32)
 _EXPONENT_BIAS = 127
 _POWERS = torch.tensor([[2.0 ** (code - _EXPONENT_BIAS)] for code in range(255)] + [[math.nan]])
 # Far enough from the subnormals, which some runtimes flush to zero.
@@ -44,8 +46,11 @@ class Float4(Format):
     def dequantize(self, x: QuantizedTensor) -> Tensor:
         """Values are two to a byte, low nibble first. Scales are floats, or bytes that stand for powers of two."""
         assert x.scales is not None and x.scheme.group is not None
-        levels = F.embedding(x.values.reshape(-1, x.scheme.group // 2).int(), _PAIRS).flatten(1)
-        return levels * (powers_of_two(x.scales) if x.scales.dtype == torch.uint8 else x.scales).reshape(-1, 1)
+        # Arithmetic, which a runtime can fuse with the product, as it cannot a lookup.
+        codes = (x.values.reshape(len(x.values), -1, x.scheme.group // 2, 1).int() >> _NIBBLES) & 15
+        doubled = ((_DOUBLED_MAGNITUDES >> ((codes & 7) << 2)) & 15) * (1 - ((codes >> 2) & 2))
+        scales = powers_of_two(x.scales) if x.scales.dtype == torch.uint8 else x.scales
+        return doubled.float() * 0.5 * scales.reshape(len(x.values), -1, 1, 1)
 
 
 def powers_of_two(exponents: Tensor) -> Tensor:

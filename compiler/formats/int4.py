@@ -19,7 +19,7 @@ from compiler.spec.recipes import INT4_CHANNELS, INT4_GROUPS, INT8_CHANNELS, Dty
 
 INT4_RANGE = (-8, 7)
 # The shares of a group's range, and of a whole row's, that are tried. The values beyond are clipped.
-_GROUP_CLIPPINGS = (1.0, 0.95, 0.9, 0.85, 0.8, 0.7)
+_GROUP_CLIPPINGS = (1.03, 1.0, 0.97, 0.94, 0.91, 0.88, 0.85, 0.8, 0.7)
 _ROW_CLIPPINGS = (1.0, 0.9, 0.82, 0.75, 0.68, 0.62, 0.56, 0.5, 0.42, 0.33)
 # A shorter row, such as a depthwise kernel, takes hardly more room than its scale and its bias.
 _SHORT_ROW = 32
@@ -42,7 +42,8 @@ class Int4(Format):
         low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
         shares = torch.tensor(_GROUP_CLIPPINGS)[:, None, None]
         scales = ((high - low) * shares / 15).clamp(1e-7, 6e4).half().float()
-        return self.least_error(groups, importance, scales, (-8 - (low * shares / scales).round()).clamp(*INT4_RANGE))
+        zeros = (-0.5 - (low + high) / 2 / scales).round().clamp(*INT4_RANGE)
+        return self.least_error(groups, importance, scales, zeros)
 
     def nearest(self, steps: Tensor, zeros: Tensor | None) -> Tensor:
         return steps.round().clamp_(*INT4_RANGE) if zeros is None else steps.round().clamp_(-8 - zeros, 7 - zeros)

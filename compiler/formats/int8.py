@@ -21,18 +21,19 @@ INT8_RANGE = (-128, 127)
 
 class Int8(Format):
     dtype, bits, wider = Dtype.INT8, 8, FP16
+    largest = 127
 
     def can_quantize(self, scheme: Scheme) -> bool:
         return scheme == INT8_CHANNELS
 
     def parameters(self, groups: Tensor, scheme: Scheme, importance: Tensor) -> Parameters:
-        return peak_scales(groups, 127), None
+        return peak_scales(groups, self.largest), None
 
     def nearest(self, steps: Tensor, zeros: Tensor | None) -> Tensor:
-        return steps.round().clamp_(-127, 127)
+        return steps.round().clamp_(-self.largest, self.largest)
 
     def pack(self, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> QuantizedTensor:
-        return replace(by_channel(scheme, codes, scales, 127), is_narrow_range=True)
+        return replace(by_channel(scheme, codes, scales, self.largest), is_narrow_range=True)
 
     def dequantize(self, x: QuantizedTensor) -> Tensor:
         assert x.scales is not None
@@ -43,7 +44,14 @@ class Int8(Format):
         return quantized.dequantize_per_channel(x.values, x.scales.float().flatten(), zeros, 0, *limits, torch.int8)
 
     def squared_errors(self, rows: Tensor, scheme: Scheme) -> Tensor:
-        return (rows.abs().amax(1, keepdim=True) / 127).square() / 12
+        return (rows.abs().amax(1, keepdim=True) / self.largest).square() / 12
+
+
+class Int7(Int8):
+    dtype, bits, largest = Dtype.INT7, 7, 63
+
+    def can_quantize(self, scheme: Scheme) -> bool:
+        return False
 
 
 def dequantize_groups(values: Tensor, scales: Tensor, zeros: Tensor | None, limits: tuple[int, int]) -> Tensor:
@@ -61,3 +69,4 @@ def scale_and_zero_point(low: float, high: float) -> tuple[float, int]:
 
 
 register_format(Int8())
+register_format(Int7())

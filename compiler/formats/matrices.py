@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from compiler.errors import UnsupportedError
 from compiler.formats.base import FORMATS, QuantizedTensor, format_of, in_groups
-from compiler.formats.gptq import Compensation
+from compiler.formats.gptq import GPTQ_WEIGHTS, Compensation, compensated_rows
 from compiler.graph.weights import loaded, row_chunks
 from compiler.spec.recipes import BF16, FP16, INT8_DYNAMIC, INT8_STATIC, Recipe, Scheme
 
@@ -56,32 +57,51 @@ def quantize_matrix(
     smoothing: torch.Tensor | None = None,
     importance: torch.Tensor | None = None,
     compensation: Sequence[Compensation] = (),
+    output_gram: torch.Tensor | None = None,
 ) -> QuantizedMatrix:
     """Quantizes a weight by the scheme.
 
-    `importance` weighs each input channel's error, before smoothing. With `compensation`, rounding is GPTQ's.
+    `importance` weighs each input channel's error, before smoothing. With `compensation`, rounding is GPTQ's, and
+    with `output_gram` too, rows make up for each other.
     """
     scheme, columns = scheme_for(matrix, scheme), matrix.shape[1:].numel()
     format, size = format_of(scheme), scheme.group or columns
     importance = torch.ones(matrix.shape[1]) if importance is None else importance + 0.01 * importance.mean() + 1e-20
     importance = importance if smoothing is None else importance / smoothing.square()
+    importance = torch.cat([part.importance for part in compensation]) if compensation else importance
     importance = importance.repeat_interleave(columns // len(importance)).reshape(-1, size)
 
-    all_codes, all_scales, all_zeros = [], [], []
-    for rows in row_chunks(matrix):
-        groups = in_groups(smoothed(rows, smoothing).flatten(1), scheme)
-        scales, zeros = format.parameters(groups, scheme, importance)
-        offsets = None if zeros is None else zeros[..., None]
-        all_codes.append(format.encode(format.nearest(groups / scales[..., None], offsets), offsets).flatten(1))
-        all_scales.append(scales)
-        all_zeros += [] if zeros is None else [zeros]
-    codes, scales, zeros = torch.cat(all_codes), torch.cat(all_scales), torch.cat(all_zeros) if all_zeros else None
-    for part in compensation:
-        span = slice(part.first, part.first + len(part.order))
-        unrounded = smoothed(loaded(matrix[:, span]), None if smoothing is None else smoothing[span])
-        codes[:, span] = part.codes(unrounded, format, scales, zeros, size)
+    if compensation and output_gram is not None:
+        shares = compensated_rows(smoothed(loaded(matrix), smoothing), output_gram)
+        found = [(rows, *_rounded(values, scheme, importance, compensation)) for rows, values in shares]
+        order, codes, scales, zeros = _joined(found)
+        back = order.argsort()
+        codes, scales, zeros = codes[back], scales[back], None if zeros is None else zeros[back]
+    else:
+        # GPTQ takes a step in Python for each column, so it gets more rows at a time.
+        chunks = row_chunks(matrix, GPTQ_WEIGHTS) if compensation else row_chunks(matrix)
+        pieces = (smoothed(rows.clone() if compensation else rows, smoothing).flatten(1) for rows in chunks)
+        codes, scales, zeros = _joined([_rounded(rows, scheme, importance, compensation) for rows in pieces])
     stored = format.pack(scheme, codes.reshape(matrix.shape), scales, zeros)
     return QuantizedMatrix(**vars(stored), smoothing=smoothing, checksum=checksum(matrix))
+
+
+def _rounded(
+    rows: torch.Tensor, scheme: Scheme, importance: torch.Tensor, compensation: Sequence[Compensation] = ()
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]:
+    """The codes, scales and zero points of some rows. With `compensation`, their errors take their place."""
+    format, groups = format_of(scheme), in_groups(rows, scheme)
+    scales, zeros = format.parameters(groups, scheme, importance)
+    offsets = None if zeros is None else zeros[..., None]
+    codes = format.encode(format.nearest(groups / scales[..., None], offsets), offsets).flatten(1)
+    for part in compensation:
+        span = slice(part.first, part.first + len(part.order))
+        codes[:, span], rows[:, span] = part.codes(rows[:, span], format, scales, zeros, groups.shape[-1])
+    return codes, scales, zeros
+
+
+def _joined(shares: Sequence[tuple[torch.Tensor | None, ...]]) -> list[Any]:
+    return [None if parts[0] is None else torch.cat(parts) for parts in zip(*shares, strict=True)]
 
 
 def restored(weight: QuantizedTensor) -> torch.Tensor:

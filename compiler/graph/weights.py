@@ -187,10 +187,10 @@ def loaded(tree: Any) -> Any:
     return map_leaves(lambda leaf: leaf.load() if isinstance(leaf, Weight) else leaf, tree)
 
 
-def row_chunks(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+def row_chunks(tensor: torch.Tensor, size: int = _CHUNK) -> Iterator[torch.Tensor]:
     """The tensor, a few rows at a time. A weight is widened only that much at once."""
     whole = tensor._in_source_type() if isinstance(tensor, Weight) else tensor
-    return (rows.to(tensor.dtype) for rows in whole.split(max(_CHUNK // math.prod(whole.shape[1:]), 1)))
+    return (rows.to(tensor.dtype) for rows in whole.split(max(size // math.prod(whole.shape[1:]), 1)))
 
 
 def before_cast(tensor: torch.Tensor) -> torch.Tensor:

@@ -36,12 +36,16 @@ def matmul(b: Builder, x: Value, y: Value) -> Value:
 
 def float_product(b: Builder, x: Value, y: Value) -> Value:
     """`x @ y` on the operands as they are, whatever integers lie behind them."""
-    if (shared := without_repeated_heads(b, y)) is not None and x.shape[:-2] == y.shape[:-2]:
-        # The queries that share a head become rows of one product, and the keys or values are not copied.
-        rows = x.shape[-3] // shared.shape[-3] * x.shape[-2]
-        product = matmul(b, b.reshape(x, (*shared.shape[:-2], rows, x.shape[-1])), shared)
-        return b.reshape(product, (*x.shape[:-1], y.shape[-1]))
+    if grouped := with_shared_heads(b, x, y):
+        return b.reshape(matmul(b, *grouped), (*x.shape[:-1], y.shape[-1]))
     return wrapping.product(b, *in_16_bits_if_exact(b, x, y))
+
+
+def with_shared_heads(b: Builder, x: Value, y: Value) -> tuple[Value, Value] | None:
+    """Operands in which the queries that share a head are rows of one product, so that no head is copied."""
+    if (shared := without_repeated_heads(b, y)) is None or x.shape[:-2] != y.shape[:-2]:
+        return None
+    return b.reshape(x, (*shared.shape[:-2], x.shape[-3] // shared.shape[-3] * x.shape[-2], x.shape[-1])), shared
 
 
 def without_repeated_heads(b: Builder, x: Value) -> Value | None:
@@ -49,13 +53,13 @@ def without_repeated_heads(b: Builder, x: Value) -> Value | None:
     if x.kind == P.TRANSPOSE and x.attributes["order"] == (*range(x.rank - 2), x.rank - 1, x.rank - 2):
         shared = without_repeated_heads(b, x.source)
         return None if shared is None else transpose(b, shared, -2, -1)
-    if x.rank < 3 or x.kind != P.RESHAPE or x.source.kind != P.BROADCAST or x.source.rank != x.rank + 1:
+    if x.rank < 3 or x.kind != P.RESHAPE or x.source.kind != P.BROADCAST or x.source.rank <= x.rank:
         return None
-    copies, single = x.source, x.source.source
-    repeats_heads = single.shape == replaced(copies.shape, x.rank - 2, 1) and is_static(copies.shape[-4:-2])
-    if not repeats_heads or (*copies.shape[:-4], *copies.shape[-2:]) != (*x.shape[:-3], *x.shape[-2:]):
+    copies, single, batch = x.source, x.source.source, (*[1] * (x.source.rank - x.rank - 1), *x.shape[:-3])
+    repeats_heads = single.shape == replaced(copies.shape, copies.rank - 3, 1) and is_static(copies.shape[-4:-2])
+    if not repeats_heads or (*copies.shape[:-4], *copies.shape[-2:]) != (*batch, *x.shape[-2:]):
         return None
-    return b.reshape(single, replaced(single.shape, x.rank - 2))
+    return b.reshape(single, replaced(x.shape, x.rank - 3, single.shape[-4]))
 
 
 @rule(aten.linear.default)

@@ -28,7 +28,7 @@ from compiler.graph.storage import is_intact, load_value, save_value
 from compiler.graph.trees import map_leaves
 from compiler.graph.weights import before_cast, content_id, identity, loaded
 from compiler.quantize import histogram
-from compiler.quantize.fitting import Fit, fit_family, is_compensated
+from compiler.quantize.fitting import Fit, compensates_rows, fit_family, is_compensated
 from compiler.quantize.gradients import Gradients, call_with_gradients, noise_product, valid_rows
 from compiler.quantize.smoothing import families
 from compiler.quantize.statistics import Statistics, add_to_hessians
@@ -79,7 +79,8 @@ class _Calibrator:
             site: family[0].key
             for family in self.families
             for users in sharing_weights(family).values()
-            for site in (users if is_compensated(users, self.scheme) else ())
+            for site in users
+            if site.multiplies and is_compensated(users, self.scheme)
         }
         self.blocks = blocks.split(graph, self._memory, _BLOCK_BYTES)
         self.after_a_layer: set[Ref] = set()
@@ -150,6 +151,8 @@ class _Calibrator:
         sites = [self.sites[node] for node in block.nodes if node in self.sites]
         for site in sites:
             carried.statistics[site.key] = Statistics.empty(site, self.recipe.needs_calibration)
+            if site in self.hessian_keys and compensates_rows(site):
+                carried.statistics[site.key].output_gram = torch.zeros(len(site.matrix), len(site.matrix))
             if site in self.hessian_keys and self.hessian_keys[site] not in carried.hessians:
                 carried.hessians[self.hessian_keys[site]] = gptq.empty_hessians(site.matrix.shape[1])
         block = block.copy()  # with its weights in memory, for all the batches
@@ -194,7 +197,7 @@ class _Calibrator:
                 statistics.add_lookup(valid_rows(x[..., None], x.dim(), batch).flatten(), gradient_rows(site, y))
             elif len(rows := valid_rows(x.detach(), site.channel_axis(x), batch).nan_to_num(0, 0, 0)):
                 row_gradients = gradient_rows(site, x)
-                statistics.output_weights += gradient_rows(site, y).square_().sum(0)
+                statistics.add_output_gradients(gradient_rows(site, y))
                 statistics.add_product(
                     rows, row_gradients, max(_TOKENS_KEPT // count, 1), generator, 2 * number >= count
                 )

@@ -1,7 +1,7 @@
 """Make plans for one graph and recipe, in mixed precision: any set of layers may be promoted to a higher one."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 from uuid import uuid4
@@ -26,6 +26,8 @@ class Promotion:
     part: Literal["weights", "activations"]
     sites: tuple[Site, ...]
     gain: float
+    # For a weight, in place of the format's next wider one.
+    scheme: Scheme | None = field(default=None, kw_only=True)
 
 
 class Drafter:
@@ -58,9 +60,10 @@ class Drafter:
     def plan(self, promoted: Collection[Promotion] = ()) -> Plan:
         plan = Plan(self.recipe.name)
         in_float = {site for step in promoted if step.part == "activations" for site in step.sites}
-        wider = {step.sites[0].key for step in promoted if step.part == "weights"}
+        usual = format_of(self.scheme).wider
+        wider = {step.sites[0].key: step.scheme or usual for step in promoted if step.part == "weights"}
         for owner, users in progress.track(self.owners.items(), "quantizing the weights"):
-            scheme = format_of(self.scheme).wider if owner in wider else self.scheme
+            scheme = wider.get(owner, self.scheme)
             if scheme is None:
                 continue
             plan.weights[owner] = weight = self._weight(users[0], scheme)

@@ -32,8 +32,14 @@ class Fit:
 
 
 def is_compensated(users: Sequence[Site], scheme: Scheme) -> bool:
-    """Whether GPTQ rounds this weight. It shifts error to where a product does not see it, but a lookup would."""
-    return all(site.kind == "linear" for site in users) and format_of(scheme_for(users[0].matrix, scheme)).is_coarse
+    """Whether GPTQ rounds this weight. A head that is tied to an embedding gains far more than the lookup loses."""
+    kinds = {site.kind for site in users} - {"embedding"}
+    return kinds == {"linear"} and format_of(scheme_for(users[0].matrix, scheme)).is_coarse
+
+
+def compensates_rows(site: Site) -> bool:
+    """Whether the layer is small enough for its rows to make up for each other."""
+    return len(site.matrix) <= gptq.MAX_SPAN and site.matrix.numel() <= gptq.GPTQ_WEIGHTS
 
 
 def fit_family(
@@ -68,8 +74,11 @@ def fit_family(
     for owner, users in sharing_weights(family).items():
         moments = [statistics[site.key].second_moment for site in users if site.multiplies and site.groups == 1]
         importance, compensates = torch.stack(moments).sum(0) if moments else None, is_compensated(users, scheme)
-        fits[owner].weight = quantize_matrix(users[0].matrix, scheme, smoothing, importance, compensation * compensates)
+        grams = [gram for site in users if (gram := statistics[site.key].output_gram) is not None]
+        gram = torch.stack(grams).sum(0) if grams else None
+        weight = quantize_matrix(users[0].matrix, scheme, smoothing, importance, compensation * compensates, gram)
+        fits[owner].weight = weight
         fits[owner].missed_gptq = compensates and not compensation
-        for site in users if compensates and compensation else ():
+        for site in (site for site in users if site.multiplies and compensates and compensation):
             fits[site.key].weight_cost *= sum(part.error_share for part in compensation) / len(compensation)
     return fits

@@ -144,12 +144,12 @@ class Planner:
         return steps, total
 
     def aim(self, budget: float) -> float:
-        """The loss at which the search stops. It leaves a margin for other data, which static ranges fit least well."""
-        return budget / 4 if self.recipe.needs_calibration else budget / 2
+        """The loss at which the search stops. What is fitted to data needs a wider margin for other data."""
+        return budget / (5 if self._uses_gptq or self.recipe.needs_calibration else 2)
 
     def goals(self, budget: float) -> list[Goal]:
         """The aim, if that costs little. Then the budget, if that leaves most of the model as the recipe says."""
-        little = (1, 1, 0.25) if format_of(self.drafter.scheme).is_coarse else (0.15, 0.5, 0.06)
+        little = (1, 1, 0.24) if format_of(self.drafter.scheme).is_coarse else (0.15, 0.5, 0.06)
         sites = self.drafter.sites
         return [within_shares(self.aim(budget), sites, *little), within_shares(budget, sites, 0.49, 0.49, 0.49)]
 

@@ -32,6 +32,8 @@ class Statistics:
     # Channels that fire for few inputs, such as one for each class, are mostly dark in calibration. The surprises
     # of its later batches say what any channel may yet hold, as a histogram for one channel.
     surprises: torch.Tensor
+    # Of the output's gradients, for a layer whose rows make up for each other's errors.
+    output_gram: torch.Tensor | None = None
     mass: float = 0.0
     rows: int = 0
     # Absolute values of some tokens, drawn by how much they matter.
@@ -62,6 +64,14 @@ class Statistics:
         lowest, highest = histogram.extremes(self.surprises[0])
         low, high = self.low.clamp(max=lowest) / divisors, self.high.clamp(min=highest) / divisors
         return float(low.min()), float(high.max())
+
+    def add_output_gradients(self, gradients: torch.Tensor) -> None:
+        weights = gradients.square()
+        self.output_weights += weights.sum(0)
+        if self.output_gram is not None:
+            rows = weights.sum(1)
+            tempered = gradients * (rows + _WEIGHT_FLOOR * rows.mean() + 1e-30)[:, None] ** -0.25
+            self.output_gram.addmm_(tempered.t(), tempered)
 
     def add_lookup(self, indices: torch.Tensor, gradients: torch.Tensor) -> None:
         weights = gradients.square()

@@ -12,6 +12,7 @@ class Dtype(StrEnum):
     BF16 = "bf16"
     INT16 = "int16"
     INT8 = "int8"
+    INT7 = "int7"  # one to a byte, which an NPU's compiler compresses
     INT4 = "int4"
     NESTED_INT4 = "nested-int4"  # with integer scales for its groups, so that it widens to int8
     FP8 = "fp8"  # E4M3
@@ -54,6 +55,7 @@ class Scheme:
 
 FP16, BF16 = Scheme(Dtype.FP16), Scheme(Dtype.BF16)
 INT8_CHANNELS = Scheme(Dtype.INT8, Granularity.CHANNEL)
+INT7_CHANNELS = Scheme(Dtype.INT7, Granularity.CHANNEL)
 FP8_CHANNELS = Scheme(Dtype.FP8, Granularity.CHANNEL)
 INT4_GROUPS = Scheme(Dtype.INT4, Granularity.GROUP, group=32, symmetric=False)
 INT4_CHANNELS = Scheme(Dtype.INT4, Granularity.CHANNEL)

@@ -181,7 +181,7 @@ def test_gptq_reaches_layers_wider_than_a_span_and_says_when_it_cannot(monkeypat
         inputs = mixing / (1 if weight.smoothing is None else weight.smoothing)
         return float(((restored(weight) - original) @ inputs.t()).norm()), plan.warnings
 
-    monkeypatch.setattr(gptq, "_MAX_SPAN", 100)
+    monkeypatch.setattr(gptq, "MAX_SPAN", 100)
     compensated, warnings = error_and_warnings()
     assert not warnings
     monkeypatch.setattr(gptq, "_DAMPING", -1.0)

@@ -9,6 +9,7 @@ import torch
 
 from compiler.graph.ir import Graph, numel
 from compiler.lowering.integer.profile import Profile
+from compiler.lowering.matmul import with_shared_heads
 from compiler.primitives.builder import Builder, accumulator_type, broadcast_shapes
 from compiler.primitives.fixed_point import TABLE_FRACTION_BITS
 from compiler.primitives.primitive import P, Primitive
@@ -59,6 +60,8 @@ class IntegerBuilder(Builder):
 
     def offset_matmul(self, x: Value, y: Value, zero_points: tuple[int, int]) -> Value:
         """`matmul` of int8 or int16 operands, each less its zero point."""
+        if grouped := with_shared_heads(self, x, y):
+            return self.reshape(self.offset_matmul(*grouped, zero_points), (*x.shape[:-1], y.shape[-1]))
         batch = broadcast_shapes(x.shape[:-2], y.shape[:-2])
         x, y = (self.reshape(self.broadcast(v, batch + v.shape[-2:]), (numel(batch), *v.shape[-2:])) for v in (x, y))
         product = self.node(

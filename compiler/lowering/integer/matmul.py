@@ -24,10 +24,10 @@ from compiler.lowering.integer.fixed import Fixed, Tensor, add, as_fixed, fixed,
 from compiler.lowering.integer.norms import by_rows, weights_and_norm, with_mask
 from compiler.lowering.integer.shapes import moved
 from compiler.lowering.integer.weights import as_int8
+from compiler.lowering.matmul import share_heads
 from compiler.lowering.plan import Layer
 from compiler.lowering.qdq_fusion import spread_out
 from compiler.lowering.registry import integer_rule
-from compiler.primitives.layout import replaced
 from compiler.primitives.primitive import P
 from compiler.primitives.value import Value
 from compiler.spec.recipes import INT16_STATIC
@@ -212,7 +212,7 @@ def attention(
 ) -> Fixed:
     query, key, value = (as_fixed(b, x) for x in (query, key, value))
     if enable_gqa:
-        key, value = (moved(b, x, lambda v: _share_heads(b, v, query.values.shape[-3])) for x in (key, value))
+        key, value = (moved(b, x, lambda v: share_heads(b, v, query.values.shape[-3])) for x in (key, value))
     if query.values.rank == 4 and b.out.shape[0] == 1:  # TOSA's products have three axes, and a reshape may cost a copy
         query, key, value = (moved(b, x, lambda v: b.reshape(v, v.shape[-3:])) for x in (query, key, value))
         mask = _without_batch(b, mask)
@@ -239,12 +239,6 @@ def _without_batch(b: IntegerBuilder, mask: Any) -> Any:
     if isinstance(mask, Value):
         return b.reshape(mask, mask.shape[-3:])
     return None if mask is None else mask.reshape(mask.shape[-3:])
-
-
-def _share_heads(b: IntegerBuilder, x: Value, heads: int) -> Value:
-    axis, own = x.rank - 3, x.shape[-3]
-    copies = b.broadcast(b.reshape(x, replaced(x.shape, axis, own, 1)), replaced(x.shape, axis, own, heads // own))
-    return b.reshape(copies, replaced(x.shape, axis, heads))
 
 
 @integer_rule(aten.embedding)

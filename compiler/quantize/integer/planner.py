@@ -30,6 +30,7 @@ from compiler.quantize.integer.widening import Tensor, Widening
 from compiler.quantize.planner import Planner
 from compiler.quantize.search import Goal, within_shares
 from compiler.spec.quantization import QuantizationReport
+from compiler.spec.recipes import INT7_CHANNELS, Scheme
 
 _CHECKED_BATCHES = 4
 _RANKING_BATCHES = 6
@@ -82,6 +83,7 @@ class IntegerPlanner(Planner):
                 bits[tensor.key] = max(bits.get(tensor.key, 8), step.bits)
         of_weights = [*self._required_weights, *(step for step in promoted if step.part == "weights")]
         plan = replace(self.drafter.plan(of_weights), integer=replace(self.integer, bits=bits))
+        # A linear layer has the key of its result, so widening that tensor widens the layer's input too.
         widened = {
             *self.required,
             *(site.key for step in promoted if step.part == "activations" for site in step.sites),
@@ -124,11 +126,12 @@ class IntegerPlanner(Planner):
             return cast(Widening, step).cycles + 1
 
         if self._uses_gptq:
-            # Wider weights give up what the recipe is for, so they come last, and only to keep the budget.
-            most = within_shares(0.75 * budget, self.drafter.sites, 1, 1, 0.49)
+            # Wider weights give up what the recipe is for, so they come last: a few, and more only to keep the budget.
+            few, most = (within_shares(0, self.drafter.sites, 1, 1, share).allows for share in (0.05, 0.49))
             return [
                 Goal(budget / 4, cycles, partial(allows, budget / 10)),
-                Goal(most.loss, cycles, lambda steps: self._is_open(steps[-1]) and most.allows(_of_weights(steps))),
+                Goal(budget / 4, cycles, lambda steps: steps[-1].part == "weights" and few(_of_weights(steps))),
+                Goal(0.75 * budget, cycles, lambda steps: self._is_open(steps[-1]) and most(_of_weights(steps))),
             ]
         # A search that is needed at all aims low, since the first steps cost almost no cycles.
         # An estimate is a squared error, which is twice the loss.
@@ -140,7 +143,7 @@ class IntegerPlanner(Planner):
         return step.sites[0].key not in self.required and not is_pinned
 
     def precision(self, plan: Plan, key: str) -> str:
-        if plan.integer and key in plan.integer.bits:
+        if plan.integer and key in plan.integer.bits and key not in plan.layers:
             return f"int{plan.integer.bits[key]}"
         is_wide = key in plan.layers and plan.layers[key].activations == WIDENED
         weight = plan.weights.get(plan.layers[key].weight or "") if key in plan.layers else None
@@ -152,7 +155,7 @@ class IntegerPlanner(Planner):
         return "Give more `calibration` data like your real inputs, or use int8-static or a larger `max_loss`."
 
     def report(self, plan: Plan, promoted: Sequence[Promotion]) -> QuantizationReport:
-        self.all_sites |= {site.key: site for step in promoted for site in step.sites}
+        self.all_sites |= {s.key: s for step in promoted for s in step.sites if s.key not in self.all_sites}
         distances = require_near_float(self.graph, plan, self.held_out[:_CHECKED_BATCHES])
         report = self.basic_report(plan, promoted, list(self.all_sites.values()), {})
         report.calibration, report.sqnr_to_model_db = self.data.calibration_source if self.ranges else None, distances
@@ -164,13 +167,19 @@ class IntegerPlanner(Planner):
 
     @cached_property
     def _required_weights(self) -> list[Promotion]:
-        """The weights that get eight bits in any case.
+        """The weights that get more bits in any case.
 
-        A table for lookups takes a byte for each value whatever it holds.
+        A table for lookups takes a byte for each value whatever it holds. A head that is tied to it is stored once
+        more, compressed, and is a step's largest layer: seven bits make it an eighth smaller, for little loss.
         """
         owners = self.drafter.owners.values() if self._uses_gptq else ()
         wide = (users for users in owners if any(s.kind == "embedding" or s.key in self.required for s in users))
-        return [Promotion("weights", tuple(users), 0) for users in wide]
+
+        def scheme(users: Sequence[Site]) -> Scheme | None:
+            is_head = any(site.multiplies for site in users) and not any(site.key in self.required for site in users)
+            return INT7_CHANNELS if is_head and self.variant.recipe.npu else None
+
+        return [Promotion("weights", tuple(users), 0, scheme=scheme(users)) for users in wide]
 
     @cached_property
     def _kept_tensors(self) -> list[str]:
