@@ -1,11 +1,11 @@
 """Run time of the files that devices load, beside ONNX Runtime's of the same model.
 
-    python -m benchmarks.deployed FOLDER [--only PATTERN] [--devices litert,iree] [--prepare]
+    python -m benchmarks.deployed FOLDER [--only PATTERN] [--devices litert,iree] [--litert-torch] [--prepare]
 
 It needs `pip install onnxruntime onnx`. FOLDER keeps the files for the next run. All take turns on one input, with as
 many threads as there are cores, and the median turn is reported. The int8 files are `int8-dynamic` and ONNX Runtime's
 `quantize_dynamic`, and for a picture model `int8-static` and `quantize_static`. Calibration is on noise, which does not
-bear on speed.
+bear on speed. `--litert-torch` adds that converter's float file, and needs its package.
 """
 
 import argparse
@@ -62,10 +62,26 @@ def on_onnx_runtime(file: Path, args: tuple[Any, ...]) -> Callable[[], Any]:
     )
 
 
+def litert_torch_file(model: Any, args: tuple[Any, ...], folder: Path) -> Path:
+    if not (file := folder / "litert-torch.tflite").exists():
+        import litert_torch
+
+        litert_torch.convert(model, args).export(str(file))
+    return file
+
+
+def on_litert(file: Path, args: tuple[Any, ...]) -> Callable[[], Any]:
+    from ai_edge_litert.interpreter import Interpreter
+
+    signature = Interpreter(str(file), num_threads=len(os.sched_getaffinity(0))).get_signature_runner()
+    inputs = zip(sorted(signature.get_input_details().items()), args, strict=True)
+    return partial(signature, **{name: x.numpy().astype(spec["dtype"]) for (name, spec), x in inputs})
+
+
 def bundle_folder(model: Any, args: tuple[Any, ...], precision: str, device: str, folder: Path) -> Path:
     place = folder / f"{device}-{precision}"
     if not place.exists():
-        keys: dict[str, Any] = {"target": "stablehlo", "deploy": device, "verify": False}
+        keys: dict[str, Any] = {"target": "stablehlo", "deploy": device, "weights": "external", "verify": False}
         if precision == "int8":
             keys |= {"quantize": "int8-static" if args[0].is_floating_point() else "int8-dynamic", "max_loss": None}
         compiler.convert(model, args, out_dir=place, **keys)
@@ -81,6 +97,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--only", default="*", help=f"a pattern for {', '.join(DEVICE_MODELS)}")
     parser.add_argument("--devices", default="litert,iree")
+    parser.add_argument("--litert-torch", action="store_true")
     parser.add_argument("--prepare", action="store_true", help="write the files, and time nothing")
     arguments = parser.parse_args()
     print("| Model | Precision | Runtime | Run | Over ONNX Runtime's |\n|---|---|---|---|---|")
@@ -91,10 +108,12 @@ def main() -> None:
             places = {
                 each: bundle_folder(model, args, precision, each, folder) for each in arguments.devices.split(",")
             }
+            peer = litert_torch_file(model, args, folder) if arguments.litert_torch and precision == "float" else None
             if arguments.prepare:
                 continue
             runs = {"ONNX Runtime": on_onnx_runtime(file, args)}
             runs |= {device: on_device(place, device, args) for device, place in places.items()}
+            runs |= {"litert-torch": on_litert(peer, args)} if peer else {}
             seconds: dict[str, list[float]] = {label: [] for label in runs}
             for label in [*runs] * _TURNS:
                 time.sleep(0.02)  # so that the threads of the runtime before have stopped spinning

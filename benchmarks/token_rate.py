@@ -1,11 +1,12 @@
 """Tokens a second of a language model's bundles, beside transformers' float32 `generate` and beside llama.cpp.
 
     python -m benchmarks.token_rate FOLDER [--recipes none,int8-weight] [--cache 512] [--runners xla,iree,litert]
-        [--cache-dtype float32] [--llama-cpp BIN]
+        [--cache-dtype float32] [--llama-cpp BIN] [--plain] [--verify] [--prepare]
 
 FOLDER keeps the bundles for the next run. All generate the same number of tokens from one prompt, whose own time is
 included, and they take turns so that a busy machine slows them alike. BIN holds llama-bench and llama-quantize, as
-conda-forge's llama.cpp does; that comparison also needs `pip install gguf`, and a Llama model.
+conda-forge's llama.cpp does; that comparison also needs `pip install gguf`, and a Llama model. The share of the
+bandwidth counts every weight once for each token, which is too much for a mixture of experts.
 """
 
 import argparse
@@ -99,6 +100,12 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def memory_bandwidth() -> float:
+    """In bytes a second: the best of some sums of a tensor that no cache holds."""
+    values = torch.ones(1 << 27)
+    return values.nbytes / min(seconds(values.sum) for _ in range(8))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
@@ -110,6 +117,9 @@ def main() -> None:
     parser.add_argument("--weights", default="external", choices=("external", "embedded"))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--llama-cpp", type=Path)
+    parser.add_argument("--plain", action="store_true", help="without calibration, so no layer is widened")
+    parser.add_argument("--verify", action="store_true", help="verify each bundle that is made")
+    parser.add_argument("--prepare", action="store_true", help="make the bundles, and time nothing")
     arguments = parser.parse_args()
     arguments.folder.mkdir(exist_ok=True)
     snapshot = Path(arguments.model)
@@ -119,15 +129,21 @@ def main() -> None:
     ids = transformers.AutoTokenizer.from_pretrained(snapshot)(PROMPT, return_tensors="pt")
     counts = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "do_sample": False}
     timers = {("transformers", "float32"): partial(seconds, partial(model.generate, **ids, **counts))}
+    sizes = {("transformers", "float32"): 4 * model.num_parameters()}
 
     keys = {"kv_cache": arguments.cache, "cache_dtype": arguments.cache_dtype, "weights": arguments.weights}
-    keys |= {"deploy": tuple(each for each in arguments.runners.split(",") if each != "xla"), "verify": False}
+    keys |= {
+        "deploy": tuple(each for each in arguments.runners.split(",") if each != "xla"),
+        "verify": arguments.verify,
+    }
+    keys |= {"max_loss": None} if arguments.plain else {}
     for recipe in arguments.recipes.split(","):
         variant = Variant.of(quantize=recipe, sequence_length=(CHUNK,), cache_logits="last", **keys)
-        bundle = bundle_of(snapshot, variant, arguments.folder, arguments.model)
+        bundle = bundle_of(snapshot, variant, arguments.folder, arguments.model, arguments.verify)
         for runner in arguments.runners.split(","):
             generate = partial(endless(bundle, runner).generate, PROMPT, max_new_tokens=NEW_TOKENS)
             timers[runner.upper(), recipe] = partial(seconds, generate)
+            sizes[runner.upper(), recipe] = bundle.with_role("decode")[0].bytes
     for kind in _GGUF_TYPES if arguments.llama_cpp else ():
         whole, file = (arguments.folder / f"{snapshot.name}.{each}.gguf" for each in ("F32", kind))
         if not whole.exists():
@@ -135,7 +151,10 @@ def main() -> None:
         if not file.exists():
             subprocess.run([arguments.llama_cpp / "llama-quantize", whole, file, kind], capture_output=True, check=True)
         timers["llama.cpp", kind] = partial(llama_cpp_seconds, arguments.llama_cpp, file, ids["input_ids"].shape[1])
+        sizes["llama.cpp", kind] = file.stat().st_size
 
+    if arguments.prepare:
+        return
     torch.set_num_threads(len(os.sched_getaffinity(0)))  # as many as XLA takes
     turns = []
     for number in range(1 + arguments.rounds):
@@ -143,10 +162,14 @@ def main() -> None:
         print(f"round {number}, in seconds:", *(f"{each:.2f}" for each in turns[-1].values()), file=sys.stderr)
     first, *turns = turns
     medians = {name: statistics.median(turn[name] for turn in turns) for name in timers}
-    print("| Runtime | Weights | Tokens a second | Over transformers | First call |\n|---|---|---|---|---|")
+    print(f"The memory's bandwidth is {(bandwidth := memory_bandwidth()) / 1e9:.0f} GB a second.")
+    print("| Runtime | Weights | Tokens a second | Over transformers | Share of the bandwidth | First call |")
+    print("|---|---|---|---|---|---|")
     for name, median in medians.items():
         ratio = medians["transformers", "float32"] / median
-        print(f"| {' | '.join(name)} | {NEW_TOKENS / median:.1f} | {ratio:.2f} | {first[name]:.1f} s |")
+        rate = NEW_TOKENS / median
+        share = rate * sizes[name] / bandwidth
+        print(f"| {' | '.join(name)} | {rate:.1f} | {ratio:.2f} | {share:.0%} | {first[name]:.1f} s |")
 
 
 if __name__ == "__main__":

@@ -21,8 +21,11 @@ from compiler.runtime.samples import replay, stored_samples
 from compiler.spec import entries
 from compiler.verify import programs
 from compiler.verify.check.runners import chosen_runner
+from tests import tiny
 from tests.bundle.stored import FORMAT_1
 from tests.bundle.test_readme import blocks_of
+from tests.runtime.bundles import bundle_of
+from tests.runtime.test_generation import language_model
 from tests.support import assert_matches, disturbed
 
 needs_mesa = pytest.mark.skipif(not vulkan.MESA.exists(), reason="needs `make vulkan`")
@@ -79,6 +82,14 @@ def test_iree_reads_external_weights_from_the_bundles_own_file(tmp_path):
     subprocess.run([*command, "--input=@../x.npy", "--output=@../y.npy"], cwd=bundle, check=True)
     assert sqnr(model(x).detach().numpy(), np.load(tmp_path / "y.npy")) > 100
     assert_matches(compiler.load_bundle(bundle, deployed="iree"), model, (x,))
+
+
+@slow
+def test_iree_attends_with_rotated_queries_that_share_their_keys(tmp_path):
+    heads = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    model = language_model("llama", tiny.DECODER | heads, num_hidden_layers=1, max_position_embeddings=512)
+    bundle = bundle_of(model, None, tmp_path, sequence_length=(4,), kv_cache=512, deploy=("iree",))
+    assert {program.deployed["iree"].status for program in bundle.spec.programs} == {"verified"}
 
 
 @slow

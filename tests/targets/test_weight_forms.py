@@ -41,7 +41,12 @@ def compiled(bundle, name="main"):
 
 @pytest.mark.parametrize(
     ("recipe", "rows", "width"),
-    [("int8-weight", 1, 72), ("int4-weight", 3, 96), pytest.param("bf16", 1, 96, marks=pytest.mark.slow)],
+    [
+        ("int8-weight", 1, 72),
+        ("int4-weight", 3, 96),
+        ("mxfp4-weight", 2, 96),
+        pytest.param("bf16", 1, 96, marks=pytest.mark.slow),
+    ],
 )
 def test_a_few_rows_read_only_the_stored_weight(tmp_path, monkeypatch, recipe, rows, width):
     monkeypatch.setattr(weight_forms, "_WIDE_COPY_LIMIT", 0)

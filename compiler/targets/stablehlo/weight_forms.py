@@ -20,8 +20,8 @@ _SMALLEST_WEIGHT = 2**14
 _FEW_ROWS = 4
 # LLVM unrolls a sum this short, and then vectorizes along the columns.
 _BLOCKS = (16, 8, 4)
-# Columns that are stored together. Rows of a whole weight lie so far apart that they push each other out of the cache.
-_TILE = 64
+# A block's columns that are stored together: one vector's worth, so that the loop reads its bytes once and in order.
+_TILE = 16
 # With fewer narrow weights than this, a wide copy is worth its memory: it saves widening them in every call.
 _WIDE_COPY_LIMIT = 100_000_000
 
@@ -100,6 +100,8 @@ class _Blocks:
     stored: Value
     is_paired: bool
     size: int
+    # Whether a byte's nibbles are neighbours in the weight, as in MXFP4. `core` is then [..., depth, 2, columns].
+    is_interleaved: bool
 
     @classmethod
     def of(cls, x: Value, weight: Value) -> "_Blocks | None":
@@ -108,61 +110,79 @@ class _Blocks:
             return None
         core = weight.source if weight.kind == P.RESHAPE and weight.source.shape[-1:] == weight.shape[-1:] else weight
         stored = _stored(core)
-        if core.rank < 2 or stored not in leaves(core) or stored.shape[-2:] != core.shape[-2:]:
+        if core.rank < 2 or stored not in leaves(core) or stored.shape[-1] != core.shape[-1]:
             return None
         if core.kind == P.MUL and core.source.shape == core.shape and core.operands[1].shape[-2] == 1:
             core, scale = core.operands
+        if stored.shape[-2] != core.shape[-2]:
+            shorter = _BLOCKS[1]  # its loop has more ops to unroll
+            is_byte_pairs = core.rank > 2 and core.shape[-2] == 2 and stored.shape[-3] % shorter == 0
+            others = [*(leaf for leaf in leaves(core) if leaf is not stored), *([] if scale is None else [scale])]
+            is_simple = is_byte_pairs and all(leaf.shape[-3] == 1 for leaf in others)
+            return cls(core, scale, stored, True, shorter, is_interleaved=True) if is_simple else None
         is_paired = core.rank > 2 and core.shape[-3] == 2 and (scale is None or scale.shape[-3] == 1)
         size = next((size for size in _BLOCKS if core.shape[-2] % (size if is_paired else 2 * size) == 0), None)
-        return None if size is None else cls(core, scale, stored, is_paired, size)
+        return None if size is None else cls(core, scale, stored, is_paired, size, is_interleaved=False)
 
     def product(self, x: Value, layouts: Layouts) -> Value:
         b, rows, (*depth, columns) = x.builder, numel(x.shape[:-1]), self.core.shape
-        width = _TILE if columns % _TILE == 0 and columns > _TILE else columns
-        stored = self.stored if width == columns else layouts.tiled(self.stored, _TILE)
+        height, width = self.size * (1 if self.is_paired else 2), _TILE if columns % _TILE == 0 else columns
+        stored = self.stored if width == columns else layouts.tiled(self.stored, height, width)
         hidden = Value(b, P.BARRIER, (stored,), stored.shape, stored.dtype, origin=b.origin)
 
         def in_tiles(leaf: Value) -> Value:
-            """[..., columns] as [tiles, ..., width]."""
-            *outer, last = leaf.shape
+            """[..., depth, columns] as [..., blocks, tiles, height, width]. An axis of 1 stays 1."""
+            *outer, own_depth, own_columns = leaf.shape
+            if self.is_interleaved:  # no data moves: one of the two axes is 1, or the leaf is in that order already
+                outer[-1], own_depth = own_depth, outer[-1]
+            blocks, own_height = (1, 1) if own_depth == 1 else (own_depth // height, height)
+            tiles, own_width = (1, 1) if own_columns == 1 else (columns // width, width)
             if leaf is self.stored:
-                return b.reshape(hidden, (columns // width, *outer, width))
-            if width < last and numel(outer) > 1 and layouts.can_tile(leaf):
-                return b.reshape(layouts.tiled(leaf, _TILE), (columns // width, *outer, width))
-            return b.move_axis(b.reshape(leaf, (*outer, *((1, 1) if last == 1 else (columns // width, width)))), -2, 0)
+                return b.reshape(hidden, (*outer, blocks, tiles, height, width))
+            return b.move_axis(b.reshape(leaf, (*outer, blocks, own_height, tiles, own_width)), -2, -3)
 
         # XLA would compute the inputs anew for each column, but not through a lookup.
+        x = b.move_axis(b.reshape(x, (rows, *depth)), -1, -2) if self.is_interleaved else x
         inputs = b.reshape(b.cast(x, torch.float32), (numel(x.shape) // self.size, self.size))
         inputs = b.node(P.TAKE, [inputs, b.iota(inputs.shape[0])], inputs.shape, inputs.dtype, axis=0)
-        inputs = b.reshape(inputs, (rows, 1, *depth, 1))
+        inputs = in_tiles(b.reshape(inputs, (rows, *depth, 1)))
 
         def terms(half: int) -> Value:
-            weights = with_leaves(b, self.core, lambda leaf: self._half(in_tiles(leaf), half))
+            if self.is_paired:
+                weights = with_leaves(b, self.core, lambda leaf: self._half(in_tiles(leaf), half))
+            else:  # XLA would round a slice of bfloat16 once more
+                weights = self._half(b.cast(with_leaves(b, self.core, in_tiles), torch.float32), half)
             return self._half(inputs, half) * b.cast(weights, torch.float32)
 
-        first, second, scale = terms(0), terms(1), None if self.scale is None else with_leaves(b, self.scale, in_tiles)
+        first, second, scale = terms(0), terms(1), self.scale
         axis = first.rank - 2
         sums = b.node(P.PAIRED_SUM, [first, second], replaced(first.shape, axis), torch.float32, axis=axis)
-        if scale is not None and numel(scale.shape[1:-1]) > 1:
-            scale = self._half(scale, 0)
-            sums, scale = sums * b.reshape(scale, replaced(scale.shape, scale.rank - 2)), None
-        total = b.reduce("sum", b.reshape(sums, (*sums.shape[:2], numel(sums.shape[2:-1]), width)), [2])
-        total = b.reshape(total, (rows, columns))
+        sums = b.reshape(sums, (*sums.shape[:-2], columns))
+        if scale is not None and numel(scale.shape[:-1]) > 1:
+            sums, scale = sums * scale, None
+        total = _sum_of_blocks(b.reshape(sums, (rows, numel(sums.shape[1:-1]), columns)))
         return total if scale is None else total * b.reshape(scale, (1, numel(scale.shape)))
 
-    def _half(self, value: Value, half: int) -> Value:
-        """One half of a weight or its parameters, as [..., blocks, 1, size, columns].
-
-        An axis along which it is the same stays 1.
-        """
-        b, (*outer, depth, last) = value.builder, value.shape
+    def _half(self, tiles: Value, half: int) -> Value:
+        """One nibble, or else every other row."""
+        b, (*outer, height, width) = tiles.builder, tiles.shape
         if self.is_paired:
-            value = b.slice(value, -3, half, 1) if outer[-1] == 2 else value
-            blocks = (1, 1, 1) if depth == 1 else (depth // self.size, 1, self.size)
-            return b.reshape(value, (*outer[:-1], *blocks, last))
-        if depth == 1:
-            return b.reshape(value, (*outer, 1, 1, 1, last))
-        return b.slice(b.reshape(value, (*outer, depth // (2 * self.size), 2, self.size, last)), -3, half, 1)
+            return b.slice(tiles, -5, half, 1) if tiles.rank > 4 and tiles.shape[-5] == 2 else tiles
+        if height == 1:
+            return tiles
+        pairs = b.reshape(tiles, (*outer, self.size, 2, width))
+        return b.reshape(b.slice(pairs, -2, half, 1), (*outer, self.size, width))
+
+
+def _sum_of_blocks(sums: Value) -> Value:
+    """[rows, blocks, columns] to [rows, columns]. For a plain sum, XLA would call a library and wake its threads."""
+    b, (rows, count, columns) = sums.builder, sums.shape
+    size = next((size for size in range(_BLOCKS[0], 1, -1) if count % (2 * size) == 0), None)
+    if size is not None:
+        halves = b.reshape(sums, (rows, count // (2 * size), 2, size, columns))
+        parts = [b.slice(halves, 2, half, 1) for half in (0, 1)]
+        sums = b.node(P.PAIRED_SUM, parts, replaced(parts[0].shape, 3), torch.float32, axis=3)
+    return b.reshape(b.reduce("sum", sums, [1]), (rows, columns))
 
 
 def _is_computed(value: Value) -> bool:

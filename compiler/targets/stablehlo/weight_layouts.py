@@ -82,24 +82,23 @@ class Layouts:
             become(lookup, _view(P.TRANSPOSE, found, permuted(shape, inverse(places)), order=inverse(places)))
             self.users[stored].append(found)
 
-    def can_tile(self, value: Value) -> bool:
-        return value.kind == P.CONST or value in self.tiles
-
-    def tiled(self, weight: Value, width: int) -> Value:
-        """[..., columns] as the constant [tiles, rows, width], so that a loop down some columns reads straight on."""
+    def tiled(self, weight: Value, height: int, width: int) -> Value:
+        """[..., rows, columns] as a constant of tiles, [blocks of rows, tiles, height, width]."""
         for copy in self._copies(weight) if weight.kind == P.CONST else ():
-            self._tile(copy, width)
+            self._tile(copy, height, width)
         return self.tiles[weight]
 
-    def _tile(self, weight: Value, width: int) -> None:
+    def _tile(self, weight: Value, height: int, width: int) -> None:
         assert weight.data is not None
-        b, lookups, rows = weight.builder, self._lookups(weight), numel(weight.shape[:-1])
-        data = weight.data.reshape(rows, -1, width)
-        stored = self.tiles[weight] = _stored_as(weight, data.permute(1, 0, 2))
-        become(weight, _view(P.RESHAPE, _view(P.TRANSPOSE, stored, data.shape, order=(1, 0, 2)), weight.shape))
-        for lookup in (x for x in lookups if x.attributes["axis"] == weight.rank - 1 and numel(weight.shape) < 2**31):
-            b.origin, columns = lookup.origin, b.with_rank(lookup.operands[1], lookup.operands[1].rank + 1)
-            places = (columns / width) * ((rows - 1) * width) + columns + b.iota(rows, 0, columns.rank) * width
+        b, lookups, (*outer, columns) = weight.builder, self._lookups(weight), weight.shape
+        data, order = weight.data.reshape(-1, height, columns // width, width), (0, 2, 1, 3)
+        stored = self.tiles[weight] = _stored_as(weight, data.permute(order))
+        become(weight, _view(P.RESHAPE, _view(P.TRANSPOSE, stored, data.shape, order=order), weight.shape))
+        for lookup in (x for x in lookups if x.attributes["axis"] == len(outer) and numel(weight.shape) < 2**31):
+            b.origin, column = lookup.origin, b.with_rank(lookup.operands[1], lookup.operands[1].rank + 1)
+            row = b.iota(numel(outer), 0, column.rank)
+            places = (row / height) * (height * (columns - width)) + row * width
+            places += (column / width) * ((height - 1) * width) + column
             flat = _view(P.RESHAPE, stored, (numel(weight.shape),))
             found = b.node(P.TAKE, [flat, places], places.shape, weight.dtype, axis=0)
             become(lookup, _view(P.RESHAPE, found, lookup.shape))
