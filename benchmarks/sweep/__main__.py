@@ -37,6 +37,10 @@ ROOT = Path(__file__).parents[2]
 _CPU_SECONDS, _WALL_SECONDS, _MEMORY_BYTES = 90, 900, 3 << 30
 _SHARED_IMPORTS = ["jax.extend.backend", "tosa_tools.tosa_reference_model", "transformers.backbone_utils"]
 _SHARED_IMPORTS += [
+    "ai_edge_litert.interpreter",
+    "compiler.devices.litert.emitter",
+    "compiler.devices.litert.importing",
+    "compiler.devices.litert.rules",
     "compiler.generation.subjects",
     "compiler.targets.tosa.backend",
     "compiler.targets.stablehlo.backend",
@@ -74,8 +78,11 @@ def run_isolated(model_type: str, steps: Callable[[str], Iterator[trial.Outcome]
     child.join()
     if status == -signal.SIGXCPU:
         limit, outcome.cpu_seconds = "time limit", _CPU_SECONDS
+    ending = limit or f"crash ({signal.Signals(-status).name if status and status < 0 else status})"
     if outcome.cause == trial.UNFINISHED:
-        outcome.cause = limit or f"crash ({signal.Signals(-status).name if status and status < 0 else status})"
+        outcome.cause = ending
+    elif (limit or status) and outcome.device_miss == trial.UNFINISHED:
+        outcome.device_miss = ending
     return outcome
 
 

@@ -1,8 +1,48 @@
 """Settings that a default config needs before its model runs."""
 
+import functools
 from typing import Any
 
 from benchmarks.sweep.shrinking import EXPERTS, VOCABULARY
+
+_WIDTHS_OF_TEXT = ("out_hidden_size", "text_hidden_size", "projection_dim")
+# From the name of an image processor's setting to those that a vision config may have for it.
+_SHARED = {
+    "patch_size": ("patch_size",),
+    "temporal_patch_size": ("temporal_patch_size", "patch_temporal"),
+    "merge_size": ("spatial_merge_size", "merge_size"),
+}
+# Of a processor: its least sizes, and the sizes of its tiles where the encoder takes any.
+_SMALL = {"min_image_tokens": 1, "max_image_tokens": 16, "max_soft_tokens": 70, "scale_resolution": 128, "max_tiles": 2}
+
+
+def state(config: Any, settings: dict[str, Any]) -> None:
+    for path, value in settings.items():
+        *owners, name = path.split(".")
+        stated = value(config.get_text_config().hidden_size) if callable(value) else value
+        setattr(functools.reduce(getattr, owners, config), name, stated)
+
+
+def fit_processor(processor: Any, config: Any) -> None:
+    """Has a default image processor give what the shrunken encoder takes, and keep a small picture small."""
+    own, vision = vars(processor), vars(getattr(config, "vision_config", None) or config)
+    own.update({name: value for name, value in _SMALL.items() if name in own})
+    for name, spellings in _SHARED.items():
+        found = next((vision[each] for each in spellings if each in vision), None)
+        if found and name in own and (not isinstance(own[name], int) or own[name] < 100):
+            side = found * getattr(config, "spatial_merge_size", 1)  # as Pixtral's whole processor tells this part
+            own[name] = found if isinstance(own[name], int) else {"height": side, "width": side}
+    if "high_res_size" in own:
+        own["high_res_size"] = dict.fromkeys(("height", "width"), config.high_res_vision_config.image_size)
+    size, side = dict(own.get("size") or {}), vision.get("image_size")
+    if codec := getattr(config, "vq_config", None):
+        own["crop_size"] = dict.fromkeys(("height", "width"), getattr(codec, "resolution", 8))
+    if "max_num_tiles" in own:
+        own.update(max_num_tiles=2, tile_size=config.vision_config.model_args["img_size"][0])
+    if size.keys() == {"shortest_edge", "longest_edge"} and "merge_size" in own:  # these count pixels
+        own["size"] = size | {"shortest_edge": 1024}
+    elif size.keys() == {"height", "width"} and isinstance(side, int):
+        own["size"] = {"height": side, "width": side}
 
 
 def complete(config: Any) -> None:
@@ -40,7 +80,6 @@ def fit_pictures_to_text(config: Any) -> None:
     vision, text = getattr(config, "vision_config", None), getattr(config, "text_config", None)
     if vision is None or text is None:
         return
-    if hasattr(vision, "out_hidden_size"):
-        vision.out_hidden_size = text.hidden_size
+    vars(vision).update(dict.fromkeys(vars(vision).keys() & _WIDTHS_OF_TEXT, text.hidden_size))
     if hasattr(config, "mm_tokens_per_image"):
         config.mm_tokens_per_image = min(config.mm_tokens_per_image, (vision.image_size // vision.patch_size) ** 2)

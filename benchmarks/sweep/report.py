@@ -9,7 +9,7 @@ from collections.abc import Iterable
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
-from benchmarks.sweep.generating import TASKS, Task
+from benchmarks.sweep.generating import IN_BUCKETS, TASKS, Task
 from benchmarks.sweep.trial import FAILED, NOT_BUILT, NOT_CAPTURED, NOT_LOADED, TARGETS, VERIFIED, Outcome
 
 _INTRODUCTION = """\
@@ -24,7 +24,8 @@ It counts one forward pass. Whether a model generates is a sweep of its own, whi
 each default config to one layer of each kind, makes every parameter random, and saves the model as a checkpoint. That
 folder is then loaded as an `id` is, and converted in float to TOSA and StableHLO. *Verified* means that on both targets
 the program is legal, runs on the target's own runtime, and matches PyTorch to 70 dB on inputs other than the traced
-ones. A model that takes several kinds of input may be verified on its main one alone, such as text.
+ones. A model that takes several kinds of input may be verified on its main one alone, such as text. Where a default
+config does not build or run, `benchmarks/sweep/stated.py` gives the settings that it lacks.
 
 {summary}
 
@@ -82,6 +83,15 @@ def _table(status: str, found: list[Outcome]) -> list[str]:
     return ["| Model type | Cause | Message |", "|---|---|---|", *rows]
 
 
+def _on_device(verified: list[Outcome]) -> list[str]:
+    misses = [f"| `{o.model_type}` | {_cell(o.device_miss)} |" for o in verified if o.device_miss]
+    count = (
+        f"**Of those {len(verified)} types, {len(verified) - len(misses)} are also verified on LiteRT**: the file of "
+        "`deploy: litert` ran on LiteRT's interpreter, and reached the same floors."
+    )
+    return [textwrap.fill(count, 120), *(["", "| Model type | Reason |", "|---|---|", *misses] if misses else [])]
+
+
 def page(results: dict[str, Outcome]) -> str:
     outcomes = [outcome for _, outcome in sorted(results.items())]
     minutes = sum(outcome.cpu_seconds for outcome in outcomes) / 60
@@ -92,6 +102,7 @@ def page(results: dict[str, Outcome]) -> str:
         figures = [figure for outcome in verified if (figure := outcome.sqnr_db[target]) is not None]
         lines += [f"| {target} | {statistics.median(figures):.0f} dB | {min(figures):.0f} dB |"] if figures else []
     lines += ["", textwrap.fill(_listed(verified), 120, break_on_hyphens=False)]
+    lines += ["", "## On LiteRT", "", *_on_device(verified)]
     for status, (title, meaning) in _SECTIONS.items():
         if found := [outcome for outcome in outcomes if outcome.status == status]:
             lines += ["", f"## {title}", "", textwrap.fill(meaning, 120), "", *_table(status, found)]
@@ -114,7 +125,9 @@ def task_section(task: Task, results: dict[str, Outcome]) -> str:
     misses = [
         f"| `{o.model_type}` | {o.status} | {_cell(o.reason or o.cause)} |" for o in outcomes if o.status != VERIFIED
     ]
-    paragraphs = [textwrap.fill(text, 120, break_on_hyphens=False) for text in (task_summary(task, results), passed)]
+    sized = _listed(outcome for outcome in outcomes if outcome.status == VERIFIED and outcome.reason == IN_BUCKETS)
+    texts = task_summary(task, results), passed, sized and f"These take only the sizes in `picture_sizes`: {sized}"
+    paragraphs = [textwrap.fill(text, 120, break_on_hyphens=False) for text in texts]
     table = "\n".join(["| Model type | Outcome | Reason |", "|---|---|---|", *misses] if misses else [])
     return "\n\n".join(filter(None, [f"## {task.title}", *paragraphs, table])) + "\n"
 

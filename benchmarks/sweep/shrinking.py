@@ -74,9 +74,10 @@ def fewer_tokens_and_experts(config: Any) -> None:
             vars(config)[key] = [token % VOCABULARY for token in tokens]
     _cap(config, r"(num|n)_(local_|routed_)?experts$", EXPERTS)
     _cap(config, r"experts_per_tok|moe_top_?k|^moe_k$|top_k_experts|selected_experts", 2)
-    _cap(config, r"^(n_group|num_group|topk_group)$|^(mamba_)?n_groups$", 1)
+    _cap(config, r"^(n_group|num_(expert_)?group|topk_group)$|^(mamba_)?n_groups$", 1)
     _cap(config, "^num_quantizers$|self_attends_per_block", EXPERTS)
     _cap(config, r"num_queries$|^two_stage_num_proposals$", _QUERIES)
+    _cap(config, "sinkhorn_iters$", 2)
     _cap(config, "group_vocab$|^codebook_size$", VOCABULARY)
     _cap(config, r"max_position_embeddings|^n_positions$|max_seq_len", 4096)
 
@@ -132,6 +133,9 @@ def smaller_inputs(config: Any) -> None:
         settings["image_size"] = [min(edge, 64) for edge in size]
     if features := settings.get("backbone_feature_sizes"):
         settings["backbone_feature_sizes"] = (4 * np.array(features) // np.min(features)).tolist()
+    if grids := settings.get("image_grid_pinpoints"):
+        side = min(config.vision_config.image_size, 4 * config.vision_config.patch_size)
+        grids[:] = [[side, 2 * side], [2 * side, side], [2 * side, 2 * side]]
     _cap(config, "^(num_frames|frames_per_clip)$", 4)
     _cap(config, "^max_source_positions$", 50)
     _cap(config, "^(sliding_window|local_attention)$|chunk_size$", 8)

@@ -1,5 +1,6 @@
 """Tiny, random models from default configs."""
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,8 @@ import torch
 import transformers
 
 from benchmarks.sweep import shrinking
-from benchmarks.sweep.completing import complete, fit_pictures_to_text, share_rotary_pairs
+from benchmarks.sweep.completing import complete, fit_pictures_to_text, share_rotary_pairs, state
+from benchmarks.sweep.stated import AFTER_SHRINKING, BEFORE_SHRINKING
 
 MAX_PARAMETERS = 100_000_000
 
@@ -23,7 +25,7 @@ def candidates(model_type: str) -> Iterator[Any]:
     """Ever less shrunken configs, since a shrunken one may no longer be consistent."""
     attempts = ((1, 1, 1), (1, 0, 1), (0, 1, 1), (0, 0, 1), (1, 1, 2), (1, 1, None), (0, 0, None))
     for narrow, small_inputs, least_layers in attempts:
-        config = transformers.AutoConfig.for_model(model_type)
+        config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(BEFORE_SHRINKING.get(model_type, {})))
         parts = list(configs_in(config))
         for part in parts:
             complete(part)
@@ -37,6 +39,7 @@ def candidates(model_type: str) -> Iterator[Any]:
         for part in parts:
             share_rotary_pairs(part)
         fit_pictures_to_text(config)
+        state(config, AFTER_SHRINKING.get(model_type, {}))
         yield config
 
 

@@ -18,6 +18,8 @@ from compiler.spec.variant import Variant
 from compiler.targets.programs import write_programs
 
 TARGETS = ("tosa", "stablehlo")
+# Its file is made from the last of the targets.
+DEVICE = "litert"
 NOT_BUILT, NOT_LOADED, NOT_CAPTURED, FAILED, VERIFIED = "not built", "not loaded", "not captured", "failed", "verified"
 UNFINISHED = "unfinished"
 
@@ -35,6 +37,8 @@ class Outcome(Struct):
     reason: str = ""
     sqnr_db: dict[str, float | None] = {}
     cpu_seconds: float = 0
+    # Of a verified model: why its file for the device is not, or "" if it is.
+    device_miss: str = UNFINISHED
 
 
 def failure(model_type: str, status: str, error: Exception) -> Outcome:
@@ -69,7 +73,9 @@ def first_subject(
     for index, config in enumerate(tiny.candidates(model_type)):
         status, checkpoint = NOT_BUILT, folder / f"checkpoint{index}"
         try:
-            build(config).save_pretrained(checkpoint)
+            (model := build(config)).save_pretrained(checkpoint)
+            if model.config.model_type != config.model_type:  # of a model's part, which no Auto class knows
+                config.save_pretrained(checkpoint)
             status = NOT_LOADED
             return load(checkpoint, config), checkpoint
         except Exception as error:  # a model may reject a config or an input with any exception
@@ -98,6 +104,13 @@ def outcomes(model_type: str) -> Iterator[Outcome]:
                 lowered = write_programs(exported.graphs, variant, folder)
                 verified = conversion.verify(exported, lowered, folder, variant, folder / "mismatch")
                 figures[target] = verified.verification.min_sqnr_db
-            yield Outcome(model_type, VERIFIED, "", sqnr_db=figures)
         except Exception as error:
             yield failure(model_type, status, error)
+            return
+        yield (outcome := Outcome(model_type, VERIFIED, "", sqnr_db=figures))
+        try:
+            (program, *_) = conversion.deploy(exported, lowered, folder, variant, DEVICE, folder).programs
+            outcome.device_miss = program.deployed[DEVICE].reason or ""
+        except Exception as error:
+            outcome.device_miss = failure(model_type, FAILED, error).reason
+        yield outcome
