@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 
 from compiler.formats.base import Format, Parameters, QuantizedTensor, Tensor, register_format
 from compiler.spec.recipes import INT8_CHANNELS, MXFP4, Dtype, Scheme
@@ -13,7 +12,7 @@ _MAGNITUDES = torch.tensor([0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0])
 _DOUBLED_MAGNITUDES = torch.tensor(0xC8643210 - 2**32, dtype=torch.int32)
 _NIBBLES = torch.tensor([0, 4], dtype=torch.int32)
 _EXPONENT_BIAS = 127
-_POWERS = torch.tensor([[2.0 ** (code - _EXPONENT_BIAS)] for code in range(255)] + [[math.nan]])
+_POWERS = torch.tensor([2.0 ** (code - _EXPONENT_BIAS) for code in range(255)] + [math.nan])
 # Far enough from the subnormals, which some runtimes flush to zero.
 _LEAST_EXPONENT = -100
 
@@ -55,7 +54,7 @@ class Float4(Format):
 
 def powers_of_two(exponents: Tensor) -> Tensor:
     """The values of E8M0 bytes, each of which is an exponent plus 127. The last code is NaN."""
-    return F.embedding(exponents.reshape(-1, exponents.shape[-1]).int(), _POWERS).reshape(exponents.shape)
+    return _POWERS[exponents.int()]
 
 
 register_format(Float4())

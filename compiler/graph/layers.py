@@ -38,6 +38,8 @@ class Site:
     weight_at: int | None
     # By what factor smoothing must cut the layer's loss, where it costs more than is usual for its kind.
     smoothing_gain: float | None = None
+    # Whether a bank's matrices have their input channels first, as the right operand of a product has.
+    is_transposed: bool = False
 
     @property
     def name(self) -> str:
@@ -69,7 +71,9 @@ class Site:
     @property
     def matrix(self) -> torch.Tensor:
         """The weight with output channels along axis 0 and input channels along axis 1."""
-        return self.weight.flatten(0, -2) if self.kind == "bank" else self.weight
+        if self.kind != "bank":
+            return self.weight
+        return (self.weight.transpose(-2, -1) if self.is_transposed else self.weight).flatten(0, -2)
 
     @property
     def groups(self) -> int:
@@ -97,11 +101,13 @@ def prepared(graph: Graph) -> Graph:
 
 def find_sites(graph: Graph) -> dict[str, Site]:
     sites, ordinals, fixed = {}, Counter[tuple[str, str]](), fixed_refs(graph)
+    right_operands = {node.args[1] for node in graph.nodes if node.op in _PRODUCTS}
     for node in graph.nodes:
         if node.results[0] not in fixed and node.origin.op != ROTATION and (found := _classify(node, fixed)):
             key = f"{node.origin.module}:{found[0]}:{ordinals[node.origin.module, found[0]]}"
             ordinals[node.origin.module, found[0]] += 1
-            sites[key] = Site(key, found[0], node, found[1])
+            on_the_right = found[1] == 1 if node.op in _PRODUCTS else node.results[0] in right_operands
+            sites[key] = Site(key, found[0], node, found[1], is_transposed=found[0] == "bank" and on_the_right)
     return sites
 
 
@@ -110,7 +116,7 @@ def sharing_weights(sites: Sequence[Site]) -> dict[str, list[Site]]:
     users: dict[object, list[Site]] = {}
     for site in sites:
         if site.weight_at is not None:
-            users.setdefault((identity(site.weight), site.kind == "bank"), []).append(site)
+            users.setdefault((identity(site.weight), site.kind == "bank", site.is_transposed), []).append(site)
     return {group[0].key: group for group in users.values()}
 
 

@@ -4,7 +4,7 @@ A transpose is kept as late as possible: other primitives look through it and ap
 cancel, which is how a convolutional net stays channels-last from its first layer to its last.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -99,9 +99,8 @@ class LayoutBuilder(Dag):
             return self.reshape(x, shape)
         if x.kind == P.BROADCAST:
             return self.broadcast(self.transpose(x.source, order), shape)
-        if _is_unpacked(x):
-            operands = [self.transpose(operand, order) for operand in x.operands]
-            return self.node(x.kind, operands, shape, x.dtype, **x.attributes)
+        if _is_unpacked(x := self._stacked(x)):
+            return self._unpacked_again(x, shape, lambda operand: self.transpose(operand, order))
         if groups := _merged_axes(x):
             return self.reshape(self.transpose(x.source, [inner for axis in order for inner in groups[axis]]), shape)
         return self.node(P.TRANSPOSE, [x], shape, x.dtype, order=order)
@@ -186,18 +185,32 @@ class LayoutBuilder(Dag):
         shape = replaced(x.shape, axis, *indices.shape)
         if x.shape[axis] == 1:
             return self.broadcast(self.reshape(x, replaced(x.shape, axis, *[1] * indices.rank)), shape)
-        if _is_unpacked(x):
-            operands = [self.take(operand, indices, axis) for operand in x.operands]
-            operands = [operand.source if operand.kind == P.BROADCAST else operand for operand in operands]
-            return self.node(x.kind, operands, shape, x.dtype, **x.attributes)
+        if _is_unpacked(x := self._stacked(x)):
+            return self._unpacked_again(x, shape, lambda operand: self.take(operand, indices, axis))
         if (groups := _merged_axes(x)) and len(groups[axis]) == 1:
             return self.reshape(self.take(x.source, indices, groups[axis][0]), shape)
-        if axis == 0 and x.kind == P.RESHAPE and _is_unpacked(x.source) and x.source.shape[0] % x.shape[0] == 0:
-            # A stack of matrices, such as experts, that is stored as all their rows.
-            each = x.source.shape[0] // x.shape[0]
-            rows = self.reshape(indices, (*indices.shape, 1)) * each + self.iota(each)
-            return self.reshape(self.take(x.source, rows, 0), shape)
         return self.node(P.TAKE, [x, indices], shape, x.dtype, axis=axis)
+
+    def _stacked(self, x: Value) -> Value:
+        """Gives what is stored an axis for a stack of matrices, such as experts, that is unpacked as all their rows."""
+        if x.kind != P.RESHAPE or not _is_unpacked(rows := x.source) or not (x.rank and rows.rank):
+            return x
+        count, total = x.shape[0], rows.shape[0]
+        if count in (1, total) or total % count:
+            return x
+
+        def split(part: Value) -> Value:
+            shape = ((1, 1) if part.shape[0] == 1 else (count, total // count)) + part.shape[1:]
+            return self._unpacked_again(part, shape, split) if _is_unpacked(part) else self.reshape(part, shape)
+
+        return self.reshape(split(rows), x.shape)
+
+    def _unpacked_again(self, x: Value, shape: Sequence[Size], move: Callable[[Value], Value]) -> Value:
+        """The last step of unpacking `x`, on operands that were moved."""
+        if x.kind == P.TAKE:
+            return self.node(P.TAKE, [x.source, move(x.operands[1])], shape, x.dtype, axis=0)
+        operands = [y.source if y.kind == P.BROADCAST else y for y in map(move, x.operands)]
+        return self.node(x.kind, operands, shape, x.dtype, **x.attributes)
 
     def shared_transpose(self, operands: Sequence[Value]) -> tuple[int, ...] | None:
         """A pending transpose that every operand has, or can take on for free."""
@@ -220,7 +233,8 @@ def _without_ones(shape: Sequence[Size]) -> list[Size]:
 
 def _is_unpacked(x: Value) -> bool:
     """A weight that is widened or dequantized at run time. Transposes and lookups go to what is stored instead."""
-    return x.fixed and x.kind in ELEMENTWISE and x.kind != P.TABLE
+    is_codebook = x.kind == P.TAKE and x.source.rank == 1 and x.operands[1].kind != P.CONST
+    return x.fixed and (is_codebook or (x.kind in ELEMENTWISE and x.kind != P.TABLE))
 
 
 def _merged_axes(x: Value) -> list[list[int]] | None:

@@ -71,7 +71,7 @@ class _Rewriter:
             weight = self.plan.weights[layer.weight]
             if not weight.is_of(site.matrix):  # a constant that depends on the shape
                 weight, layer = quantize_matrix(site.matrix, weight.scheme), Layer(layer.weight)
-            args[site.weight_at], smoothing = self.weight(args[site.weight_at], weight), weight.smoothing
+            args[site.weight_at], smoothing = self.weight(args[site.weight_at], weight, site), weight.smoothing
         if site.multiplies:
             args[0] = self.activations(site, site.input, layer, smoothing)
             if layer.correction is not None:
@@ -100,9 +100,12 @@ class _Rewriter:
             aten.add.Tensor, (floats, Ref.constant(centres.reshape(-1, *[1] * len(y.shape[axis + 1 :])))), {}, [y]
         )
 
-    def weight(self, original: Ref, weight: QuantizedMatrix) -> Ref:
+    def weight(self, original: Ref, weight: QuantizedMatrix, site: Site) -> Ref:
         if weight not in self._made:
-            self._made[weight] = self.g.term(dequantized(weight, original.name, self.g)).reshape(original.shape).ref
+            real, (*stack, rows, columns) = self.g.term(dequantized(weight, original.name, self.g)), original.shape
+            if site.is_transposed:
+                real = real.reshape((*stack, columns, rows)).apply(aten.transpose.int, -2, -1, shape=original.shape)
+            self._made[weight] = real.reshape(original.shape).ref
         return self._made[weight]
 
     def activations(self, site: Site, x: Ref, layer: Layer, smoothing: torch.Tensor | None) -> Ref:

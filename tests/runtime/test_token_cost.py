@@ -18,7 +18,9 @@ EXPERTS |= {"num_local_experts": 7, "num_experts_per_tok": 2}
     ("recipe", "target"),
     [
         ("none", "stablehlo"),
-        pytest.param("int4-weight", "stablehlo", marks=pytest.mark.slow),
+        ("int4-weight", "stablehlo"),
+        pytest.param("int8-weight", "stablehlo", marks=pytest.mark.slow),
+        pytest.param("mxfp4-weight", "stablehlo", marks=pytest.mark.slow),
         pytest.param("int8-weight", "tosa", marks=pytest.mark.slow),
         pytest.param("none", "tosa", marks=pytest.mark.slow),
     ],
@@ -33,8 +35,10 @@ def test_a_step_computes_only_with_its_own_experts(tmp_path, recipe, target):
     # An op's result is the last type of its line.
     largest = max(np.prod([*map(int, re.findall(r"(\d+)x", line.rpartition("tensor<")[2]))]) for line in computed)
     assert largest <= 2 * 256 * 128
-    bytes_each = {"none": 4, "int8-weight": 1, "int4-weight": 0.6}[recipe]
+    bytes_each = {"none": 4, "int8-weight": 1, "int4-weight": 0.6, "mxfp4-weight": 0.6}[recipe]
     assert (tmp_path / "weights.safetensors").stat().st_size < 1.3 * bytes_each * model.num_parameters()
+    if recipe != "none" and target == "stablehlo":  # no chosen expert is widened as a whole
+        assert not [line for line in computed if re.search(r"[<x]128x(128|256)xf32", line)]
     if recipe == "none":
         assert bundle.generate(PROMPT[:6], max_new_tokens=6) == greedy(model, PROMPT[:6], 6)
 

@@ -16,13 +16,17 @@ _SMALLEST_EXPERT = 2**14
 def split_expert_products(functions: Sequence[Function]) -> None:
     """Changes the functions' values in place."""
     for product in in_order(value for function in functions for value in function.outputs.values()):
-        if product.kind != P.MATMUL or product.operands[1].rank != 3 or not is_static(product.shape):
-            continue
-        b, (x, weights) = product.builder, product.operands
-        if numel(weights.shape[1:]) >= _SMALLEST_EXPERT and not weights.fixed and _is_looked_up(weights):
+        if multiplies_chosen_experts(product):
+            b, (x, weights) = product.builder, product.operands
             b.origin = product.origin
             parts = [b.matmul(b.slice(x, 0, index, 1), _one(weights, index)) for index in range(weights.shape[0])]
             become(product, b.concat(parts, 0))
+
+
+def multiplies_chosen_experts(product: Value) -> bool:
+    if product.kind != P.MATMUL or (weights := product.operands[1]).rank != 3 or not is_static(product.shape):
+        return False
+    return numel(weights.shape[1:]) >= _SMALLEST_EXPERT and not weights.fixed and _is_looked_up(weights)
 
 
 def _is_looked_up(value: Value) -> bool:

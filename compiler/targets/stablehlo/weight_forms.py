@@ -13,6 +13,7 @@ from compiler.primitives.builder import Builder
 from compiler.primitives.layout import replaced
 from compiler.primitives.primitive import ELEMENTWISE, P
 from compiler.primitives.value import Function, Value, in_order
+from compiler.targets.stablehlo.chosen_experts import multiplies_chosen_experts
 from compiler.targets.stablehlo.weight_layouts import Layouts
 
 _SMALLEST_WEIGHT = 2**14
@@ -37,7 +38,8 @@ def tune_products(functions: Sequence[Function], external: bool) -> None:
         keeps_narrow = external or sum(numel(x.operands[1].shape) for x in products) >= _WIDE_COPY_LIMIT
         # Other programs keep their plain products, which any compiler recognizes.
         is_step = any(function.carried for function in group)
-        for product, blocks in [(product, _Blocks.of(*product.operands)) for product in products]:
+        of_experts = [x for x in values if multiplies_chosen_experts(x)]
+        for product, blocks in [(product, _Blocks.of(*product.operands)) for product in (*products, *of_experts)]:
             b, (x, weight) = product.builder, product.operands
             b.origin = product.origin
             if x.dtype == torch.int8 and numel(x.shape[:-1]) == 1 and weight.rank == 2:
@@ -91,7 +93,8 @@ class _Blocks:
     """A few rows times a weight as one loop that unpacks, multiplies and sums, so that only stored bytes are read.
 
     The sum runs over short blocks of two halves. XLA fuses a reduction of two operands with all that leads to it,
-    and for packed int4 the halves are the two nibbles.
+    and for packed int4 the halves are the two nibbles. The experts that a token chose are one such loop too, with one
+    row each: `stored` is then a lookup, and the experts are the first axis of all.
     """
 
     # The weight is `core * scale`, which are [..., depth, columns]. If `is_paired`, [..., 2, depth, columns].
@@ -106,26 +109,31 @@ class _Blocks:
     @classmethod
     def of(cls, x: Value, weight: Value) -> "_Blocks | None":
         rows, scale = numel(x.shape[:-1]), None
-        if weight.rank != 2 or not x.is_float or not isinstance(rows, int) or rows > _FEW_ROWS:
+        is_few = weight.rank == 2 and isinstance(rows, int) and rows <= _FEW_ROWS
+        if not x.is_float or not (is_few if weight.fixed else x.shape[:-1] == (weight.shape[0], 1)):
             return None
         core = weight.source if weight.kind == P.RESHAPE and weight.source.shape[-1:] == weight.shape[-1:] else weight
-        stored = _stored(core)
-        if core.rank < 2 or stored not in leaves(core) or stored.shape[-1] != core.shape[-1]:
+        stored = _stored(core) if weight.fixed else max(leaves(core), key=lambda leaf: numel(leaf.shape))
+        if core.rank < weight.rank or stored not in leaves(core) or stored.shape[-1] != core.shape[-1]:
+            return None
+        is_lookup = stored.kind == P.TAKE and stored.source.kind == P.CONST and stored.shape[0] == weight.shape[0]
+        if not weight.fixed and not (is_lookup and stored.dtype.itemsize < 4):
             return None
         if core.kind == P.MUL and core.source.shape == core.shape and core.operands[1].shape[-2] == 1:
             core, scale = core.operands
         if stored.shape[-2] != core.shape[-2]:
             shorter = _BLOCKS[1]  # its loop has more ops to unroll
-            is_byte_pairs = core.rank > 2 and core.shape[-2] == 2 and stored.shape[-3] % shorter == 0
+            is_byte_pairs = core.rank > weight.rank and core.shape[-2] == 2 and stored.shape[-3] % shorter == 0
             others = [*(leaf for leaf in leaves(core) if leaf is not stored), *([] if scale is None else [scale])]
             is_simple = is_byte_pairs and all(leaf.shape[-3] == 1 for leaf in others)
             return cls(core, scale, stored, True, shorter, is_interleaved=True) if is_simple else None
-        is_paired = core.rank > 2 and core.shape[-3] == 2 and (scale is None or scale.shape[-3] == 1)
+        is_paired = core.rank > weight.rank and core.shape[-3] == 2 and (scale is None or scale.shape[-3] == 1)
         size = next((size for size in _BLOCKS if core.shape[-2] % (size if is_paired else 2 * size) == 0), None)
         return None if size is None else cls(core, scale, stored, is_paired, size, is_interleaved=False)
 
     def product(self, x: Value, layouts: Layouts) -> Value:
-        b, rows, (*depth, columns) = x.builder, numel(x.shape[:-1]), self.core.shape
+        b, results, (*depth, columns) = x.builder, numel(x.shape[:-1]), self.core.shape
+        rows = numel(x.shape) // numel(depth)
         height, width = self.size * (1 if self.is_paired else 2), _TILE if columns % _TILE == 0 else columns
         stored = self.stored if width == columns else layouts.tiled(self.stored, height, width)
         hidden = Value(b, P.BARRIER, (stored,), stored.shape, stored.dtype, origin=b.origin)
@@ -160,7 +168,7 @@ class _Blocks:
         sums = b.reshape(sums, (*sums.shape[:-2], columns))
         if scale is not None and numel(scale.shape[:-1]) > 1:
             sums, scale = sums * scale, None
-        total = _sum_of_blocks(b.reshape(sums, (rows, numel(sums.shape[1:-1]), columns)))
+        total = _sum_of_blocks(b.reshape(sums, (results, numel(sums.shape[:-1]) // results, columns)))
         return total if scale is None else total * b.reshape(scale, (1, numel(scale.shape)))
 
     def _half(self, tiles: Value, half: int) -> Value:

@@ -83,7 +83,15 @@ class Layouts:
             self.users[stored].append(found)
 
     def tiled(self, weight: Value, height: int, width: int) -> Value:
-        """[..., rows, columns] as a constant of tiles, [blocks of rows, tiles, height, width]."""
+        """[..., rows, columns] as a constant of tiles, [blocks of rows, tiles, height, width].
+
+        Matrices that are looked up in a stack are looked up in its tiles.
+        """
+        if weight.kind == P.TAKE:
+            stack, indices = weight.operands
+            b, each = weight.builder, numel(stack.shape[1:])
+            rows = _view(P.RESHAPE, self.tiled(stack, height, width), (stack.shape[0], each))
+            return b.node(P.TAKE, [rows, indices], (*indices.shape, each), stack.dtype, axis=0)
         for copy in self._copies(weight) if weight.kind == P.CONST else ():
             self._tile(copy, height, width)
         return self.tiles[weight]
