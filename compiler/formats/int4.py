@@ -41,7 +41,8 @@ class Int4(Format):
             return self.least_error(groups, importance, candidates.clamp(min=1e-20))
         low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
         shares = torch.tensor(_GROUP_CLIPPINGS)[:, None, None]
-        scales = ((high - low) * shares / 15).clamp(1e-7, 6e4).half().float()
+        # Both 16-bit floats hold such a scale. It is stored as float16, and LiteRT's kernel reads it as bfloat16.
+        scales = ((high - low) * shares / 15).clamp(1e-7, 5e4).bfloat16().half().float()
         zeros = (-0.5 - (low + high) / 2 / scales).round().clamp(*INT4_RANGE)
         return self.least_error(groups, importance, scales, zeros)
 

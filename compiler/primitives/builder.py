@@ -128,6 +128,8 @@ class Builder(LayoutBuilder, Dispatcher):
             return x
         if x.kind in _MOVES and narrowest_type(x) == dtype:  # undo the widening, and move the narrow tensor
             return self.node(x.kind, [self.cast(x.source, dtype)], x.shape, dtype, **x.attributes)
+        if x.kind == P.RESHAPE and x.source.kind == P.BROADCAST and x.is_float:  # repeated heads are rounded once
+            return self.reshape(self.cast(x.source, dtype), x.shape)
         if dtype == torch.bool:
             return ~self.equal(self.cast(x, torch.float32 if x.is_float else torch.int32), 0)
         if dtype == torch.float8_e4m3fn:  # PyTorch saturates, where the targets give NaN

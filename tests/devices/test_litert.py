@@ -5,17 +5,21 @@ from collections import Counter
 import pytest
 import torch
 import torch.nn.functional as F
+from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import Interpreter
 from torch import nn
 
 import compiler
 from compiler.common.agreement import sqnr
+from compiler.frontend.prequantized.weights import install, integer_weight
+from compiler.spec.recipes import INT4_GROUPS
 from tests import tiny
 from tests.lowering import table
 from tests.lowering.harness import Case, assert_all_pass
 from tests.lowering.samples import cases_of
 from tests.runtime.bundles import bundle_of
 from tests.support import Function, assert_matches, disturbed
+from tests.targets.test_weight_forms import TiedNet
 
 PRODUCTS = ("FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D")
 
@@ -70,6 +74,40 @@ def test_dynamic_products_sum_the_integers_that_the_program_does(tmp_path):
     _, bundle, interpreter = deployed(tmp_path, "int8-dynamic")
     assert products(interpreter)["float32", "int8"] == 5
     assert bundle.manifest["programs"][0]["deployed"]["litert"]["layers"]["outputs_sqnr_db"] > 100
+
+
+def blockwise_kernels(folder):
+    model = schema.ModelT.InitFromPackedBuf((folder / "main.tflite").read_bytes())
+    return sum(tensor.type == schema.TensorType.INT4 for tensor in model.subgraphs[0].tensors)
+
+
+@pytest.mark.parametrize("recipe", ["int4-weight", "w4a8-dynamic"])
+def test_int4_products_take_the_blockwise_kernel_and_a_tied_table_is_stored_once(tmp_path, recipe):
+    keys = {"target": "stablehlo", "deploy": "litert", "quantize": recipe, "max_loss": None}
+    bundle = compiler.convert(disturbed(TiedNet(256), 0.02), torch.tensor([[5, 447, 9]]), out_dir=tmp_path, **keys)
+    (program,) = bundle.manifest["programs"]
+    assert program["deployed"]["litert"]["status"] == "verified" and blockwise_kernels(tmp_path) == 3
+    assert (tmp_path / "main.tflite").stat().st_size < 0.8 * sum(map(torch.numel, TiedNet(256).parameters()))
+
+
+@pytest.mark.parametrize("group", [32, 128])
+def test_the_blockwise_kernel_is_as_exact_as_float_for_any_scales_and_rows(tmp_path, group):
+    torch.manual_seed(group)
+    codes, zeros = (torch.randint(-8, 8, (24, count), dtype=torch.int8) for count in (256, 256 // group))
+    scales = (torch.randn(zeros.shape) * torch.logspace(-7, 3, 24)[:, None]).half().float()
+    scales[3] = 0
+    weight = integer_weight(INT4_GROUPS.with_group(group), codes, scales, zeros)
+    x = torch.randn(7, 256) * torch.logspace(-12, 12, 7)[:, None]
+    x[0], x[1], x[2], x[3, 17], x[4] = 0, x[1].abs(), -x[2].abs(), 300, 5
+    model = nn.Linear(256, 24, bias=False)
+    install(model, "weight", weight)
+    compiler.convert(model, torch.randn(7, 256), target="stablehlo", out_dir=tmp_path, deploy="litert")
+    assert blockwise_kernels(tmp_path) == 2
+    (got,) = compiler.load_bundle(tmp_path, deployed="litert").runtime("main")([x.numpy()])
+    real = weight.dequantized().double()
+    sizes = x.double().abs().amax(1, keepdim=True) * (real.abs().sum(1) + 2**-16)
+    errors = (torch.tensor(got) - x.double() @ real.T).abs()
+    assert (errors <= 2e-7 * sizes).all()
 
 
 @pytest.mark.slow

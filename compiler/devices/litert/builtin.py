@@ -22,11 +22,13 @@ class Builtin:
     # The zero points of its first operand and of its result, where those are int8.
     input_zero_point: int = 0
     zero_point: int = 0
+    # Whether the operands are an input, int4 weights and the scales of their groups.
+    is_blockwise: bool = False
 
 
 def builtin_of(x: Value, *names: str) -> Builtin | None:
     op = x.attributes["composite"] if x.kind == P.COMPOSITE else None
-    return op if op and (not names or op.name in names) else None
+    return op if op and not op.is_blockwise and (not names or op.name in names) else None
 
 
 def zero_point_of(x: Value) -> int:

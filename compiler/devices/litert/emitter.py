@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from compiler.devices.litert.builtin import PRODUCTS, Builtin
-from compiler.devices.litert.flatbuffer import INT32, VALID_PADDING, Model, Subgraph
+from compiler.devices.litert.flatbuffer import INT32, NO_TENSOR, VALID_PADDING, Model, Subgraph
 from compiler.devices.litert.products import scaled_integers
 from compiler.primitives.builder import Pads, highest, lowest, uniform
 from compiler.primitives.dag import constant_data
@@ -85,7 +85,7 @@ class Emitter(Dispatcher):
                 tensors.append(self.with_zero_point(x, first))
             elif isinstance(x, Value | int):
                 tensors.append(self.get(x) if isinstance(x, Value) else x)
-                first = self.graph.zero_point(x) if isinstance(x, int) and first is None else first
+                first = self.graph.zero_point(x) if isinstance(x, int) and x != NO_TENSOR and first is None else first
             else:
                 tensors.append(self.constant(torch.tensor(x, dtype=torch.int32)))
         output = self.tensor(result, (first or 0) if zero_point is None else zero_point)
@@ -216,9 +216,15 @@ class Emitter(Dispatcher):
 
     @handles(P.COMPOSITE)
     def emit_builtin(self, value: Value, *operands: Value, composite: Builtin) -> int:
-        tensors = self._of_product(composite, *operands) if composite.name in PRODUCTS else operands
+        tensors: Sequence[Operand] = operands
+        if composite.name in PRODUCTS:
+            tensors = self._of_blocks(*operands) if composite.is_blockwise else self._of_product(composite, *operands)
         zero_point = composite.zero_point if composite.name in (*PRODUCTS, "QUANTIZE") else None
         return self.op(composite.name, value, *tensors, zero_point=zero_point, **dict(composite.options))
+
+    def _of_blocks(self, x: Value, codes: Value, scales: Value) -> list[int]:
+        assert codes.data is not None and scales.data is not None
+        return [self.get(x), self.graph.int4_blocks(codes.data, scales.data), NO_TENSOR]
 
     def _of_product(self, op: Builtin, x: Value, weight: Value, bias: Value, scales: Value | None = None) -> list[int]:
         if scales is None:

@@ -31,6 +31,7 @@ _PER_CHANNEL_VERSIONS = {"FULLY_CONNECTED": 12, "CONV_2D": 6, "DEPTHWISE_CONV_2D
 _FIRST_VERSIONS = {"BROADCAST_TO": 2}
 _LARGEST_INLINE, _ALIGNMENT = 64, 64
 VALID_PADDING, INT32 = schema.Padding.VALID, schema.TensorType.INT32
+NO_TENSOR = -1
 
 
 class Subgraph:
@@ -53,13 +54,26 @@ class Subgraph:
         )
         return tensor
 
+    def int4_blocks(self, codes: torch.Tensor, scales: torch.Tensor) -> int:
+        """A matrix from the bytes and the scales of its groups, which are both [rows, groups, ...]."""
+        rows, groups, size = codes.shape[0], codes.shape[1], 2 * codes.shape[2:].numel()
+        blocks = schema.BlockwiseQuantizationT(
+            self.tensor("scales", (rows, groups), scales.dtype, scales), NO_TENSOR, size
+        )
+        tensor = self.tensor("int4", (rows, groups * size), codes.dtype, codes)
+        self.table.tensors[tensor].type = schema.TensorType.INT4
+        self.table.tensors[tensor].quantization = schema.QuantizationParametersT(
+            detailsType=schema.QuantizationDetails.BlockwiseQuantization, details=blocks
+        )
+        return tensor
+
     def zero_point(self, tensor: int) -> int:
         parameters = self.table.tensors[tensor].quantization
-        return 0 if parameters is None else int(parameters.zeroPoint[0])
+        return 0 if parameters is None or parameters.details else int(parameters.zeroPoint[0])
 
     def op(self, name: str, inputs: Sequence[int], outputs: Sequence[int], options: Mapping[str, Any] = {}) -> None:
-        known = (self.table.tensors[index].quantization for index in inputs)
-        per_channel = any(parameters and len(parameters.scale) > 1 for parameters in known)
+        known = (self.table.tensors[index].quantization for index in inputs if index != NO_TENSOR)
+        per_channel = any(parameters and (parameters.details or len(parameters.scale) > 1) for parameters in known)
         version = (_PER_CHANNEL_VERSIONS if per_channel else _FIRST_VERSIONS).get(name, 1)
         op = schema.OperatorT(opcodeIndex=self.model.code(name, version), inputs=[*inputs], outputs=[*outputs])
         if name in _OPTIONS:

@@ -14,6 +14,7 @@ import torch
 from compiler.devices.litert.builder import LitertBuilder
 from compiler.devices.litert.builtin import PRODUCTS, Builtin, builtin_of, zero_point_of
 from compiler.devices.litert.flatbuffer import VALID_PADDING
+from compiler.devices.litert.int4_blocks import Int4Blocks
 from compiler.graph.ir import Shape, numel
 from compiler.primitives.builder import Pads
 from compiler.primitives.dag import constant_data
@@ -44,6 +45,7 @@ class ProductBuilder(LitertBuilder):
         super().__init__()
         # The int32 sums that a kernel could give as floats or as int8.
         self.sums: dict[Value, Product] = {}
+        self.int4_blocks: dict[Value, Int4Blocks] = {}
 
     @handles(P.MATMUL)
     def _matmul(self, value: Value, a: Value, b: Value) -> Value | None:

@@ -7,10 +7,14 @@ import torch
 
 from compiler.devices.litert.builder import LitertBuilder
 from compiler.devices.litert.builtin import Builtin
+from compiler.devices.litert.int4_blocks import Int4Blocks
+from compiler.devices.litert.products import ProductBuilder
+from compiler.formats.int4 import INT4_RANGE
 from compiler.graph.torch_internals import aten, quantized
 from compiler.lowering import matmul
 from compiler.lowering.dtypes import promoted
-from compiler.lowering.quantized import quantize, quantize_per_channel
+from compiler.lowering.elementwise import convert
+from compiler.lowering.quantized import dequantize_groups, quantize, quantize_per_channel
 from compiler.lowering.quantized_values import dequantized, integers_of, per_tensor_int8, requantized
 from compiler.lowering.registry import RULES, Rule
 from compiler.primitives.builder import narrowest_type, uniform
@@ -74,6 +78,36 @@ def _quantize_channels(b: LitertBuilder, x: Value, scales: Value, zeros: Value, 
     return _quantize(b, steps, 1.0, 0, *storage)
 
 
+def _dequantize_groups(b: ProductBuilder, x: Value, scales: Value, zeros: Value | None, *storage: Any) -> Value:
+    given, (low, high, *_) = [b.cast(y, narrowest_type(y)) for y in (x, scales, zeros) if y is not None], storage
+    parts = [data for data in map(constant_data, given) if data is not None]
+    is_stored_int4 = len(parts) == len(given) and INT4_RANGE[0] <= low and high <= INT4_RANGE[1]
+    if not is_stored_int4 or (blocks := Int4Blocks.of(b, *parts)) is None:
+        return dequantize_groups(b, x, scales, zeros, *storage)
+    b.int4_blocks[weight := b.reshape(blocks.real(b), x.shape)] = blocks
+    return weight
+
+
+def _convert(b: ProductBuilder, x: Value, **options: Any) -> Value:
+    """Int4 values times the whole multipliers of their groups are still those blocks as int8."""
+    result = convert(b, x)
+    if b.out.dtype == torch.int8 and (blocks := b.int4_blocks.get(x)) and blocks.are_int8():
+        b.int4_blocks[result := b.cast(result, torch.int8)] = blocks
+    return result
+
+
+def _linear(b: ProductBuilder, x: Value, weight: Value, bias: Value | None) -> Value:
+    stored = integers_of(b, weight)
+    if blocks := b.int4_blocks.get(weight):
+        product = blocks.product(b, x)
+    elif stored and uniform(stored.zero) == 0 and stored.scale.shape[-1:] == (1,) and stored.values in b.int4_blocks:
+        product = b.int4_blocks[stored.values].product(b, x) * b.along(stored.scale, 1, 2)
+    else:
+        return _layer(b, x, weight, bias)
+    product = b.reshape(product, b.out.shape)
+    return product if bias is None else product + bias
+
+
 def _layer(b: LitertBuilder, x: Value, weight: Value, bias: Value | None, *geometry: Any) -> Value:
     """A kernel adds its bias in int32 steps of the product, so a dead channel's weights may need a coarser scale."""
     inputs, stored = per_tensor_int8(b, x), integers_of(b, weight)
@@ -94,7 +128,10 @@ def _coarse_enough(b: LitertBuilder, weight: Value, stored: Integers, bias: Valu
 
 
 OVERRIDES = {
-    **dict.fromkeys((aten.linear.default, aten.conv1d.default, aten.conv2d.default), Rule(_layer, moves=False)),
+    aten.linear.default: Rule(_linear, moves=False),
+    **dict.fromkeys((aten.conv1d.default, aten.conv2d.default), Rule(_layer, moves=False)),
+    quantized.dequantize_per_channel_group.default: Rule(_dequantize_groups, moves=True),
+    aten._to_copy.default: Rule(_convert, moves=True),
     quantized.quantize_per_channel.default: Rule(_quantize_channels, moves=True),
     aten.gelu.default: Rule(_gelu, moves=False),
     aten.scaled_dot_product_attention.default: Rule(_attention, moves=False),
