@@ -66,10 +66,8 @@ class Compensation:
 def compensated_rows(matrix: torch.Tensor, gram: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
     """Some rows' numbers, and the values to round for them. The caller overwrites those values with their errors."""
     backwards = gram.diagonal().argsort(stable=True)
-    gram = gram[backwards][:, backwards]
-    gram.diagonal().add_(_ROW_DAMPING * (gram.diagonal() + gram.diagonal().median()) + 1e-30)
-    factor, failed = torch.linalg.cholesky_ex(gram / gram.diagonal().mean())
-    factor = torch.eye(len(gram)) if failed or not factor.sum().isfinite() else factor.t().flip(0, 1)
+    factor = _damped_factor(gram[backwards][:, backwards] / (gram.diagonal().mean() + 1e-30), _ROW_DAMPING)
+    factor = torch.eye(len(gram)) if factor is None else factor.t().flip(0, 1)
     errors, start = matrix[backwards.flip(0)], 0
     for rows in backwards.flip(0).tensor_split(min(_ROW_SHARES, len(gram))):
         share = slice(start, start := start + len(rows))
@@ -91,9 +89,7 @@ def compensations(hessians: Sequence[torch.Tensor], smoothing: torch.Tensor | No
         backwards = (hessian.diagonal() / divisors.square()).argsort(descending=True, stable=True).flip(0)
         matrix = hessian[backwards][:, backwards].div_(divisors[backwards]).div_(divisors[backwards, None])
         damping = max(_DAMPING, _DAMPING_FOR_FEW_ROWS * min(len(hessian) / max(rows, 1), 1))
-        matrix.diagonal().add_(damping * (matrix.diagonal() + matrix.diagonal().median()) + 1e-12)
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        if failed or not factor.sum().isfinite():
+        if (factor := _damped_factor(matrix, damping)) is None:
             return []
         share = float(factor.diagonal().square().sum() / matrix.diagonal().sum())
         importance = factor.diagonal().square()[backwards.argsort()]
@@ -101,3 +97,10 @@ def compensations(hessians: Sequence[torch.Tensor], smoothing: torch.Tensor | No
         found.append(Compensation(first, backwards.flip(0), feedback, importance, share))
         first += len(hessian)
     return found
+
+
+def _damped_factor(gram: torch.Tensor, damping: float) -> torch.Tensor | None:
+    """Damps the matrix in place, and gives its Cholesky factor if it has one."""
+    gram.diagonal().add_(damping * (gram.diagonal() + gram.diagonal().median()) + 1e-12)
+    factor, failed = torch.linalg.cholesky_ex(gram)
+    return None if failed or not factor.sum().isfinite() else factor

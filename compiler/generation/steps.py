@@ -78,7 +78,7 @@ class DecoderStep(torch.nn.Module):
             arguments["position_ids"] = position_ids
         with ExitStack() as stack:
             stack.enter_context(self.wiring.applied(self.model, tokens, given.get(PROMPT_LENGTH)))
-            stack.enter_context(_CountingOn(input_ids.shape[1]))
+            stack.enter_context(_LengthAsTensor(input_ids.shape[1]))
             if self.images is not None:
                 is_image = input_ids == self.images.token_id
                 stack.enter_context(image_embeddings(self.model, is_image, given[IMAGE_FEATURES]))
@@ -163,7 +163,7 @@ class Decode(torch.nn.Module):
         # With the cross-attention cache full, only the shapes of the encoder's outputs are read, and its mask.
         encoded = {name: torch.zeros(shape) for name, shape in self.encoded_shapes.items()}
         encoded |= {"attention_mask": masks[CROSS_MASK]} if CROSS_MASK in masks else {}
-        with self.wiring.applied(self.model, tokens), _CountingOn(1):
+        with self.wiring.applied(self.model, tokens), _LengthAsTensor(1):
             result = self.model(
                 decoder_input_ids=input_ids,
                 **encoder_arguments(self.encoded_type(**encoded), masks),
@@ -182,11 +182,11 @@ def _with_cross_attention(cache: cache_utils.Cache, cross: Sequence[torch.Tensor
     return cache_utils.EncoderDecoderCache(cache, cache_utils.Cache(layers=list(layers)))
 
 
-class _CountingOn(TorchFunctionMode):
-    """Lets a decoder number its `count` new tokens with `arange(length, length + count)`.
+class _LengthAsTensor(TorchFunctionMode):
+    """Keeps sizes static where a decoder takes its cache's length, which is a tensor here, for a number.
 
-    Here that length is a tensor, so the size of the range could not be known while tracing. For the same reason, an
-    axis of size 1, which is there to be broadcast, stays whole where it is cut from a start that follows that length.
+    `arange(length, length + count)` numbers the `count` new tokens. An axis of size 1, which is there to be broadcast,
+    stays whole where it is cut from a start that follows the length.
     """
 
     def __init__(self, count: int) -> None:

@@ -310,7 +310,8 @@ def _checked_feed(checkpoint: Checkpoint, pad_id: int, variant: Variant) -> Prom
         logger.warning("image_size has no effect: a vision-language model's processor sets the size of its tiles")
     try:
         feed = _feed(checkpoint, pad_id, variant, in_buckets=False)
-    except UnsupportedError:
+    except UnsupportedError as error:
+        logger.info("trying one program for each picture size, since %s", error)
         feed = _feed(checkpoint, pad_id, variant, in_buckets=True)
     if variant.shapes.image_tokens is not None and not feed.encoder.has_capacity:
         logger.warning("image_tokens has no effect: this model's programs take tiles, or pictures of known sizes")

@@ -26,6 +26,7 @@ from tests.bundle.stored import FORMAT_1
 from tests.bundle.test_readme import blocks_of
 from tests.runtime.bundles import bundle_of
 from tests.runtime.test_generation import language_model
+from tests.runtime.test_token_cost import EXPERTS
 from tests.support import assert_matches, disturbed
 
 needs_mesa = pytest.mark.skipif(not vulkan.MESA.exists(), reason="needs `make vulkan`")
@@ -90,6 +91,39 @@ def test_iree_attends_with_rotated_queries_that_share_their_keys(tmp_path):
     model = language_model("llama", tiny.DECODER | heads, num_hidden_layers=1, max_position_embeddings=512)
     bundle = bundle_of(model, None, tmp_path, sequence_length=(4,), kv_cache=512, deploy=("iree",))
     assert {program.deployed["iree"].status for program in bundle.spec.programs} == {"verified"}
+
+
+class Convolutions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.each = nn.ModuleList([
+            nn.Conv2d(8, 6, (3, 2), (2, 1), 1), nn.Conv2d(8, 8, 3, 1, 2, 2), nn.Conv2d(8, 12, 3, groups=2),
+            nn.Conv2d(8, 16, 3, 2, groups=8), nn.ConvTranspose2d(8, 4, 3, 2),
+        ])  # fmt: skip
+        self.line, self.volume = nn.Conv1d(8, 5, 4, 3), nn.Conv3d(1, 3, 2)
+
+    def forward(self, x):
+        return *(layer(x) for layer in self.each), self.line(x.flatten(2)), self.volume(x[:, None])
+
+
+@slow
+@pytest.mark.parametrize(("target", "recipe"), [("stablehlo", "none"), ("stablehlo", "int8-static"), ("tosa", "none")])
+def test_iree_runs_each_kind_of_convolution(tmp_path, target, recipe):
+    calls = [(torch.randn(2, 8, 9, 7),) for _ in range(8)]
+    keys = {"quantize": recipe, "calibration": calls, "max_loss": None} if recipe != "none" else {}
+    bundle = compiler.convert(
+        disturbed(Convolutions()), calls[0], target=target, out_dir=tmp_path, deploy="iree", **keys
+    )
+    assert bundle.spec.programs[0].deployed["iree"].status == "verified"
+
+
+@slow
+def test_experts_in_four_bits_generate_on_devices(tmp_path):
+    model = tiny.build("AutoModelForCausalLM", "mixtral", EXPERTS, strength=0.05, eos_token_id=None)
+    keys = {"quantize": "int4-weight", "max_loss": None, "sequence_length": (4,), "kv_cache": 12}
+    tokens = bundle_of(model, None, tmp_path, deploy=("iree", "litert"), **keys).generate([5, 9, 31], max_new_tokens=4)
+    for device in ("iree", "litert"):
+        assert compiler.load_bundle(tmp_path, deployed=device).generate([5, 9, 31], max_new_tokens=4) == tokens
 
 
 @slow

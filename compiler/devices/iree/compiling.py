@@ -13,7 +13,7 @@ SCOPE, DRIVER = "model", "local-task"
 # The data tiling that `--iree-opt-data-tiling` chooses gives wrong scores for rotated, grouped queries.
 _FLAGS = (
     "--iree-hal-target-device=local", "--iree-hal-local-target-device-backends=llvm-cpu",
-    "--iree-global-opt-data-tiling", "--mlir-print-op-on-diagnostic=false",
+    "--iree-global-opt-data-tiling", "--iree-global-opt-use-im2col-for-convs", "--mlir-print-op-on-diagnostic=false",
 )  # fmt: skip
 _PROCESSORS = {
     "": ["--iree-llvmcpu-target-cpu=host"],
