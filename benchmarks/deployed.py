@@ -3,9 +3,10 @@
     python -m benchmarks.deployed FOLDER [--only PATTERN] [--devices litert,iree] [--litert-torch] [--prepare]
 
 It needs `pip install onnxruntime onnx`. FOLDER keeps the files for the next run. All take turns on one input, with as
-many threads as there are cores, and the median turn is reported. The int8 files are `int8-dynamic` and ONNX Runtime's
-`quantize_dynamic`, and for a picture model `int8-static` and `quantize_static`. Calibration is on noise, which does not
-bear on speed. `--litert-torch` adds that converter's float file, and needs its package.
+many threads as there are cores, and the median turn is reported. Their order changes, since a run slows the next. The
+int8 files are `int8-dynamic` and ONNX Runtime's `quantize_dynamic`, and for a picture model `int8-static` and
+`quantize_static`. Calibration is on noise, which does not bear on speed. `--litert-torch` adds that converter's float
+file, and needs its package.
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
+from random import Random
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,7 +26,7 @@ import torch
 import compiler
 from benchmarks.subjects import DEVICE_MODELS, load
 
-_TURNS = 12
+_TURNS = 42
 
 
 def onnx_files(model: Any, args: tuple[Any, ...], folder: Path, axes: dict[int, str] | None = None) -> dict[str, Path]:
@@ -115,7 +117,7 @@ def main() -> None:
             runs |= {device: on_device(place, device, args) for device, place in places.items()}
             runs |= {"litert-torch": on_litert(peer, args)} if peer else {}
             seconds: dict[str, list[float]] = {label: [] for label in runs}
-            for label in [*runs] * _TURNS:
+            for label in [label for turn in range(_TURNS) for label in Random(turn).sample([*runs], len(runs))]:
                 time.sleep(0.02)  # so that the threads of the runtime before have stopped spinning
                 started = time.perf_counter()
                 runs[label]()

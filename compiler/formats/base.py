@@ -81,6 +81,10 @@ class Format(ABC):
         levels = x.values.reshape(*x.scales.shape, -1).float()
         return (levels if x.zeros is None else levels - x.zeros[..., None].float()) * x.scales[..., None].float()
 
+    def parameter_bits(self, stored: QuantizedTensor) -> int:
+        """The size of its quantization parameters in a program."""
+        return 8 * sum(part.nbytes for part in (stored.scales, stored.zeros, stored.multipliers) if part is not None)
+
     def squared_errors(self, rows: Tensor, scheme: Scheme) -> Tensor:
         """What quantizing the rows costs: the mean squared error of each of some equal runs of columns."""
         groups = in_groups(rows, scheme)

@@ -15,6 +15,7 @@ from compiler.formats.base import (
     register_format,
 )
 from compiler.formats.int8 import dequantize_groups
+from compiler.graph.weights import loaded
 from compiler.spec.recipes import INT4_CHANNELS, INT4_GROUPS, INT8_CHANNELS, Dtype, Scheme
 
 INT4_RANGE = (-8, 7)
@@ -41,8 +42,9 @@ class Int4(Format):
             return self.least_error(groups, importance, candidates.clamp(min=1e-20))
         low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)
         shares = torch.tensor(_GROUP_CLIPPINGS)[:, None, None]
-        # Both 16-bit floats hold such a scale. It is stored as float16, and LiteRT's kernel reads it as bfloat16.
-        scales = ((high - low) * shares / 15).clamp(1e-7, 5e4).bfloat16().half().float()
+        scales = ((high - low) * shares / 15).clamp(max=5e4)
+        units = _units(scales[0])
+        scales = (scales / units).round().clamp(min=1) * units
         zeros = (-0.5 - (low + high) / 2 / scales).round().clamp(*INT4_RANGE)
         return self.least_error(groups, importance, scales, zeros)
 
@@ -64,11 +66,31 @@ class Int4(Format):
         assert x.scales is not None
         return dequantize_groups(x.values.flatten(1), x.scales.reshape(len(x.values), -1), x.zeros, INT4_RANGE)
 
+    def parameter_bits(self, stored: QuantizedTensor) -> int:
+        if stored.scales is None or stored.zeros is None or (levels := as_bytes(stored.scales)) is None:
+            return super().parameter_bits(stored)
+        return 8 * sum(part.nbytes for part in (*levels, stored.zeros))
+
     def squared_errors(self, rows: Tensor, scheme: Scheme) -> Tensor:
         if scheme.group is None:  # clipping takes a step part of the way from a seventh of the peak to 0.3 deviations
             return rows.abs().amax(1, keepdim=True) / 7 * 0.3 * rows.square().mean(1, keepdim=True).sqrt() / 12
         groups = in_groups(rows, scheme)
         return ((groups.amax(-1) - groups.amin(-1)) / 15).square() / 12
+
+
+def as_bytes(scales: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Scales of [rows, groups] as a byte for each group and a float for each row, if that is exact and smaller."""
+    scales = loaded(scales).float()
+    multiples = (scales / (units := _units(scales))).to(torch.uint8)
+    return (multiples, units) if scales.shape[1] > 4 and torch.equal(multiples * units, scales) else None
+
+
+def _units(scales: Tensor) -> Tensor:
+    """For each row, the least power of two in float16 of which its largest scale is at most 255.
+
+    A whole number of those is exact in both 16-bit floats, and LiteRT's kernel needs a bfloat16.
+    """
+    return (scales.amax(1, keepdim=True).double() / 255).log2().ceil().clamp(min=-24).exp2().float()
 
 
 def has_even_groups(scheme: Scheme, usual: Scheme) -> bool:

@@ -113,8 +113,8 @@ def restored(weight: QuantizedTensor) -> torch.Tensor:
 
 def stored_bits(weight: QuantizedTensor, count: int) -> int:
     """The size of a weight of `count` values, with its quantization parameters."""
-    parameters = [part for part in (weight.scales, weight.zeros, weight.multipliers) if part is not None]
-    return count * format_of(weight.scheme).bits + 8 * sum(part.nbytes for part in parameters)
+    format = format_of(weight.scheme)
+    return count * format.bits + format.parameter_bits(weight)
 
 
 def checksum(matrix: torch.Tensor) -> list[float]:

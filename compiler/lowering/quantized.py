@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from compiler.formats.int4 import as_bytes
 from compiler.graph.ir import numel
 from compiler.graph.refusals import Refusal
 from compiler.graph.torch_internals import aten, quantized
@@ -117,11 +118,17 @@ def dequantize_groups(b: Builder, x: Value, scales: Value, zero_points: Value | 
         return dequantize_per_channel(b, b.cast(b.reshape(values, x.shape), torch.int8), scales, zero_points, 0)
     if zero_points is not None:
         values = values - b.reshape(b.cast(zero_points, torch.int32), (rows, groups, 1, 1))
-    return b.reshape(
-        b.cast(values, torch.float32)
-        * b.cast(b.reshape(b.cast(scales, narrowest_type(scales)), (rows, groups, 1, 1)), torch.float32),
-        x.shape,
-    )
+    return b.reshape(b.cast(values, torch.float32) * _group_scales(b, scales, rows, groups), x.shape)
+
+
+def _group_scales(b: Builder, scales: Value, rows: int, groups: int) -> Value:
+    """In float32 and as [rows, groups, 1, 1], from the fewest bytes that hold them exactly."""
+    stored = b.cast(scales, narrowest_type(scales))
+    data = constant_data(stored) if stored.dtype == torch.float16 else None
+    if data is None or (levels := as_bytes(data.reshape(rows, groups))) is None:
+        return b.cast(b.reshape(stored, (rows, groups, 1, 1)), torch.float32)
+    multiples, units = (b.cast(b.const(part.reshape(rows, -1, 1, 1)), torch.float32) for part in levels)
+    return multiples * units
 
 
 @rule(quantized.choose_qparams_per_token.default)

@@ -149,7 +149,7 @@ class Planner:
 
     def goals(self, budget: float) -> list[Goal]:
         """The aim, if that costs little. Then the budget, if that leaves most of the model as the recipe says."""
-        little = (1, 1, 0.24) if format_of(self.drafter.scheme).is_coarse else (0.15, 0.5, 0.06)
+        little = (1, 1, 0.28) if format_of(self.drafter.scheme).is_coarse else (0.15, 0.5, 0.06)
         sites = self.drafter.sites
         return [within_shares(self.aim(budget), sites, *little), within_shares(budget, sites, 0.49, 0.49, 0.49)]
 
