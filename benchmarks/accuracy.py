@@ -33,6 +33,7 @@ CASES = {
     "distilbert/distilgpt2": ("text-generation", BOTH_INT8),
     "HuggingFaceTB/SmolLM2-135M": ("text-generation", (*BOTH_INT8, *FOUR_BITS)),
     "openai-community/gpt2": ("text-generation", ("int8-static", *FOUR_BITS)),
+    "FacebookAI/roberta-base": ("fill-mask", ("int8-static",)),
     "distilbert/distilbert-base-uncased-finetuned-sst-2-english": ("text-classification", ("int8-static",)),
     "microsoft/resnet-50": ("image-classification", ("int8-static",)),
     "google/vit-base-patch16-224": ("image-classification", ("int8-static",)),

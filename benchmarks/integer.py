@@ -46,6 +46,7 @@ MODELS = {
         {"sequence_length": (64,), "kv_cache": 256, "max_loss": 0.1},
     ),
     "smollm-base": ("HuggingFaceTB/SmolLM2-135M", _TEXT, {"sequence_length": (128,), "kv_cache": 256}),
+    "gpt2": ("openai-community/gpt2", _TEXT, {"sequence_length": (128,), "kv_cache": 256}),
 }
 
 

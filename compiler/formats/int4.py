@@ -44,7 +44,9 @@ class Int4(Format):
         shares = torch.tensor(_GROUP_CLIPPINGS)[:, None, None]
         scales = ((high - low) * shares / 15).clamp(max=5e4)
         units = _units(scales[0])
-        scales = (scales / units).round().clamp(min=1) * units
+        # A group far below its row's largest keeps a scale of its own, which costs the weight its `as_bytes`.
+        is_apart = (scales[0] > 2**-24) & (scales[0] < units / 2)
+        scales = torch.where(is_apart, scales.bfloat16().half().float(), (scales / units).round().clamp(min=1) * units)
         zeros = (-0.5 - (low + high) / 2 / scales).round().clamp(*INT4_RANGE)
         return self.least_error(groups, importance, scales, zeros)
 

@@ -145,7 +145,7 @@ class Planner:
 
     def aim(self, budget: float) -> float:
         """The loss at which the search stops. What is fitted to data needs a wider margin for other data."""
-        return budget / (5 if self._uses_gptq or self.recipe.needs_calibration else 2)
+        return budget / (6 if self._uses_gptq else 5 if self.recipe.needs_calibration else 2)
 
     def goals(self, budget: float) -> list[Goal]:
         """The aim, if that costs little. Then the budget, if that leaves most of the model as the recipe says."""

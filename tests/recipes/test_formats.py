@@ -89,7 +89,7 @@ def test_a_new_format_serves_a_checkpoint(int6, tmp_path):
 
 @pytest.mark.parametrize(
     ("scheme", "floor", "bits"),
-    [(INT4_GROUPS, 22, 4.75), (INT4_CHANNELS, 19, 4.125), (NESTED_INT4, 21.5, 4.375), (MXFP4, 18.5, 4.25)],
+    [(INT4_GROUPS, 22, 4.625), (INT4_CHANNELS, 19, 4.125), (NESTED_INT4, 21.5, 4.375), (MXFP4, 18.5, 4.25)],
 )
 def test_four_bits_of_a_normal_weight_and_what_gptq_gains(scheme, floor, bits):
     torch.manual_seed(0)
@@ -100,6 +100,19 @@ def test_four_bits_of_a_normal_weight_and_what_gptq_gains(scheme, floor, bits):
     compensated = quantize_matrix(weight, scheme, compensation=compensations([x[:1500].t() @ x[:1500]], None, 1500))
     errors = [(x[1500:] @ (restored(each) - weight).t()).square().mean() for each in (nearest, compensated)]
     assert errors[1] < errors[0] / 3
+
+
+@pytest.mark.parametrize(("ratio", "bits"), [(30, 4.625), (3000, 4.75)])
+def test_a_large_group_does_not_cost_its_row_the_others(tmp_path, ratio, bits):
+    torch.manual_seed(0)
+    layer = nn.Linear(256, 512, bias=False)
+    layer.weight.data[:, :32] *= ratio
+    keys = {"target": "stablehlo", "quantize": "int4-weight", "max_loss": None}
+    bundle = compiler.convert(layer, torch.randn(8, 256), out_dir=tmp_path, **keys)
+    x = torch.randn(8, 256) * (torch.arange(256) >= 32)
+    assert sqnr(layer(x).detach().numpy(), bundle.run(input=x)["output_0"]) > 20
+    assert bundle.manifest["quantization"]["mean_bits"] == pytest.approx(bits, abs=0.006)
+    assert 0 < bundle.manifest["programs"][0]["bytes"] - bits / 8 * layer.weight.numel() < 3500
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
