@@ -45,7 +45,8 @@ _GGUF_TYPES = ("F32", "Q8_0", "Q4_0")
 def bundle_of(snapshot: Path, variant: Variant, parent: Path, model: str, verified: bool = False) -> compiler.Bundle:
     """Made in a folder under `parent`, unless it is there already."""
     settings = [model, variant.recipe.name, variant.target.weights, *variant.target.deploy, variant.shapes.kv_cache]
-    folder = parent / re.sub(r"\W", "-", " ".join(map(str, [*settings, variant.shapes.cache_dtype or "float32"])))
+    settings += [variant.shapes.cache_dtype or "float32", variant.recipe.max_loss]
+    folder = parent / re.sub(r"\W", "-", " ".join(map(str, settings)))
     if not folder.exists():
         parent.mkdir(exist_ok=True)
         subject = load_subject(snapshot, variant)
