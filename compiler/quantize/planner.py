@@ -149,9 +149,15 @@ class Planner:
 
     def goals(self, budget: float) -> list[Goal]:
         """The aim, if that costs little. Then the budget, if that leaves most of the model as the recipe says."""
-        little = (1, 1, 0.28) if format_of(self.drafter.scheme).is_coarse else (0.15, 0.5, 0.06)
-        sites = self.drafter.sites
-        return [within_shares(self.aim(budget), sites, *little), within_shares(budget, sites, 0.49, 0.49, 0.49)]
+        sites, is_coarse = self.drafter.sites, format_of(self.drafter.scheme).is_coarse
+        aim = within_shares(self.aim(budget), sites, *((1, 1, 0.28) if is_coarse else (0.15, 0.5, 0.06)))
+        most, total = within_shares(budget, sites, 0.49, 0.49, 0.49), self.steps()[1]
+
+        def is_dominant(steps: Sequence[Promotion]) -> bool:
+            """A small model's tied head may be most of the loss, and yet more weights than the aim allows."""
+            return len(steps) == 1 and steps[0].gain > total / 2 and most.allows(steps) and not aim.allows(steps)
+
+        return [Goal(aim.loss, allows=is_dominant), aim, most] if is_coarse else [aim, most]
 
     def precision(self, plan: Plan, key: str) -> str:
         layer = plan.layers.get(key)
