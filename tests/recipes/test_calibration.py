@@ -211,3 +211,16 @@ def test_only_a_model_that_misses_its_goal_is_calibrated_on_all_the_data(tied, m
     plan = make_plan(*tied, Variant.of(quantize="int8-static", max_loss=max_loss))
     assert len(counts) == rounds and counts[0] == 2 and all(count > 4 for count in counts[1:])
     assert bool(plan.report.raised) == (rounds == 2)
+
+
+def test_a_weight_that_is_most_of_the_loss_is_widened_beyond_the_usual_share():
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    for layer in model[:2]:  # four bits hold these exactly
+        layer.weight.data = torch.eye(64)
+    calls = [(torch.randn(32, 64),) for _ in range(24)]
+    subject = subject_from_module(model, calls[0], None, Variant(), calls)
+    graph = conversion.capture_program(subject.calibration_program)
+    first = make_plan(graph, subject, Variant.of(quantize="mxfp4-weight", max_loss=None)).report.quality.loss
+    plan = make_plan(graph, subject, Variant.of(quantize="mxfp4-weight", max_loss=2 * first))
+    assert [row.name for row in plan.report.raised] == ["2"]
