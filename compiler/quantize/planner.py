@@ -157,7 +157,7 @@ class Planner:
             """A small model's tied head may be most of the loss, and yet more weights than the aim allows."""
             return len(steps) == 1 and steps[0].gain > total / 2 and most.allows(steps) and not aim.allows(steps)
 
-        return [Goal(aim.loss, allows=is_dominant), aim, most] if is_coarse else [aim, most]
+        return [Goal(budget / 2, allows=is_dominant), aim, most] if is_coarse else [aim, most]
 
     def precision(self, plan: Plan, key: str) -> str:
         layer = plan.layers.get(key)

@@ -47,7 +47,7 @@ def search(
 ) -> list[Promotion]:
     """The steps to take. Their order comes from calibration's estimates, and their number from measurements.
 
-    `total` is the estimated loss without any step, and `first` the measured one. The first goal is the most ambitious.
+    `total` is the estimated loss without any step, and `first` the measured one. Goals are tried in their order.
     """
     trials: list[tuple[list[Promotion], float]] = [([], first)]
     for goal in goals:
@@ -65,4 +65,4 @@ def search(
             trials.append((taken, loss := loss_with(taken)))
             log.info("search: loss %.2f%% with %d promoted, aiming at %.2f%%", 100 * loss, len(taken), 100 * goal.loss)
     least = min(loss for _, loss in trials)
-    return next(taken for taken, loss in trials if loss <= max(least * 1.05, goals[0].loss))
+    return next(taken for taken, loss in trials if loss <= max(least * 1.05, min(goal.loss for goal in goals)))

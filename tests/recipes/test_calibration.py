@@ -222,5 +222,6 @@ def test_a_weight_that_is_most_of_the_loss_is_widened_beyond_the_usual_share():
     subject = subject_from_module(model, calls[0], None, Variant(), calls)
     graph = conversion.capture_program(subject.calibration_program)
     first = make_plan(graph, subject, Variant.of(quantize="mxfp4-weight", max_loss=None)).report.quality.loss
-    plan = make_plan(graph, subject, Variant.of(quantize="mxfp4-weight", max_loss=2 * first))
-    assert [row.name for row in plan.report.raised] == ["2"]
+    for budget, widened in ((1.4 * first, ["2"]), (5 * first, [])):
+        plan = make_plan(graph, subject, Variant.of(quantize="mxfp4-weight", max_loss=budget))
+        assert [row.name for row in plan.report.raised] == widened
