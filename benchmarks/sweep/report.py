@@ -25,7 +25,8 @@ each default config to one layer of each kind, makes every parameter random, and
 folder is then loaded as an `id` is, and converted in float to TOSA and StableHLO. *Verified* means that on both targets
 the program is legal, runs on the target's own runtime, and matches PyTorch to 70 dB on inputs other than the traced
 ones. A model that takes several kinds of input may be verified on its main one alone, such as text. Where a default
-config does not build or run, `benchmarks/sweep/stated.py` gives the settings that it lacks.
+config does not build or run, `benchmarks/sweep/stated.py` gives the settings that it lacks. To save time, XLA
+compiles without its optimizations here, so a conversion's own verification may still fail where they are at fault.
 
 {summary}
 

@@ -11,7 +11,10 @@ from torch import nn
 
 import compiler
 from compiler.common.agreement import sqnr
+from compiler.devices.litert import emitter
+from compiler.devices.litert.products import ProductBuilder
 from compiler.frontend.prequantized.weights import install, integer_weight
+from compiler.primitives.value import Function as Lowered
 from compiler.spec.recipes import INT4_GROUPS
 from tests import tiny
 from tests.lowering import table
@@ -135,6 +138,19 @@ def test_what_litert_lacks_is_refused_with_its_module(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4), Function(lambda x: x.to(torch.float8_e4m3fn).float()))
     with pytest.raises(compiler.UnsupportedError, match=r"(?s)LiteRT.*in 1\b.*8-bit floats"):
         compiler.convert(model, torch.randn(2, 4), target="stablehlo", out_dir=tmp_path, deploy="litert", verify=False)
+
+
+def test_a_long_chain_of_ops_on_constants_is_written(tmp_path):
+    b = ProductBuilder()
+    chain, x = (
+        b.cast(b.const(torch.ones(40, 40, dtype=torch.float16)), torch.float32),
+        b.input("x", (40,), torch.float32),
+    )
+    for _ in range(600):
+        chain = chain + 1
+    emitter.write(Lowered({"x": x}, {"y": x * chain}), "main", tmp_path / "main.tflite")
+    run = Interpreter(str(tmp_path / "main.tflite")).get_signature_runner()
+    assert (run(x=torch.full((40,), 2.0).numpy())["y"] == 1202).all()
 
 
 def test_forms_that_litert_has_no_single_op_for():

@@ -24,6 +24,8 @@ _REDUCTIONS = {"sum": "SUM", "prod": "REDUCE_PROD", "max": "REDUCE_MAX", "min": 
 _CLAMPS: dict[tuple[float, float], str] = {(0, torch.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
 # A user may take these in, so they are emitted only when one asks.
 _LAZY = VIEWS | {P.CONST, P.CAST}
+# Asking for one recurses through all that wait behind it.
+_LONGEST_LAZY_CHAIN = 50
 # A value, a tensor of the subgraph, or a list of sizes or axes.
 Operand = Value | int | Sequence[Any]
 
@@ -43,8 +45,12 @@ class Emitter(Dispatcher):
         table = self.graph.table
         table.inputs = [self.tensor(x, name=x.attributes["name"]) for x in inputs]
         self.tensors.update(zip(inputs, table.inputs, strict=True))
+        waiting: dict[Value, int] = {}
         for value in in_order(outputs.values()):
-            if value.kind not in _LAZY and not value.fixed:
+            chain = 1 + max((waiting.get(x, 0) for x in value.operands), default=0)
+            if (value.kind in _LAZY or value.fixed) and chain < _LONGEST_LAZY_CHAIN:
+                waiting[value] = chain
+            else:
                 self.get(value)
         for name, value in outputs.items():
             tensor = self.get(value)
