@@ -56,6 +56,11 @@ class CacheLayout:
         layers += [tuple(map(Recurrence, range(len(own.initial))))] if own else []
         return cls(tuple(layers), capacity, own)
 
+    @property
+    def cache_layer_count(self) -> int:
+        """How many of `layers` are those of transformers' cache."""
+        return len(self.layers) - (self.own is not None)
+
     def stored_as(self, format: CacheFormat) -> "CacheLayout":
         """This layout with attention's keys and values in `format`. The other states are small, and stay in float32."""
 
@@ -78,7 +83,7 @@ class CacheLayout:
 
     def taken_from(self, cache: Any) -> Tensors:
         """What transformers' own cache holds, in the order of `names`."""
-        pairs = zip(self.layers[: -1 if self.own else None], layers_of(cache), strict=True)
+        pairs = zip(self.layers[: self.cache_layer_count], layers_of(cache), strict=True)
         found = [x for kinds, layer in pairs for kind in kinds for x in kind.taken_from(layer)]
         return (*found, *(x.clone() for x in own_tensors(cache)))
 
@@ -127,7 +132,7 @@ class FixedCache(cache_utils.Cache):
         remaining = iter(past)
         self.layout, self.tokens = layout, tokens
         self.states = [{kind: tuple(islice(remaining, len(kind.parts))) for kind in kinds} for kinds in layout.layers]
-        super().__init__(layers=[_layer_of(states, tokens) for states in self.states[: -1 if layout.own else None]])
+        super().__init__(layers=[_layer_of(states, tokens) for states in self.states[: layout.cache_layer_count]])
         for layer in self.layers:
             vars(layer)["max_compression_len"] = layout.capacity
         self.given: Any = self

@@ -91,7 +91,7 @@ class Emitter(Dispatcher):
                 tensors.append(self.with_zero_point(x, first))
             elif isinstance(x, Value | int):
                 tensors.append(self.get(x) if isinstance(x, Value) else x)
-                first = self.graph.zero_point(x) if isinstance(x, int) and x != NO_TENSOR and first is None else first
+                first = self.graph.zero_point(x) if isinstance(x, int) and first is None else first
             else:
                 tensors.append(self.constant(torch.tensor(x, dtype=torch.int32)))
         output = self.tensor(result, (first or 0) if zero_point is None else zero_point)

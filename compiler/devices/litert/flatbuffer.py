@@ -69,7 +69,7 @@ class Subgraph:
 
     def zero_point(self, tensor: int) -> int:
         parameters = self.table.tensors[tensor].quantization
-        return 0 if parameters is None or parameters.details else int(parameters.zeroPoint[0])
+        return 0 if parameters is None else int(parameters.zeroPoint[0])
 
     def op(self, name: str, inputs: Sequence[int], outputs: Sequence[int], options: Mapping[str, Any] = {}) -> None:
         known = (self.table.tensors[index].quantization for index in inputs if index != NO_TENSOR)
