@@ -13,6 +13,7 @@ from compiler.files import copy_files
 from compiler.graph.interpreter import call, run
 from compiler.graph.ir import Graph, Kwargs, Node, Ref, fixed_refs, map_refs
 from compiler.graph.slicing import subgraph
+from compiler.graph.torch_internals import aten
 from compiler.graph.trees import map_leaves
 from compiler.spec.variant import Variant
 from compiler.verify.exported import Sample
@@ -20,10 +21,7 @@ from compiler.verify.layers import Divergence, Tapped
 from compiler.verify.roundings import undoes_rounding
 
 _MAX_TRIALS = 400
-_OTHER_CAUSES = (
-    "the error builds up over many ops, or the model does not do what was traced (it has state, randomness or a branch "
-    "on its inputs), or the file was changed."
-)
+_OTHER_CAUSES = "the error builds up over many ops, or the file was changed."
 
 
 class _Found(Exception):
@@ -98,6 +96,7 @@ def _as_fused(node: Node, producers: dict[Ref, Node]) -> tuple[list[Node], list[
 def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, reproducer: Path) -> str | None:
     if part.bounds:
         part = _at_sizes(part, inputs)
+    part, inputs = _in_reals(part), [torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in inputs]
     sample = Sample(dict(zip(part.inputs, inputs, strict=True)), run(part, inputs))
     if not any(tensor.numel() for tensor in sample.expected.values()):
         return None
@@ -120,6 +119,16 @@ def _disagreement(part: Graph, inputs: list[torch.Tensor], variant: Variant, rep
     except ConversionError as error:
         raise _Untried(" ".join(str(error).split()).rstrip(".")) from error
     return None
+
+
+def _in_reals(part: Graph) -> Graph:
+    """A program has no complex input or output, so each of those gets a last axis with its two parts."""
+    border = [ref for ref in (*part.inputs.values(), *part.outputs.values()) if ref.dtype.is_complex]
+    pairs = {ref: Ref((*ref.shape, 2), ref.dtype.to_real()) for ref in border}
+    joined = [Node(aten.view_as_complex.default, (pairs[x],), {}, [x]) for x in part.inputs.values() if x in pairs]
+    split = [Node(aten.view_as_real.default, (y,), {}, [pairs[y]]) for y in part.outputs.values() if y in pairs]
+    inputs, outputs = map_refs(lambda ref: pairs.get(ref, ref), (part.inputs, part.outputs))
+    return Graph(inputs, outputs, [*joined, *part.nodes, *split])
 
 
 def _at_sizes(part: Graph, inputs: list[torch.Tensor]) -> Graph:

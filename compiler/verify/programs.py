@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from compiler.common.agreement import reported
 from compiler.devices.deploying import Compilation, NoRuntime, with_deployed
 from compiler.errors import VerificationError
+from compiler.graph.interpreter import run
 from compiler.runtime.runners import Buffer, OpenProgram, open_program, runner_of
 from compiler.spec.manifest import Json, Lowered, ProgramSpec
 from compiler.spec.variant import Variant
@@ -24,7 +25,9 @@ from compiler.verify.duration import readable_duration
 from compiler.verify.exported import Exported
 from compiler.verify.layers import Divergence, Followed, Tapped
 from compiler.verify.outputs import Mismatch, check_generation, check_program, digest, recorded, weak_checks
+from compiler.verify.references import float_miss
 from compiler.verify.roundings import rounding_nodes
+from compiler.verify.ties import first_tie
 
 log = logging.getLogger("compiler")
 
@@ -33,6 +36,11 @@ _QUICK_SECONDS = 0.5
 # A longer verification is announced.
 _SLOW_SECONDS = 300
 _CHANGED = "The files are not what lowering writes: they were changed since."
+_UNLIKE_THE_MODEL = (
+    "The captured graph misses too when PyTorch runs it, so the lowering is not the cause. The model does not do what "
+    "was traced (it has state, randomness, or a branch that tracing skips, such as one on whether there is padding), "
+    "or it amplifies the last bits of a float."
+)
 
 
 def verify(exported: Exported, lowered: Lowered, folder: Path, variant: Variant, reproducer: Path) -> Verified | None:
@@ -193,7 +201,9 @@ class _Verifier:
         log.info("looking for the op that diverges")
         graph, sample = self.exported.graphs[miss.program], self.exported.samples[miss.program][miss.sample]
         if not (tapped := Tapped(graph)).roundings.nodes:
-            return locate(graph, sample, self.variant, self.reproducer)
+            if float_miss(sample.expected, run(graph, list(sample.inputs.values()))):
+                return _UNLIKE_THE_MODEL
+            return first_tie(graph, sample, self.variant) or locate(graph, sample, self.variant, self.reproducer)
         try:
             list(self._followed(miss.program, tapped, [miss.sample]))
         except Mismatch as layer:
@@ -210,10 +220,10 @@ class _Verifier:
 
         Also yields whether the tapped program's own outputs are those of the shipped one.
         """
-        with tapped.opened(self.variant, self.device) as (_, run):
+        with tapped.opened(self.variant, self.device) as (_, run_program):
             for index in indices:
                 sample = self.exported.samples[name][index]
-                observed = run(sample.inputs)
+                observed = run_program(sample.inputs)
                 try:
                     followed = tapped.follow(list(sample.inputs.values()), observed)
                 except Divergence as found:

@@ -95,6 +95,14 @@ def _require_faithful(graph: Graph, sample: Sample) -> None:
             raise VerificationError(f"the captured or rotated graph is not the model: its output {name} {reason}")
 
 
+def float_miss(expected: Outputs, actual: Outputs) -> bool:
+    """Whether any output falls short of what a float program must reach."""
+    return any(
+        shortfall(as_array(y), as_array(actual[name]), FLOAT_FLOOR_DB if y.is_floating_point() else None)
+        for name, y in expected.items()
+    )
+
+
 def _quantized_samples(graph: Graph, eager: Sequence[Sample]) -> list[Sample]:
     """The same calls, expecting what the quantized graph gives."""
     keeps_original, samples = bool(rounding_nodes(graph)), []

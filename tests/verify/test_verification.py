@@ -140,6 +140,47 @@ def test_a_value_that_was_baked_in_by_tracing_fails(tmp_path):
         compiler.convert(Counting(), torch.randn(4), target="stablehlo", out_dir=tmp_path)
 
 
+def test_an_op_on_complex_numbers_is_tried_alone_and_blamed_only_if_it_is_wrong(tmp_path, monkeypatch):
+    model = Function(lambda x: torch.fft.irfft(torch.polar(x.abs(), x) * 2).tanh())
+    break_rule(monkeypatch, aten.tanh.default, lambda b, y: y * 1.001)
+    with pytest.raises(compiler.VerificationError, match=r"diverges is aten\.tanh") as error:
+        compiler.convert(model, torch.randn(4, 9), target="stablehlo", out_dir=tmp_path)
+    shutil.rmtree(re.search(r"is in (\S+)$", str(error.value))[1])
+
+    break_rule(monkeypatch, aten.sin.default, lambda b, y: y * 1.01)
+    with pytest.raises(compiler.VerificationError, match=r"diverges is aten\.polar") as error:
+        compiler.convert(model, torch.randn(4, 9), target="stablehlo", out_dir=tmp_path)
+    shutil.rmtree(re.search(r"is in (\S+)$", str(error.value))[1])
+
+
+def near_ties(x):
+    return (x.exp().log() - x + 0.5).round() + x.tanh()
+
+
+def exact_ties(x):
+    return x.gather(1, x.clamp(-0.1, 0.1).topk(3).indices).tanh()
+
+
+@pytest.mark.parametrize(("model", "op"), [(near_ties, "round"), (exact_ties, "topk")])
+def test_a_tie_that_goes_the_other_way_fails_and_is_named(model, op, tmp_path):
+    torch.manual_seed(0)
+    with pytest.raises(compiler.VerificationError, match=rf"decides a tie otherwise than PyTorch, first at aten\.{op}"):
+        compiler.convert(Function(model), torch.randn(8, 40), target="stablehlo", out_dir=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("op", "spoil"),
+    [(aten.tanh.default, 0.01), (aten.round.default, 1.0), (aten.exp.default, 0.01)],
+    ids=["beside the tie", "in the choice", "before it"],
+)
+def test_a_tie_is_no_excuse_for_a_wrong_rule(op, spoil, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    break_rule(monkeypatch, op, lambda b, y: y + spoil)
+    with pytest.raises(compiler.VerificationError, match=f"first op that diverges is {op}") as error:
+        compiler.convert(Function(near_ties), torch.randn(8, 40), target="stablehlo", out_dir=tmp_path)
+    shutil.rmtree(re.search(r"is in (\S+)$", str(error.value))[1])
+
+
 def test_an_output_that_never_changes_gets_a_warning(tmp_path):
     model = Function(lambda x: (x + 1, torch.ones(2)))
     bundle = compiler.convert(model, torch.randn(4), target="stablehlo", out_dir=tmp_path)
