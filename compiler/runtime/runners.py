@@ -187,6 +187,15 @@ def _iree_packages() -> tuple[Any, Any]:
     return compiler, runtime
 
 
+def for_iree(program: bytes, lowered: Lowered, refining: Sequence[str] = ()) -> bytes:
+    """A program's bytecode, in a form that IREE compiles."""
+    if not lowered.stablehlo:
+        return program
+    from compiler.runtime import iree_rewrites
+
+    return after_passes(program, lowered.stablehlo.version, refining, iree_rewrites.rewrite)
+
+
 def _to_iree(array: np.ndarray) -> Buffer:
     runtime = _iree_packages()[1]
     return runtime.asdevicearray(runtime.get_device("local-sync"), array)
@@ -194,17 +203,11 @@ def _to_iree(array: np.ndarray) -> Buffer:
 
 def _iree(folder: Path, lowered: Lowered, program: ProgramSpec) -> Runtime:
     compiler, runtime = _iree_packages()
-    file, options = folder / program.mlir, {"target_backends": ["llvm-cpu"], "extra_args": IREE_FLAGS}
-    stored = _mapped(file)
+    stored, options = _mapped(folder / program.mlir), {"target_backends": ["llvm-cpu"], "extra_args": IREE_FLAGS}
 
     def compile(refining: Sequence[str]) -> Runtime:
         with _failing_as("IREE cannot compile the program", compiler.CompilerToolError):
-            if lowered.stablehlo and refining:
-                binary = compiler.compile_str(
-                    after_passes(bytes(stored), lowered.stablehlo.version, refining), **options
-                )
-            else:
-                binary = compiler.compile_file(str(file), **options)
+            binary = compiler.compile_str(for_iree(bytes(stored), lowered, refining), **options)
         module = runtime.load_vm_flatbuffer(binary, driver="local-sync")
 
         def run(arrays: Arguments) -> list[np.ndarray]:

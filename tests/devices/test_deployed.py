@@ -27,7 +27,7 @@ from tests.bundle.test_readme import blocks_of
 from tests.runtime.bundles import bundle_of
 from tests.runtime.test_generation import language_model
 from tests.runtime.test_token_cost import EXPERTS
-from tests.support import assert_matches, disturbed
+from tests.support import Function, assert_matches, disturbed
 
 needs_mesa = pytest.mark.skipif(not vulkan.MESA.exists(), reason="needs `make vulkan`")
 needs_qemu = pytest.mark.skipif(not Path(sys.prefix, "iree-aarch64").exists(), reason="needs `make qemu`")
@@ -98,7 +98,7 @@ class Convolutions(nn.Module):
         super().__init__()
         self.each = nn.ModuleList([
             nn.Conv2d(8, 6, (3, 2), (2, 1), 1), nn.Conv2d(8, 8, 3, 1, 2, 2), nn.Conv2d(8, 12, 3, groups=2),
-            nn.Conv2d(8, 16, 3, 2, groups=8), nn.ConvTranspose2d(8, 4, 3, 2),
+            nn.Conv2d(8, 16, 3, 2, groups=8), nn.Conv2d(8, 8, 3, groups=8), nn.ConvTranspose2d(8, 4, 3, 2),
         ])  # fmt: skip
         self.line, self.volume = nn.Conv1d(8, 5, 4, 3), nn.Conv3d(1, 3, 2)
 
@@ -107,13 +107,22 @@ class Convolutions(nn.Module):
 
 
 @slow
-@pytest.mark.parametrize(("target", "recipe"), [("stablehlo", "none"), ("stablehlo", "int8-static"), ("tosa", "none")])
+@pytest.mark.parametrize(
+    ("target", "recipe"), [*(("stablehlo", each) for each in ("none", "bf16", "int8-static")), ("tosa", "none")]
+)
 def test_iree_runs_each_kind_of_convolution(tmp_path, target, recipe):
     calls = [(torch.randn(2, 8, 9, 7),) for _ in range(8)]
     keys = {"quantize": recipe, "calibration": calls, "max_loss": None} if recipe != "none" else {}
     bundle = compiler.convert(
         disturbed(Convolutions()), calls[0], target=target, out_dir=tmp_path, deploy="iree", **keys
     )
+    assert bundle.spec.programs[0].deployed["iree"].status == "verified"
+
+
+@slow
+def test_iree_gathers_from_every_third_element(tmp_path):
+    model, call = Function(lambda x, at: x[::3][at] * 2), (torch.randn(15), torch.randint(0, 5, (160,)))
+    bundle = compiler.convert(model, call, target="stablehlo", out_dir=tmp_path, deploy="iree")
     assert bundle.spec.programs[0].deployed["iree"].status == "verified"
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from compiler.devices.deploying import Compilation, package_folder, run_tool
 from compiler.errors import UnsupportedError
+from compiler.runtime.runners import for_iree
 from compiler.spec.deployments import Deployed
 from compiler.spec.manifest import ExternalWeights
 
@@ -35,11 +36,12 @@ def _compile(processor: str, compilation: Compilation) -> Deployed:
         command = [tool, source.name, "-o", out.absolute(), *_FLAGS, *_PROCESSORS[processor], *flags]
         run_tool(command, f"IREE cannot compile {program.name}", UnsupportedError, source.parent)
 
-    source = compilation.folder / program.mlir
-    if weights is None:
-        iree_compile(source, compilation.out / file)
-    else:
-        with tempfile.TemporaryDirectory(prefix="hf2mlir-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="hf2mlir-") as scratch:
+        source = Path(scratch, program.mlir)
+        source.write_bytes(for_iree((compilation.folder / program.mlir).read_bytes(), compilation.lowered))
+        if weights is None:
+            iree_compile(source, compilation.out / file)
+        else:
             imported, dialect = Path(scratch, "imported.mlir"), compilation.lowered.target.replace("linalg", "none")
             iree_compile(source, imported, "--compile-to=input", f"--iree-input-type={dialect}")
             _read_as_parameters(imported, weights)
