@@ -12,7 +12,7 @@ from msgspec import UNSET, UnsetType, structs
 
 from compiler import progress
 from compiler.data.batches import Batch, Data
-from compiler.data.metrics import EveryOutput
+from compiler.data.metrics import EveryOutput, Perplexity
 from compiler.errors import InputError
 from compiler.formats.base import format_of
 from compiler.formats.matrices import require_supported, stored_bits
@@ -145,7 +145,10 @@ class Planner:
 
     def aim(self, budget: float) -> float:
         """The loss at which the search stops. What is fitted to data needs a wider margin for other data."""
-        return budget / (6 if self._uses_gptq else 5 if self.recipe.needs_calibration else 2)
+        task = self.data.metric.task if isinstance(self.data.metric, EveryOutput) else self.data.metric
+        # Perplexity counts each small error, most of which change no class and no ranking.
+        is_fitted_perplexity = self.recipe.needs_calibration and isinstance(task, Perplexity)
+        return budget / (6 if self._uses_gptq else 5 if is_fitted_perplexity else 2)
 
     def goals(self, budget: float) -> list[Goal]:
         """The aim, if that costs little. Then the budget, if that leaves most of the model as the recipe says."""

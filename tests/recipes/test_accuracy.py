@@ -1,5 +1,7 @@
 """Each technique has to beat plain rounding on the kind of model that it is for."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,7 +12,7 @@ import compiler
 from compiler import conversion
 from compiler.common.agreement import sqnr
 from compiler.data.batches import Batch
-from compiler.data.metrics import Agreement
+from compiler.data.metrics import Agreement, EveryOutput, Perplexity
 from compiler.errors import ConversionError
 from compiler.formats.matrices import quantize_matrix, restored
 from compiler.frontend.modules.wrapping import subject_from_module
@@ -20,6 +22,7 @@ from compiler.lowering.plan import Layer, Plan
 from compiler.quantize import histogram
 from compiler.quantize.calibration import calibrate
 from compiler.quantize.drafting import Drafter
+from compiler.quantize.planner import Planner
 from compiler.quantize.rewrite import apply_plan, with_plan
 from compiler.spec.recipes import INT4_GROUPS, INT8_CHANNELS, RECIPES
 from compiler.spec.variant import Variant
@@ -124,6 +127,15 @@ def test_a_classifier_weighs_the_samples_that_it_is_sure_of_too(tmp_path):
         return fit_of(graph, batches, Agreement(), tmp_path).activation_cost / margin**2
 
     assert weight(9.0) == pytest.approx(weight(0.1), rel=0.25)
+
+
+@pytest.mark.parametrize(("metric", "aim"), [(Agreement(), 0.05), (None, 0.05), (Perplexity(), 0.02)])
+def test_static_ranges_leave_a_wider_margin_only_for_perplexity(metric, aim, tmp_path):
+    calibration, variant = calls(lambda: torch.randn(4, 8)), Variant.of(quantize="int8-static")
+    subject = subject_from_module(nn.Linear(8, 8), calibration[0], None, variant, calibration)
+    data = replace(subject.data(), metric=EveryOutput(metric))
+    graph = conversion.capture_program(subject.calibration_program)
+    assert Planner(graph, data, variant, tmp_path, {}).aim(0.1) == pytest.approx(aim)
 
 
 class Spiky(nn.Module):
