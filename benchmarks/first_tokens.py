@@ -44,7 +44,9 @@ def main() -> None:
     parser.add_argument("--model", help="the Hub id of the checkpoint, if the manifest does not name it")
     parser.add_argument("--turns", type=int, default=3)
     arguments = parser.parse_args()
-    model = downloaded(arguments.model or compiler.load_bundle(arguments.bundle).manifest["source"]["id"])
+    if not (model_id := arguments.model or compiler.load_bundle(arguments.bundle).manifest["source"].get("id")):
+        parser.error("the bundle does not name its checkpoint: give --model")
+    model = downloaded(model_id)
     runs = {"bundle": (_BUNDLE, arguments.bundle), "transformers": (_TRANSFORMERS, str(model))}
     print(f"The bundle's first process, which fills the compile cache: {timed(*runs['bundle'])[0]:.1f} s")
     turns = [{name: timed(*run) for name, run in runs.items()} for _ in range(arguments.turns)]
